@@ -1,0 +1,1 @@
+"""What every layer talks about: dtypes, lazy tensors, models and file plans."""

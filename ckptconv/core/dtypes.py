@@ -1,0 +1,50 @@
+"""Element types, and how each container spells them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str  # as torch spells it
+    size: int
+    safetensors: str | None
+    storage: str | None  # torch's typed storage class, which newer dtypes lack
+    numpy: str | None
+
+    @property
+    def is_floating(self) -> bool:
+        return "float" in self.name
+
+    def __str__(self) -> str:
+        return self.name
+
+
+ALL = (
+    DType("float64", 8, "F64", "DoubleStorage", "f8"),
+    DType("float32", 4, "F32", "FloatStorage", "f4"),
+    DType("float16", 2, "F16", "HalfStorage", "f2"),
+    DType("bfloat16", 2, "BF16", "BFloat16Storage", None),
+    DType("float8_e4m3fn", 1, "F8_E4M3", None, None),
+    DType("float8_e5m2", 1, "F8_E5M2", None, None),
+    DType("float8_e4m3fnuz", 1, "F8_E4M3FNUZ", None, None),
+    DType("float8_e5m2fnuz", 1, "F8_E5M2FNUZ", None, None),
+    DType("float8_e8m0fnu", 1, "F8_E8M0", None, None),
+    DType("complex128", 16, None, "ComplexDoubleStorage", "c16"),
+    DType("complex64", 8, "C64", "ComplexFloatStorage", "c8"),
+    DType("int64", 8, "I64", "LongStorage", "i8"),
+    DType("int32", 4, "I32", "IntStorage", "i4"),
+    DType("int16", 2, "I16", "ShortStorage", "i2"),
+    DType("int8", 1, "I8", "CharStorage", "i1"),
+    DType("uint64", 8, "U64", None, "u8"),
+    DType("uint32", 4, "U32", None, "u4"),
+    DType("uint16", 2, "U16", None, "u2"),
+    DType("uint8", 1, "U8", "ByteStorage", "u1"),
+    DType("bool", 1, "BOOL", "BoolStorage", "b1"),
+)
+BY_NAME = {dtype.name: dtype for dtype in ALL}
+BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}
+BY_STORAGE = {dtype.storage: dtype for dtype in ALL if dtype.storage}
+BY_NUMPY = {dtype.numpy: dtype for dtype in ALL if dtype.numpy}
+
+FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = ALL[:4]
+INT64, UINT8, BOOL = BY_NAME["int64"], BY_NAME["uint8"], BY_NAME["bool"]

@@ -1,0 +1,22 @@
+"""The file names of the Hugging Face layout."""
+
+import re
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+VALUE_HEAD = "value_head.safetensors"
+VERL_LORA = "lora_train_meta.json"
+
+# What from_pretrained reads beside the weights. Code is never copied.
+ASSET = re.compile(
+    r"(config|generation_config|adapter_config|tokenizer|tokenizer_config|special_tokens_map"
+    r"|added_tokens|vocab|chat_template|preprocessor_config|processor_config|normalizer|tekken"
+    r"|video_preprocessor_config)\.json|(merges|vocab)\.txt|chat_template\.jinja"
+    r"|(tokenizer|spiece|sentencepiece|sentencepiece\.bpe|spm)\.model|\w+\.(tiktoken|spm)"
+    r"|additional_chat_templates/[\w-]+\.jinja"
+)
+WEIGHTS = re.compile(
+    r"(?P<stem>model|pytorch_model|adapter_model|diffusion_pytorch_model|pytorch_model_fsdp)"
+    r"(-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6}))?\.(?P<suffix>safetensors|bin)"
+    r"(?P<index>\.index\.json)?"
+)

@@ -1,0 +1,37 @@
+"""A file, laid out before any byte moves."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ckptconv.core.dtypes import UINT8
+from ckptconv.core.tensor import Stored, Tensor
+from ckptconv.storage.sources import Source
+
+
+class Checksum(NamedTuple):
+    """The CRC-32 of the bytes from `start` to `stop`, to be written at each of `slots`."""
+
+    start: int
+    stop: int
+    slots: tuple[int, ...]
+    as_text: bool = False  # eight hex digits, rather than four little-endian bytes
+
+
+@dataclass(frozen=True)
+class FilePlan:
+    name: str  # relative to the output folder
+    parts: tuple[bytes | Tensor, ...]
+    checksums: tuple[Checksum, ...] = ()  # in order, and never overlapping
+
+    @cached_property
+    def size(self) -> int:
+        return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in self.parts)
+
+
+def text_file(name: str, text: str) -> FilePlan:
+    return FilePlan(name, (text.encode(errors="backslashreplace"),))
+
+
+def copied_file(name: str, source: Source) -> FilePlan:
+    return FilePlan(name, (Stored(UINT8, (source.size,), source),))

@@ -1,0 +1,1 @@
+"""Containers: pickle, zip, torch's files, safetensors, msgpack and text."""

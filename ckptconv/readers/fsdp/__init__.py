@@ -1,0 +1,1 @@
+"""FSDP: torch.distributed.checkpoint, and one DTensor file for each rank."""

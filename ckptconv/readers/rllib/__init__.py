@@ -1,0 +1,1 @@
+"""RLlib: the new API (RLModule) and the old one (Policy and ModelV2)."""

@@ -1,0 +1,1 @@
+"""Bytes, files and folders, and staged output: the only file-system calls."""

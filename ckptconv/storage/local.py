@@ -1,0 +1,129 @@
+"""The local file system, read with positioned reads: trainers rewrite files, so no mmap."""
+
+from __future__ import annotations
+
+import os
+import resource
+import stat
+import threading
+from typing import Any
+
+from ckptconv.errors import CkptconvError, DamagedError, UnsupportedError, UsageError
+from ckptconv.storage.tree import File, Folder, Stamp, Store
+
+
+class _Descriptor:
+    """Closes when the last reader lets go, so the cache may drop it while a thread is reading."""
+
+    number = -1
+
+    def __init__(self, path: str) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.number >= 0:
+            close(self.number)
+
+
+class LocalStore(Store):
+    def __init__(self, relative_labels: bool = False) -> None:
+        super().__init__()
+        self._label_root = os.getcwd() if relative_labels else None
+        self._descriptors: dict[str, _Descriptor] = {}
+        self._lock = threading.Lock()
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_open = min(1024, allowed // 4) if allowed > 0 else 1024
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalStore, (), {"pinned": self.pinned, "_label_root": self._label_root}
+
+    def label(self, path: str) -> str:
+        return os.path.relpath(path, self._label_root) if self._label_root else path
+
+    def entries(self, path: str) -> dict[str, bool]:
+        try:
+            with os.scandir(path) as found:
+                return {entry.name: os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                        for entry in found}  # fmt: skip
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return {}  # pruned meanwhile, or a neighbour that isn't ours to read
+        except OSError as error:
+            raise self._unreadable(path, error) from error
+
+    def stamp(self, path: str) -> Stamp:
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise self._unreadable(path, error) from error
+        if not stat.S_ISREG(status.st_mode):
+            raise UnsupportedError(
+                f"{self.label(path)} is a pipe or device. Save it as an ordinary file first."
+            )
+        return _stamp_of(status)
+
+    def listed_size(self, path: str) -> int:
+        try:
+            return os.stat(path).st_size
+        except OSError:
+            return 0
+
+    def read_into(self, path: str, stamp: Stamp, offset: int, out: memoryview) -> None:
+        try:
+            descriptor = self._descriptors.get(path) or self._open(path, stamp)
+            done = os.preadv(descriptor.number, [out], offset)
+            while done < len(out):
+                count = os.preadv(descriptor.number, [out[done:]], offset + done)
+                if not count:
+                    raise self.changed(path)
+                done += count
+        except OSError as error:
+            raise self._unreadable(path, error) from error
+
+    def snapshot(self, path: str, most: int) -> bytes:
+        size = self.stamp(path).size
+        try:
+            with open(path, "rb") as file:
+                return file.read(min(size, most))
+        except OSError as error:
+            raise self._unreadable(path, error) from error
+
+    def _open(self, path: str, stamp: Stamp) -> _Descriptor:
+        descriptor = _Descriptor(path)
+        if _stamp_of(os.fstat(descriptor.number)) != stamp:
+            raise self.changed(path)
+        with self._lock:
+            if len(self._descriptors) >= self._most_open:
+                self._descriptors.popitem()  # ranks are read in a cycle, so keep the early ones
+            self._descriptors[path] = descriptor
+        return descriptor
+
+    def _unreadable(self, path: str, error: OSError) -> CkptconvError:
+        label = self.label(path)
+        if os.path.islink(path) and not os.path.exists(path):
+            return DamagedError(
+                f"{label} is a dangling link to {os.readlink(path)}. "
+                "Download it again, or copy the folder with its targets (cp -L)."
+            )
+        if isinstance(error, FileNotFoundError):
+            return self.changed(path)
+        if isinstance(error, PermissionError):
+            return UsageError(f"{label} cannot be read: {error.strerror}. Check its permissions.")
+        return DamagedError(f"{label} cannot be read: {error.strerror}. Check the disk or mount.")
+
+
+def _stamp_of(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, status.st_mtime_ns)
+
+
+def locate_local(given: str) -> File | Folder:
+    given = os.path.expanduser(given)
+    if not os.path.lexists(given):
+        raise UsageError(f"{given or repr(given)} does not exist. Check the path.")
+    store = LocalStore(relative_labels=not os.path.isabs(given))
+    # Links are kept, since a Hub cache's files only have their neighbours under the link's name.
+    path = os.path.realpath(given) if ".." in given.split("/") else os.path.abspath(given)
+    if not os.path.isdir(path):
+        return File(store, path)
+    if not os.access(path, os.R_OK | os.X_OK):
+        raise UsageError(f"{given} cannot be read: permission denied. Check its permissions.")
+    return Folder(store, path)

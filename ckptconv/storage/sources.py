@@ -1,0 +1,134 @@
+"""Sources: runs of bytes that can be read at any offset, from any thread."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import IO, TYPE_CHECKING, Any
+
+from ckptconv.errors import OutputError, damaged
+
+if TYPE_CHECKING:
+    from ckptconv.storage.checksums import Ledger
+
+CHUNK = 1 << 20  # small enough to stay in the processor's cache between read, checksum and write
+
+
+class Source(ABC):
+    __slots__ = ()
+    size: int
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """The file to name in a message."""
+
+    @abstractmethod
+    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
+        """Fill `out`. The ledger, if there is one, learns what was read."""
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        """Up to `size` bytes, fewer at the end."""
+        left = max(0, self.size - offset)
+        out = bytearray(left if size is None else min(size, left))
+        if out:
+            self.read_into(offset, memoryview(out), None)
+        return bytes(out)
+
+    def chunks(self) -> Iterator[bytes]:
+        return (self.read(offset, CHUNK) for offset in range(0, self.size, CHUNK))
+
+    def window(self, offset: int, size: int) -> Window:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise damaged(self.label, f"it is cut off, or a length in it is wrong ({size:,} bytes)")
+        return Window(self, offset, size)
+
+
+class Window(Source):
+    __slots__ = ("offset", "parent", "size")
+
+    def __init__(self, parent: Source, offset: int, size: int) -> None:
+        self.parent, self.offset, self.size = parent, offset, size
+
+    @property
+    def label(self) -> str:
+        return self.parent.label
+
+    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
+        self.parent.read_into(self.offset + offset, out, ledger)
+
+
+class Memory(Source):
+    __slots__ = ("data", "origin", "size")
+
+    def __init__(self, data: bytes, origin: str = "") -> None:
+        """`origin` is the file that the bytes came from, if it has no checksum for them."""
+        self.data, self.size, self.origin = data, len(data), origin
+
+    @property
+    def label(self) -> str:
+        return self.origin or "data in memory"
+
+    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
+        out[:] = memoryview(self.data)[offset : offset + len(out)]
+        if ledger and self.origin:
+            ledger.unchecked.add(self.origin)
+
+
+class Decoded(Source):
+    """Bytes that can only be decoded in order. The first read puts them in a temporary file."""
+
+    def __init__(
+        self, encoded: Source, size: int, decode: Callable[[Source], Iterator[bytes]]
+    ) -> None:
+        self.encoded, self.size, self.decode = encoded, size, decode
+        self._lock = threading.Lock()
+        self._spool: IO[bytes] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Decoded, (self.encoded, self.size, self.decode)
+
+    def __del__(self) -> None:
+        if self._spool:
+            self._spool.close()
+
+    @property
+    def label(self) -> str:
+        return self.encoded.label
+
+    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
+        if self.size <= CHUNK:  # decoded again each time, so that many of them cost no descriptors
+            out[:] = b"".join(self._pieces())[offset : offset + len(out)]
+        else:
+            os.preadv(self._spooled().fileno(), [out], offset)
+        if ledger:
+            ledger.unchecked.add(self.label)
+
+    def _pieces(self) -> Iterator[bytes]:
+        total = 0
+        for piece in self.decode(self.encoded):
+            total += len(piece)
+            if total > self.size:
+                break
+            yield piece
+        if total != self.size:
+            raise damaged(self.label, "encoded data in it is not as long as it claims")
+
+    def _spooled(self) -> IO[bytes]:
+        import tempfile
+
+        with self._lock:
+            if self._spool is None:
+                try:
+                    spool = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
+                    spool.writelines(self._pieces())
+                    spool.flush()
+                except OSError as error:
+                    raise OutputError(
+                        f"cannot unpack {self.label} into {tempfile.gettempdir()}: "
+                        f"{error.strerror}. Set TMPDIR to a folder with room."
+                    ) from error
+                self._spool = spool
+            return self._spool
