@@ -20,3 +20,8 @@ WEIGHTS = re.compile(
     r"(-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6}))?\.(?P<suffix>safetensors|bin)"
     r"(?P<index>\.index\.json)?"
 )
+VALUE_HEAD_TENSORS = ("v_head.summary.weight", "v_head.summary.bias")
+
+
+def is_hub_id(value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value, re.ASCII))

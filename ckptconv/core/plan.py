@@ -1,6 +1,7 @@
 """A file, laid out before any byte moves."""
 
-from dataclasses import dataclass
+import posixpath
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,13 +21,18 @@ class Checksum(NamedTuple):
 
 @dataclass(frozen=True)
 class FilePlan:
-    name: str  # relative to the output folder
+    name: str  # relative to the output folder; "" where the output is this one file
     parts: tuple[bytes | Tensor, ...]
     checksums: tuple[Checksum, ...] = ()  # in order, and never overlapping
+    is_safetensors: bool = False
 
     @cached_property
     def size(self) -> int:
         return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in self.parts)
+
+
+    def inside(self, folder: str) -> "FilePlan":
+        return replace(self, name=posixpath.join(folder, self.name))
 
 
 def text_file(name: str, text: str) -> FilePlan:

@@ -65,6 +65,5 @@ def _split_trl(model: Model) -> dict[str, partial[Model]]:
 
 def _role_of(model: Model, role: str) -> Model:
     prefix = _TRL_PREFIXES[role]
-    tensors = {n.removeprefix(prefix): t for n, t in model.tensors.items() if n.startswith(prefix)}
-    absent = {n.removeprefix(prefix): s for n, s in model.absent.items() if n.startswith(prefix)}
-    return model.but(tensors=tensors, absent=absent, role=role)
+    part = model.renamed(lambda name: name[len(prefix) :] if name.startswith(prefix) else None)
+    return part.but(role=role)

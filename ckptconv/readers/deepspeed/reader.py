@@ -76,6 +76,7 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
         first.count("global_steps"),
         assets_in(folder, folder.parent),
         absent=whole.absent,
+        trained=frozenset(whole.tensors.keys() - whole.frozen - first.buffers) if whole.stage else None,
         lacks_frozen=first.left_out_frozen and not without_frozen,
         warnings=tuple(_warnings(folder, whole)),
     )

@@ -19,7 +19,7 @@ def read_filter(document: Document, saved: Any, source: str) -> Normalize:
     import numpy as np
 
     state = fields(saved)
-    is_early = "rs" in state and "no_preprocessor" not in state  # before Ray 1.11
+    is_early = "rs" in state and "no_preprocessor" not in state  # before Ray 1.10
     moments, problem = [], None
     for stats in _each_leaf(_first(state, "running_stats", "rs")):
         count = document.number(_first(stats, "num_pushes", "_n"))

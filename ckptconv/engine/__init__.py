@@ -1,0 +1,1 @@
+"""Runs FilePlans: the one path that a model's bytes take."""

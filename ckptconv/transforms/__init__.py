@@ -1,0 +1,1 @@
+"""Transforms rewrite the description: Model -> Model. No weights are read here."""

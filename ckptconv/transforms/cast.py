@@ -1,0 +1,105 @@
+"""Casting floating tensors, bit for bit as torch does. Overflow is an error."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptconv.core import dtypes
+from ckptconv.core.model import Model
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import UnsupportedError, UsageError
+from ckptconv.storage.checksums import Ledger
+
+_ALIASES = {"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32",
+            "fp16": "float16", "half": "float16", "bf16": "bfloat16"}  # fmt: skip
+_TARGETS = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT64)
+# The least magnitude that rounds to infinity.
+_OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119}
+_BLOCK = 1 << 17  # elements: the wide copy stays in the processor's cache
+
+
+def parse_dtype(text: object) -> dtypes.DType:
+    name = str(text).lower().removeprefix("torch.")
+    dtype = dtypes.BY_NAME.get(_ALIASES.get(name, name))
+    if dtype is None or dtype not in _TARGETS:
+        raise UsageError(f"--dtype {text} is not one of {', '.join(map(str, _TARGETS))}.")
+    return dtype
+
+
+def cast(model: Model, dtype: dtypes.DType) -> Model:
+    done: dict[Tensor, Tensor] = {}  # so that ties stay ties
+    for name, tensor in model.tensors.items():
+        if tensor.dtype.is_floating and tensor.dtype != dtype and tensor not in done:
+            done[tensor] = Cast(tensor, dtype, f"{model.label}: {name}")
+    return model.but(tensors={name: done.get(t, t) for name, t in model.tensors.items()})
+
+
+class Cast(Tensor):
+    __slots__ = ("base", "label")
+
+    def __init__(self, base: Tensor, dtype: dtypes.DType, label: str) -> None:
+        super().__init__(dtype, base.shape)
+        self.base, self.label = base, label
+
+    @property
+    def best_read(self) -> int:
+        return self.base.best_read
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+        import numpy as np
+
+        from ckptconv.core.arrays import values
+
+        size, count = self.dtype.size, len(out) // self.dtype.size
+        wide = np.empty(count * self.base.dtype.size, np.uint8)
+        self.base.read_into(start, wide.data, ledger)
+        blocks = wide.reshape(count, -1)
+        for first in range(0, count, _BLOCK):
+            block = values(blocks[first : first + _BLOCK], self.base.dtype)
+            out[first * size : (first + block.size) * size] = self._converted(block)
+
+    def _converted(self, block: Any) -> memoryview:
+        import numkong
+        import numpy as np
+
+        name = self.dtype.name
+        if name not in _OVERFLOWS_AT:
+            return self._with_numpy(block, name).view(np.uint8).data
+        block = self._with_numpy(block, "float32")  # torch, too, narrows float64 in two steps
+        limit = _OVERFLOWS_AT[name]
+        if -limit < block.min() and block.max() < limit:  # false for NaN, which numkong can lose
+            return np.asarray(memoryview(numkong.astype(block, name)).cast("B")).data
+        if (np.isfinite(block) & (abs(block) >= limit)).any():
+            raise self._overflow(block)
+        narrow = _to_bfloat16(block) if name == "bfloat16" else self._with_numpy(block, name)
+        return narrow.view(np.uint8).data
+
+    def _with_numpy(self, block: Any, name: str) -> Any:
+        import numpy as np
+
+        if block.dtype == name:
+            return block
+        with np.errstate(all="ignore"):
+            result = block.astype(name)
+        if result.itemsize < block.itemsize and (np.isinf(result) & np.isfinite(block)).any():
+            raise self._overflow(block)
+        return result
+
+    def _overflow(self, block: Any) -> UnsupportedError:
+        import numpy as np
+
+        largest = abs(block[np.isfinite(block)]).max()
+        wider = "bfloat16 or float32" if self.dtype == dtypes.FLOAT16 else "a wider one"
+        return UnsupportedError(
+            f"{self.label} holds {largest:.6g}, which overflows {self.dtype}. "
+            f"For --dtype, use {wider}."
+        )
+
+
+def _to_bfloat16(block: Any) -> Any:
+    """Round to nearest, ties to even."""
+    import numpy as np
+
+    bits = block.view(np.uint32)
+    rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+    return np.where(np.isnan(block), 0x7FC0, rounded).astype(np.uint16)

@@ -1,0 +1,1 @@
+"""Making a model into what from_pretrained expects."""

@@ -1,0 +1,65 @@
+"""A critic as transformers knows it: a classifier with one label."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ckptconv.core import hf_names, ties
+from ckptconv.core.model import Model
+from ckptconv.errors import UnsupportedError
+
+LANGUAGE_HEAD = re.compile(r"(lm_head|embed_out)\.(weight|bias)")
+_HEAD = re.compile(r"(score|value_head|v_head|v_head\.summary|reward_head|classifier)\.weight")
+_CLASS_SUFFIX = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
+# Their token classifiers don't call the head `score`.
+_SAYS_CLASSIFIER = ("gpt2", "gpt_neo", "gpt_neox", "gpt_bigcode", "bloom", "falcon", "mpt", "phi", "phi3")
+
+
+def has_value_head(model: Model) -> bool:
+    return hf_names.VALUE_HEAD_TENSORS[0] in model.tensors and model.role != "critic"
+
+
+def split_value_head(model: Model) -> dict[str, Model]:
+    """TRL's value-head model as an actor, and a critic that has the same backbone."""
+    actor = model.renamed(lambda name: None if name in hf_names.VALUE_HEAD_TENSORS else name)
+    critic = model.renamed(lambda name: None if LANGUAGE_HEAD.fullmatch(name) else name)
+    return {"actor": actor.but(role="actor"), "critic": critic.but(role="critic")}
+
+
+def head_of(model: Model, config: dict[str, Any]) -> str | None:
+    """OpenRLHF lets the user name the head, so any lone layer with one output counts."""
+    named = [match[1] for name in model.tensors if (match := _HEAD.fullmatch(name))]
+    lone = [name.removesuffix(".weight") for name in model.tensors if re.fullmatch(r"\w+\.weight", name)]
+    is_critic = model.role == "critic"
+    has_language_head = any(map(LANGUAGE_HEAD.fullmatch, model.tensors))
+    if not is_critic and (has_language_head or not ties.has_language_head(config)):
+        return None
+    for head in named + lone if is_critic else [n for n in named if n != "v_head.summary"]:
+        shape = model.tensors[f"{head}.weight"].shape
+        if len(shape) == 2 and shape[0] == 1:
+            return head
+    return None
+
+
+def recognise(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+    head = head_of(model, config)
+    if head is None:
+        if model.role == "critic":
+            raise UnsupportedError(
+                f"{model.label} is a critic with no value head of one output. "
+                "Write its weights as they are with --to safetensors."
+            )
+        return model, config
+    # Only transformers' token classifiers have a bias.
+    kind = "Token" if f"{head}.bias" in model.tensors else "Sequence"
+    name = "classifier" if kind == "Token" and config["model_type"] in _SAYS_CLASSIFIER else "score"
+    renames = {f"{head}.{part}": f"{name}.{part}" for part in ("weight", "bias")}
+    if unused := [key for key in model.tensors if LANGUAGE_HEAD.fullmatch(key)]:
+        model = model.noted(f"left out {', '.join(unused)}, which a critic doesn't use")
+    model = model.renamed(lambda key: None if key in unused else renames.get(key, key))
+    config = {key: value for key, value in config.items() if key != "num_labels"}
+    config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "value_head_prefix": name}
+    family = _CLASS_SUFFIX.sub("", ties.architecture(config)) or config["model_type"].title()
+    config["architectures"] = [f"{family}For{kind}Classification"]
+    return model.but(role="critic"), config

@@ -1,0 +1,68 @@
+"""The steps from a training state dict to a folder that loads with no missing or unexpected key."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptconv.core import hf_names, ties
+from ckptconv.core.model import Base, Model
+from ckptconv.errors import UsageError
+from ckptconv.formats.text import read_json
+from ckptconv.transforms import lora_names
+from ckptconv.transforms.hf import assets, critic, disk_names, name_check, tying
+from ckptconv.transforms.hf.adapter import as_adapter
+
+
+def is_for_transformers(model: Model, base: Base | None) -> bool:
+    names = model.tensors
+    return bool(_config(model, base)) or ties.looks_like_transformers(names) or lora_names.is_peft(names)
+
+
+def for_hf(model: Model, base: Base | None, lora_alpha: float | None) -> Model:
+    if lora_names.is_peft(model.tensors) or _is_adapter_file(model):
+        return as_adapter(model, base, lora_alpha)
+    config = _config(model, base)
+    if not config:
+        if ties.looks_like_transformers(model.tensors):
+            raise UsageError(
+                f"{model.label} has no config.json, which from_pretrained needs. Pass --base with "
+                "the folder or Hub id of the model that training started from, or write the "
+                "weights alone with --to safetensors."
+            )
+        return model.but(assets=assets.json_asset(hf_names.CONFIG, _facts(model)))
+    model, config = critic.recognise(model, config)
+    model = disk_names.restore(model, config)
+    model, config = tying.drop_tied(model, config)
+    model, config = name_check.check(model, config, base)
+    if any(name in model.tensors for name in hf_names.VALUE_HEAD_TENSORS):
+        model = model.noted(
+            f"the value head is in {hf_names.VALUE_HEAD}; --with-value makes a critic of it"
+        )
+    return assets.with_assets(model, config, base)
+
+
+def _is_adapter_file(model: Model) -> bool:
+    return hf_names.ADAPTER_CONFIG in model.assets and hf_names.CONFIG not in model.assets
+
+
+def _config(model: Model, base: Base | None) -> dict[str, Any]:
+    """Empty unless transformers knows the model. The config of facts that we write has no type."""
+    for files in (model.assets, base.assets if base else {}):
+        config = read_json(files[hf_names.CONFIG]) if hf_names.CONFIG in files else {}
+        if isinstance(config.get("model_type"), str):
+            return config
+    return {}
+
+
+def _facts(model: Model) -> dict[str, Any]:
+    """Another library's config, such as diffusers', is kept as it is."""
+    own = read_json(model.assets[hf_names.CONFIG]) if hf_names.CONFIG in model.assets else {}
+    if own and own.get("library_name") != "ckptconv":
+        return own
+    facts: dict[str, Any] = {
+        "library_name": "ckptconv",
+        "step": model.step,
+        "parameters": sum(tensor.numel for tensor in model.distinct),
+        "dtypes": sorted({tensor.dtype.name for tensor in model.distinct}),
+    }
+    return own | {key: value for key, value in (facts | model.agent_facts()).items() if value is not None}

@@ -1,0 +1,1 @@
+"""Writers lay files out: Model -> FilePlans. No byte moves here."""
