@@ -30,7 +30,6 @@ class FilePlan:
     def size(self) -> int:
         return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in self.parts)
 
-
     def inside(self, folder: str) -> "FilePlan":
         return replace(self, name=posixpath.join(folder, self.name))
 

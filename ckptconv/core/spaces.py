@@ -28,7 +28,9 @@ class Space:
 
     @property
     def is_bounded(self) -> bool:
-        return self.kind == "Box" and all((abs(b) < float("inf")).all() for b in (self.low, self.high))
+        return self.kind == "Box" and all(
+            (abs(b) < float("inf")).all() for b in (self.low, self.high)
+        )
 
     def leaves(self, sort_keys: bool = True, path: Path = ()) -> Iterator[tuple[Path, Space]]:
         if not self.is_nested:

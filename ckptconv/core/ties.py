@@ -27,7 +27,9 @@ def _seq2seq(prefix: str) -> Ties:
     return Ties(True, {"lm_head.weight": shared}, stacks)
 
 
-_LLAMA_KIN = "llama mistral mixtral qwen2 qwen3 qwen2_moe qwen3_moe phi phi3 olmo olmo2 granite stablelm"
+_LLAMA_KIN = (
+    "llama mistral mixtral qwen2 qwen3 qwen2_moe qwen3_moe phi phi3 olmo olmo2 granite stablelm"
+)
 _TABLE = {
     **dict.fromkeys(_LLAMA_KIN.split(), _causal("model.embed_tokens", False)),
     **dict.fromkeys(
@@ -46,7 +48,14 @@ _TABLE = {
     "opt": _causal("model.decoder.embed_tokens", True),
     "whisper": _causal("model.decoder.embed_tokens", True, "proj_out.weight"),
 }
-_WITH_LANGUAGE_HEAD = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration", "PreTraining", "WithLMHead")
+_WITH_LANGUAGE_HEAD = (
+    "CausalLM",
+    "LMHeadModel",
+    "MaskedLM",
+    "ConditionalGeneration",
+    "PreTraining",
+    "WithLMHead",
+)
 
 
 def architecture(config: Mapping[str, Any]) -> str:

@@ -103,7 +103,9 @@ class Strided(Tensor):
         if (row * shape[axis] if scattered else whole) * size > _SCRATCH:
             half, before = shape[axis] // 2, (slice(None),) * axis
             self._gather(offset, target[(*before, slice(half))], ledger)
-            self._gather(offset + half * strides[axis], target[(*before, slice(half, None))], ledger)
+            self._gather(
+                offset + half * strides[axis], target[(*before, slice(half, None))], ledger
+            )
             return
         if scattered:
             data = memoryview(bytearray(row * shape[axis] * size))

@@ -10,7 +10,16 @@ from ckptconv import limits
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats import msgpack_file, numpy_arrays, pickle_machine, torch_tensors
-from ckptconv.formats.records import PERSISTENT, Global, LongText, Record, class_name, dig, fields, qualified_name
+from ckptconv.formats.records import (
+    PERSISTENT,
+    Global,
+    LongText,
+    Record,
+    class_name,
+    dig,
+    fields,
+    qualified_name,
+)
 from ckptconv.formats.shapes import as_count
 from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import read_json
@@ -105,12 +114,16 @@ class Document:
         if part := dig(parts, 5):  # before torch 1.0 a storage could be a view of another
             size = torch_tensors.dtype_of(dig(parts, 1), self.label).size
             start, count = (as_count(dig(part, index), self.label) * size for index in (1, 2))
-            source = self._storages.setdefault(f"{key} {start} {count}", source.window(start, count))
+            source = self._storages.setdefault(
+                f"{key} {start} {count}", source.window(start, count)
+            )
         return dig(parts, 1), source
 
     @staticmethod
     def is_tensor(value: Any) -> bool:
-        return type(value) is Record and (torch_tensors.is_tensor(value) or numpy_arrays.is_array(value))
+        return type(value) is Record and (
+            torch_tensors.is_tensor(value) or numpy_arrays.is_array(value)
+        )
 
     def tensor(self, value: Any, name: str = "a tensor") -> Tensor:
         if isinstance(value, Record):

@@ -41,9 +41,14 @@ class _Reader:
         state = fields(value)
         if kind in ("Dict", "FlexDict"):
             children = state.get("spaces", state)
-            if not isinstance(children, dict) or {type(key) for key in children} not in ({str}, {int}):
+            if not isinstance(children, dict) or {type(key) for key in children} not in (
+                {str},
+                {int},
+            ):
                 raise damaged(self.label, "a Dict space is empty, or has keys of mixed kinds")
-            return Space("Dict", children={k: self.space(v, depth + 1) for k, v in children.items()})
+            return Space(
+                "Dict", children={k: self.space(v, depth + 1) for k, v in children.items()}
+            )
         if kind == "Tuple" and isinstance(state.get("spaces"), list | tuple) and state["spaces"]:
             parts = (self.space(child, depth + 1) for child in state["spaces"])
             return Space("Tuple", children=dict(enumerate(parts)))

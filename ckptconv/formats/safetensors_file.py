@@ -32,7 +32,9 @@ def read_safetensors(source: Source) -> SafetensorsFile:
     limits.check(label, "bytes of header", length, limits.HEADER_BYTES)
     raw = source.window(8, length).read()
     limits.check(label, "tensors", raw.count(b"{") - 2, limits.TENSORS)
-    limits.check(label, "values in its header", raw.count(b",") + raw.count(b"["), 12 * limits.TENSORS)
+    limits.check(
+        label, "values in its header", raw.count(b",") + raw.count(b"["), 12 * limits.TENSORS
+    )
     try:
         header = parse_json(raw.decode(), label)
     except UnicodeDecodeError as error:
@@ -42,12 +44,16 @@ def read_safetensors(source: Source) -> SafetensorsFile:
     metadata = header.pop("__metadata__", None)
 
     data, start = _with_checksum(source, raw, 8 + length)
-    entries = sorted((_entry(name, entry, label) for name, entry in header.items()), key=lambda e: e[0])
+    entries = sorted(
+        (_entry(name, entry, label) for name, entry in header.items()), key=lambda e: e[0]
+    )
     tensors: dict[str, Tensor] = {}
     position = 0
     for (begin, end), name, dtype, shape in entries:
         if start + end > data.size:
-            raise damaged(label, f"it is cut off at {source.size:,} bytes, before the end of {name}")
+            raise damaged(
+                label, f"it is cut off at {source.size:,} bytes, before the end of {name}"
+            )
         tensors[name] = Stored(dtype, shape, data, start + begin)
         if begin != position or end - begin != tensors[name].nbytes:
             raise damaged(label, f"the offsets of {name} don't match its shape or its neighbours")
@@ -69,7 +75,9 @@ def _with_checksum(source: Source, header: bytes, data_start: int) -> tuple[Sour
     return Checked(rest, crc, "its content"), data_start - CHECKED_FROM
 
 
-def _entry(name: str, entry: Any, label: str) -> tuple[tuple[int, ...], str, dtypes.DType, tuple[int, ...]]:
+def _entry(
+    name: str, entry: Any, label: str
+) -> tuple[tuple[int, ...], str, dtypes.DType, tuple[int, ...]]:
     if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
         raise damaged(label, f"its header has no dtype for {name}")
     if entry["dtype"] not in dtypes.BY_SAFETENSORS:

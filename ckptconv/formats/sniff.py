@@ -19,7 +19,9 @@ def kind_of(source: Source) -> Kind:
         return "safetensors"
     if head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5", b""):
         return "torch-legacy" if _LEGACY_MAGIC in head[:32] else "pickle"
-    if head.startswith((b"(dp", b"(lp", b"}q", b"]q", b"ccollections\n", b"cnumpy", b"ccopy_reg\n")):
+    if head.startswith(
+        (b"(dp", b"(lp", b"}q", b"]q", b"ccollections\n", b"cnumpy", b"ccopy_reg\n")
+    ):
         return "pickle"  # protocols 0 and 1 have no signature
     first_key = head[1:2] if 0x81 <= head[0] <= 0x8F else head[3:4] if head[0] == 0xDE else b""
     if b"\xa0" <= first_key <= b"\xc0" or first_key == b"\xd9":

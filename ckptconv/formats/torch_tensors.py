@@ -31,7 +31,11 @@ _TENSOR_CALLS = {*_PLAIN, *_PARAMETERS, *_SUBCLASSES, *_FROM_DEVICE, *_UNSUPPORT
 
 def is_tensor(record: Record) -> bool:
     callee = record.callee
-    return type(callee) is Global and callee.name in _TENSOR_CALLS and callee.module.startswith("torch")
+    return (
+        type(callee) is Global
+        and callee.name in _TENSOR_CALLS
+        and callee.module.startswith("torch")
+    )
 
 
 def unwrapped(record: Record) -> Record:

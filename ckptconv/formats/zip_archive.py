@@ -15,7 +15,14 @@ from ckptconv.storage.checksums import Checked, Ledger
 from ckptconv.storage.sources import CHUNK, Decoded, Source
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_MALFORMED = (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, OverflowError, struct.error)
+_MALFORMED = (
+    zipfile.BadZipFile,
+    OSError,
+    ValueError,
+    NotImplementedError,
+    OverflowError,
+    struct.error,
+)
 
 
 def read_members(source: Source) -> dict[str, Source]:

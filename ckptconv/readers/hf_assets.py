@@ -18,7 +18,9 @@ def assets_in(*folders: Folder | None) -> dict[str, Source]:
         files = dict(folder.files)
         if templates := folder.folders.get("additional_chat_templates"):
             files |= {f"{templates.name}/{name}": file for name, file in templates.files.items()}
-        wanted = {n: f for n, f in files.items() if hf_names.ASSET.fullmatch(n) or n == hf_names.VERL_LORA}
+        wanted = {
+            n: f for n, f in files.items() if hf_names.ASSET.fullmatch(n) or n == hf_names.VERL_LORA
+        }
         assets = wanted | assets
     return assets
 

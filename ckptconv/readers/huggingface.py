@@ -38,7 +38,12 @@ def _is_sharded(match: re.Match[str]) -> bool:
 
 def _variant(match: re.Match[str]) -> tuple[bool, bool, bool, str]:
     """Sorts the copies of a model in one folder, best first."""
-    return match["suffix"] != "safetensors", "fsdp" in match["stem"], not _is_sharded(match), match["stem"]
+    return (
+        match["suffix"] != "safetensors",
+        "fsdp" in match["stem"],
+        not _is_sharded(match),
+        match["stem"],
+    )
 
 
 def _read(folder: Folder, files: Files) -> Checkpoint:
@@ -60,8 +65,14 @@ def _model(folder: Folder, files: Files) -> Model:
     if head := folder.files.get(hf_names.VALUE_HEAD):
         tensors |= read_state_dict(head)[0]
     label = folder.label if is_sharded else used[0][1].label
-    model = Model(tensors, label, trainer_step(folder), assets_in(folder), agent=bare_agent(tensors))
-    stale = [f for m, f in files if is_sharded and not _is_sharded(m) and m["suffix"] == used[0][0]["suffix"]]
+    model = Model(
+        tensors, label, trainer_step(folder), assets_in(folder), agent=bare_agent(tensors)
+    )
+    stale = [
+        f
+        for m, f in files
+        if is_sharded and not _is_sharded(m) and m["suffix"] == used[0][0]["suffix"]
+    ]
     if stale:
         model = model.warned(
             f"{stale[0].label} lies beside shards, and from_pretrained would load it instead of "
@@ -85,7 +96,11 @@ def _read_shards(folder: Folder, files: Files) -> dict[str, Tensor]:
         assert file is not None
         content, metadata = read_state_dict(file)
         origins.setdefault(str(metadata.get(SOURCE_KEY)), file)
-        wrong = [n for n in content if weight_map.get(n) != shard_name] if index else content.keys() & tensors.keys()
+        wrong = (
+            [n for n in content if weight_map.get(n) != shard_name]
+            if index
+            else content.keys() & tensors.keys()
+        )
         if wrong:
             raise _mismatch(file.label, index.label if index else "the other shards", wrong)
         tensors |= content
@@ -131,7 +146,9 @@ def _with_ties(model: Model) -> Model:
     tensors = dict(model.tensors)
     if hf_names.CONFIG not in model.assets:
         if ties.looks_like_transformers(tensors) and not _has_output_layer(tensors):
-            return model.warned(f"{model.label} has no config.json, so tied weights cannot be restored.")
+            return model.warned(
+                f"{model.label} has no config.json, so tied weights cannot be restored."
+            )
         return model
     config = read_json(model.assets[hf_names.CONFIG])
     tied = ties.tied_names(config)
@@ -146,9 +163,13 @@ def _with_ties(model: Model) -> Model:
     for name, owner in tied.items():
         if owner not in tensors and name in tensors:
             tensors[owner] = tensors[name]
-    tensors |= {n: tensors[owner] for n, owner in tied.items() if n not in tensors and owner in tensors}
+    tensors |= {
+        n: tensors[owner] for n, owner in tied.items() if n not in tensors and owner in tensors
+    }
     return model.but(tensors=tensors)
 
 
 def _has_output_layer(tensors: Mapping[str, Tensor]) -> bool:
-    return any(name.endswith(("lm_head.weight", "embed_out.weight", "score.weight")) for name in tensors)
+    return any(
+        name.endswith(("lm_head.weight", "embed_out.weight", "score.weight")) for name in tensors
+    )

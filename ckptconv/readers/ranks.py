@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from ckptconv import limits
 from ckptconv.errors import DamagedError, IncompleteError, listing
 from ckptconv.formats.document import Document
 from ckptconv.storage.tree import File, Folder
 
+Result = TypeVar("Result")
 
-def require_all(folder: Folder, files: Mapping[int, File], count: int, name_of: Callable[[int], str]) -> None:
+
+def require_all(
+    folder: Folder, files: Mapping[int, File], count: int, name_of: Callable[[int], str]
+) -> None:
     limits.check(folder.label, "ranks", count, limits.RANKS)
     if missing := [name_of(rank) for rank in range(count) if rank not in files]:
         raise IncompleteError(
@@ -24,6 +29,16 @@ def require_all(folder: Folder, files: Mapping[int, File], count: int, name_of: 
             f"{folder.label} was saved by {count} ranks, but also holds {listing(extra)}, probably "
             "from an earlier run. Move those files away."
         )
+
+
+def read_each(files: Sequence[File], read: Callable[[File], Result]) -> list[Result]:
+    """In a bucket the time goes on waiting, so several are opened at once."""
+    if not files or not files[0].store.latency_bound:
+        return [read(file) for file in files]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(read, files))
 
 
 def open_rank(file: File) -> Document:

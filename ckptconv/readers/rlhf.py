@@ -23,11 +23,15 @@ def role_folders(place: File | Folder) -> dict[str, Folder]:
     """verl's global_step_N."""
     if isinstance(place, File) or "actor" not in place.folders:
         return {}
-    return {role: place.folders[name] for name, role in _VERL_FOLDERS.items() if name in place.folders}
+    return {
+        role: place.folders[name] for name, role in _VERL_FOLDERS.items() if name in place.folders
+    }
 
 
 def format_of(folders: dict[str, Folder]) -> str:
-    return "openrlhf" if any(f.parent.name in OPENRLHF_FOLDERS for f in folders.values()) else "verl"
+    return (
+        "openrlhf" if any(f.parent.name in OPENRLHF_FOLDERS for f in folders.values()) else "verl"
+    )
 
 
 def with_roles(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:

@@ -40,7 +40,9 @@ def module_members(record: Record) -> dict[str, Any] | None:
 
 
 class Finder:
-    def __init__(self, label: str, is_array: Callable[[Any], bool], members: Members = module_members) -> None:
+    def __init__(
+        self, label: str, is_array: Callable[[Any], bool], members: Members = module_members
+    ) -> None:
         self.label, self.is_array, self.members = label, is_array, members
         self.loose: list[str] = []  # arrays beside the models, which belong to none
         self._visits = 0
@@ -57,7 +59,11 @@ class Finder:
         is_wrapper = not path or len(entries) == 1 or any(map(_TRAINING_STATE.fullmatch, entries))
         if len(direct) * 2 > len(entries) and any("." in name for name in direct):
             return {".".join(path): self.flatten(root)}
-        if not is_wrapper and (found := self.flatten(root)).arrays and len(found.skipped) < len(found.arrays):
+        if (
+            not is_wrapper
+            and (found := self.flatten(root)).arrays
+            and len(found.skipped) < len(found.arrays)
+        ):
             return {".".join(path): found}
         inner: dict[str, Found] = {}
         for name, value in entries.items():
@@ -72,7 +78,9 @@ class Finder:
     def flatten(self, root: Any) -> Found:
         found = Found()
         nameless = self.is_array(root) or isinstance(root, list | tuple)
-        self._collect([root] if self.is_array(root) else root, "weights." if nameless else "", found, 0)
+        self._collect(
+            [root] if self.is_array(root) else root, "weights." if nameless else "", found, 0
+        )
         return found
 
     def _collect(self, node: Any, prefix: str, found: Found, depth: int) -> None:

@@ -13,7 +13,8 @@ from ckptconv.storage.checksums import verify
 
 # Only the archive's source code tells parameters and buffers from other tensors. It is read as text.
 _CLASS = re.compile(
-    r"^class (\w+)\(Module\):\n +__parameters__ = \[(.*)\]\n(?: +__buffers__ = \[(.*)\])?", re.MULTILINE
+    r"^class (\w+)\(Module\):\n +__parameters__ = \[(.*)\]\n(?: +__buffers__ = \[(.*)\])?",
+    re.MULTILINE,
 )
 
 

@@ -52,6 +52,7 @@ class Destination(ABC):
     """A folder, or one file, whose planned name is then ""."""
 
     label: str
+    path: str  # absolute, or a URL
 
     @abstractmethod
     def existing(self) -> list[str]:
@@ -70,6 +71,11 @@ class Destination(ABC):
 
     @abstractmethod
     def remove(self) -> None: ...
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other watchers out of this folder, where there are locks to do it with."""
+        yield
 
     def check_replaceable(self, names: list[str], rules: Rules, inputs: Iterable[str]) -> None:
         if rules.replaces_only:

@@ -17,18 +17,26 @@ def is_url(path: PathLike) -> bool:
 
 
 def locate(path: PathLike) -> File | Folder:
-    if is_url(path):
-        from ckptconv.storage.remote import locate_remote
+    text = os.fspath(path).removeprefix("file://")
+    if text.startswith("hf://"):
+        from ckptconv.storage.hub import HubStore
 
-        return locate_remote(os.fspath(path))
-    return locate_local(os.fspath(path))
+        return HubStore(text).locate()
+    if is_url(text):
+        from ckptconv.storage.bucket import BucketStore
+
+        return BucketStore(text).locate()
+    return locate_local(text)
 
 
 def destination(path: PathLike) -> Destination:
-    if is_url(path):
-        from ckptconv.storage.remote_staging import RemoteDestination
+    text = os.fspath(path).removeprefix("file://")
+    if text.startswith("hf://"):
+        raise UsageError(f"{text} cannot be written to. Name a local folder, and add --push REPO.")
+    if is_url(text):
+        from ckptconv.storage.bucket_staging import BucketDestination
 
-        return RemoteDestination(os.fspath(path))
-    if not os.fspath(path):
+        return BucketDestination(text)
+    if not text:
         raise UsageError("the destination is an empty string. Name a file or a folder.")
-    return LocalDestination(os.fspath(path))
+    return LocalDestination(text)

@@ -1,9 +1,9 @@
 """Staging on a local file system.
 
-    .NAME.ckptconv-1a2b3c4d/    beside the destination; inside it, if it cannot be renamed
-        lock                    held while the run lives, so that others can tell a dead run
-        new                     the output, until it is published
-        old                     what it replaces
+.NAME.ckptconv-1a2b3c4d/    beside the destination; inside it, if it cannot be renamed
+    lock                    held while the run lives, so that others can tell a dead run
+    new                     the output, until it is published
+    old                     what it replaces
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
-from ckptconv.errors import OutputError
+from ckptconv.errors import OutputError, UsageError
 from ckptconv.storage import renames
 from ckptconv.storage.destination import Destination, Rules, Stage, is_keystone
 
@@ -53,6 +53,8 @@ class LocalDestination(Destination):
         return _files_below(self.path)
 
     def contains(self, path: str) -> bool:
+        if not os.path.isabs(path):  # a URL
+            return False
         folder, name = os.path.split(path)
         forms = (os.path.realpath(path), os.path.join(os.path.realpath(folder), name))
         return any(os.path.commonpath([self.path, form]) == self.path for form in forms)
@@ -96,6 +98,24 @@ class LocalDestination(Destination):
                 if rules.sync:
                     with suppress(OSError):  # it is published, so this is no longer a failure
                         renames.sync_folder(self.path if in_place else self.parent)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self.reporting_failure():
+            os.makedirs(self.path, exist_ok=True)
+            lock = open(os.path.join(self.path, ".watch.lock"), "ab")  # noqa: SIM115
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(
+                    f"another watch is writing to {self.label}. Stop it first."
+                ) from None
+            except OSError:
+                pass
+            for name in filter(_STAGING.fullmatch, os.listdir(self.path)):
+                LocalDestination(os.path.join(self.path, name[1:].rpartition(".")[0])).sweep()
+            yield
 
     def _is_fixed(self) -> bool:
         """A mount point can't be renamed, and a shell would be left in the old working folder."""

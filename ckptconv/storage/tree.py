@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ckptconv.errors import DamagedError, IncompleteError
 from ckptconv.storage.checksums import Ledger
-from ckptconv.storage.sources import CHUNK, Source
+from ckptconv.storage.sources import Source
 
 _LITTER = re.compile(r"\._.*|\.DS_Store|__MACOSX|\.git|\..*\.ckptconv-\w+", re.DOTALL)
 
@@ -26,7 +26,6 @@ class Stamp(NamedTuple):
 class Store(ABC):
     """A file system, for the length of one job. It remembers which version of each file it read."""
 
-    chunk_size = CHUNK
     latency_bound = False
 
     def __init__(self) -> None:
@@ -161,10 +160,18 @@ class Folder:
             folder = folder.parent
             yield folder
 
-    def total_size(self, depth: int = 8) -> int:
-        own = sum(self.store.listed_size(file.path) for file in self.files.values())
-        inner = self.folders.values() if depth else ()
-        return own + sum(folder.total_size(depth - 1) for folder in inner)
+    def without_folders(self) -> Folder:
+        folder = Folder(self.store, self.path)
+        folder.files, folder.folders = self.files, {}
+        return folder
+
+    def walk(self, depth: int = 8) -> Iterator[File]:
+        yield from self.files.values()
+        for folder in self.folders.values() if depth else ():
+            yield from folder.walk(depth - 1)
+
+    def total_size(self) -> int:
+        return sum(self.store.listed_size(file.path) for file in self.walk())
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
@@ -19,10 +19,11 @@ def placeholders(model: Model) -> list[str]:
     return [n for n, t in model.tensors.items() if t.shape == (0,) and _PARAMETER.fullmatch(n)]
 
 
-def describe_placeholders(model: Model, shards_beside: list[str]) -> str | None:
+def describe_placeholders(model: Model, shards_beside: Callable[[], list[str]]) -> str | None:
     if not (names := placeholders(model)):
         return None
-    where = f"in {listing(shards_beside, 2)}" if shards_beside else "only in its global_step* folder"
+    tags = shards_beside()
+    where = f"in {listing(tags, 2)}" if tags else "only in its global_step* folder"
     return (
         f"{model.label} was saved under ZeRO-3 without gathering: {len(names):,} of its tensors are "
         f"empty placeholders ({listing(names, 3)}). The weights are {where}; pass that instead."
@@ -49,7 +50,9 @@ def fill_from(model: Model, base: Base | None) -> Model:
     own = {plain_name(unwrapped(name)): name for name in (*model.tensors, *model.absent)}
     theirs = aligned(base.tensors(), own)
     # Where the base ties a missing name to one that was trained, the trained tensor serves both.
-    trained = {theirs[p]: model.tensors[n] for p, n in own.items() if p in theirs and n in model.tensors}
+    trained = {
+        theirs[p]: model.tensors[n] for p, n in own.items() if p in theirs and n in model.tensors
+    }
     wanted = {own[p]: t for p, t in theirs.items() if own.get(p) in model.absent}
     if model.lacks_frozen and all(plain == name for plain, name in own.items()):
         is_critic = model.role == "critic"
@@ -65,10 +68,14 @@ def fill_from(model: Model, base: Base | None) -> Model:
         absent={name: shape for name, shape in model.absent.items() if name not in wanted},
         lacks_frozen=False,
     )
-    return filled.noted(f"took {len(wanted):,} frozen tensors from {base.label}") if wanted else filled
+    return (
+        filled.noted(f"took {len(wanted):,} frozen tensors from {base.label}") if wanted else filled
+    )
 
 
-def require_whole(model: Model, shards_beside: list[str], part_is_wanted: bool) -> Model:
+def require_whole(
+    model: Model, shards_beside: Callable[[], list[str]], part_is_wanted: bool
+) -> Model:
     if problem := describe_placeholders(model, shards_beside):
         raise UnsupportedError(problem)
     if not model.absent and not model.lacks_frozen:

@@ -79,7 +79,9 @@ def settings_of(model: Model, alpha: float | None) -> dict[str, Any]:
     return settings
 
 
-def merge(model: Model, base: Base | None, alpha: float | None, dtype: dtypes.DType | None) -> Model:
+def merge(
+    model: Model, base: Base | None, alpha: float | None, dtype: dtypes.DType | None
+) -> Model:
     if not lora_names.is_peft(model.tensors):
         return model.warned(f"{model.label} holds no LoRA weights, so there is nothing to merge.")
     settings, factors = settings_of(model, alpha), factors_of(model)
@@ -93,7 +95,8 @@ def merge(model: Model, base: Base | None, alpha: float | None, dtype: dtypes.DT
             "Pass --base with the model that training started from."
         )
     any_transposed = any(
-        not pair.is_embedding and tensors[f"{module}.weight"].shape == pair.shape[::-1] != pair.shape
+        not pair.is_embedding
+        and tensors[f"{module}.weight"].shape == pair.shape[::-1] != pair.shape
         for module, pair in factors.items()
     )
     config = model.assets.get(hf_names.CONFIG) or (base and base.assets.get(hf_names.CONFIG))
@@ -110,10 +113,18 @@ def merge(model: Model, base: Base | None, alpha: float | None, dtype: dtypes.DT
         _check_fit(model, name, weight, pair, transposed)
         total = LoraSum(weight, pair.a, pair.b, _scale(model, module, pair, settings), transposed)
         target = dtype or weight.dtype
-        tensors[name] = total if target == total.dtype else Cast(total, target, f"{model.label}: {name}")
-    assets = {n: a for n, a in model.assets.items() if n not in (hf_names.ADAPTER_CONFIG, hf_names.VERL_LORA)}
+        tensors[name] = (
+            total if target == total.dtype else Cast(total, target, f"{model.label}: {name}")
+        )
+    assets = {
+        n: a
+        for n, a in model.assets.items()
+        if n not in (hf_names.ADAPTER_CONFIG, hf_names.VERL_LORA)
+    }
     merged = model.but(tensors=tensors, assets=assets, absent={}, trained=None, lacks_frozen=False)
-    return merged.noted(f"merged LoRA into {len(factors):,} weights, with alpha {settings['lora_alpha']:g}")
+    return merged.noted(
+        f"merged LoRA into {len(factors):,} weights, with alpha {settings['lora_alpha']:g}"
+    )
 
 
 def _without_adapter(
@@ -129,7 +140,9 @@ def _without_adapter(
         raise _variant(model, f"init_lora_weights={start}")
     theirs = aligned(base.tensors(), targets) if base else {}
     if model.role == "critic" or "score.weight" in own:
-        theirs = {n: t for n, t in theirs.items() if n not in ("lm_head.weight", "embed_out.weight")}
+        theirs = {
+            n: t for n, t in theirs.items() if n not in ("lm_head.weight", "embed_out.weight")
+        }
     return theirs | own
 
 

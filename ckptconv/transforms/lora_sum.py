@@ -15,7 +15,9 @@ _BLOCK = 1 << 16  # elements
 class LoraSum(Tensor):
     __slots__ = ("a", "b", "scale", "transposed", "weight")
 
-    def __init__(self, weight: Tensor, a: Tensor, b: Tensor, scale: float, transposed: bool) -> None:
+    def __init__(
+        self, weight: Tensor, a: Tensor, b: Tensor, scale: float, transposed: bool
+    ) -> None:
         super().__init__(dtypes.FLOAT32, weight.shape)
         self.weight, self.a, self.b, self.scale, self.transposed = weight, a, b, scale, transposed
 

@@ -71,7 +71,11 @@ def _text(value: str) -> bytes:
 
 
 def _int(value: int) -> bytes:
-    return b"J" + struct.pack("<i", value) if value < 1 << 31 else b"\x8a\x08" + struct.pack("<q", value)
+    return (
+        b"J" + struct.pack("<i", value)
+        if value < 1 << 31
+        else b"\x8a\x08" + struct.pack("<q", value)
+    )
 
 
 def _ints(values: Shape) -> bytes:

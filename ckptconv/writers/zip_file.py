@@ -61,7 +61,9 @@ def _end_records(count: int, size: int, start: int) -> bytes:
     """Always with the zip64 records, as torch writes them."""
     few, short = min(count, 0xFFFF), (min(size, _TOO_LARGE), min(start, _TOO_LARGE))
     return (
-        struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, _VERSION, _VERSION, 0, 0, count, count, size, start)
+        struct.pack(
+            "<4sQ2H2I4Q", b"PK\6\6", 44, _VERSION, _VERSION, 0, 0, count, count, size, start
+        )
         + struct.pack("<4sIQI", b"PK\6\7", 0, start + size, 1)
         + struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, few, few, *short, 0)
     )

@@ -16,9 +16,15 @@ from ckptconv.readers import ranks
 from ckptconv.storage.tree import File, Folder
 
 # "pp_rank" is the data-parallel rank; "mp_rank" counts tensor-parallel ranks and pipeline stages.
-MODEL = re.compile(r"(?:zero_pp_rank_(?P<dp>[0-9]{1,6})_?)?mp_rank_(?P<mp>[0-9]{1,6})_model_states\.pt")
-OPTIMIZER = re.compile(r"(?:bf16_)?zero_pp_rank_(?P<dp>[0-9]{1,6})_?mp_rank_(?P<mp>[0-9]{1,6})_?optim_states\.pt")
-EXPERT = re.compile(r"(?:layer_(?P<layer>[0-9]{1,6})_)?expert_(?P<expert>[0-9]{1,6})_mp_rank_[0-9]+_model_states\.pt")
+MODEL = re.compile(
+    r"(?:zero_pp_rank_(?P<dp>[0-9]{1,6})_?)?mp_rank_(?P<mp>[0-9]{1,6})_model_states\.pt"
+)
+OPTIMIZER = re.compile(
+    r"(?:bf16_)?zero_pp_rank_(?P<dp>[0-9]{1,6})_?mp_rank_(?P<mp>[0-9]{1,6})_?optim_states\.pt"
+)
+EXPERT = re.compile(
+    r"(?:layer_(?P<layer>[0-9]{1,6})_)?expert_(?P<expert>[0-9]{1,6})_mp_rank_[0-9]+_model_states\.pt"
+)
 LAYER = re.compile(r"layer_(?P<layer>[0-9]{1,6})(?:-model_(?P<slice>[0-9]{1,6}))?-model_states\.pt")
 
 
@@ -41,7 +47,9 @@ def sibling_name(file: File, rank: int) -> str:
 
 def tensors_in(document: Document, mapping: Any) -> dict[str, Tensor]:
     items = fields(mapping).items()
-    return {n: document.tensor(v, n) for n, v in items if isinstance(n, str) and document.is_tensor(v)}
+    return {
+        n: document.tensor(v, n) for n, v in items if isinstance(n, str) and document.is_tensor(v)
+    }
 
 
 def _shapes(mapping: Any, document: Document) -> dict[str, Shape]:
@@ -67,7 +75,9 @@ class ModelFile:
         shared = fields(self.root.get("shared_params")).items()
         self.aliases = {k: v for k, v in shared if isinstance(k, str) and isinstance(v, str)}
         buffers = self.root.get("buffer_names")
-        self.buffers = {n for n in buffers if isinstance(n, str)} if isinstance(buffers, list) else set()
+        self.buffers = (
+            {n for n in buffers if isinstance(n, str)} if isinstance(buffers, list) else set()
+        )
 
     def count(self, key: str) -> int | None:
         value = self.document.number(self.root.get(key))
@@ -79,7 +89,9 @@ class ModelFile:
     @property
     def left_out_frozen(self) -> bool:
         """Stages 2 and 3 write {} when nothing is frozen, and None when told to leave them out."""
-        return self.root.get("frozen_param_shapes", {}) is None and self.setting("zero_optimization", "stage") in (2, 3)
+        return self.root.get("frozen_param_shapes", {}) is None and self.setting(
+            "zero_optimization", "stage"
+        ) in (2, 3)
 
 
 @dataclass(frozen=True)
@@ -106,7 +118,11 @@ def read_optimizer(file: File) -> OptimizerFile:
     counts = state.get("partition_count")
     counts = counts if isinstance(counts, list) else [counts] * len(vectors)
     gaps = state.get("param_alignment_paddings") or []
-    if len(counts) != len(vectors) or not isinstance(gaps, list) or not all(isinstance(g, list) for g in gaps):
+    if (
+        len(counts) != len(vectors)
+        or not isinstance(gaps, list)
+        or not all(isinstance(g, list) for g in gaps)
+    ):
         raise damaged(label, "its groups don't agree with each other")
     return OptimizerFile(
         label,

@@ -21,8 +21,13 @@ _EXPERT_NUMBER = re.compile(r"(.*deepspeed_experts\.)([0-9]{1,6})(\..*)")
 def read_optimizers(folder: Folder, by_rank: Mapping[int, File]) -> list[files.OptimizerFile]:
     first = by_rank[min(by_rank)]
     known = files.read_optimizer(first)
-    ranks.require_all(folder, by_rank, max(known.partition_counts), lambda r: files.sibling_name(first, r))
-    optimizers = [known, *(files.read_optimizer(by_rank[r]) for r in range(1, len(by_rank)))]
+    ranks.require_all(
+        folder, by_rank, max(known.partition_counts), lambda r: files.sibling_name(first, r)
+    )
+    optimizers = [
+        known,
+        *ranks.read_each([by_rank[r] for r in range(1, len(by_rank))], files.read_optimizer),
+    ]
     ranks.require_agreement("partition count", {o.label: o.partition_counts for o in optimizers})
     ranks.require_agreement("ZeRO stage", {o.label: o.stage for o in optimizers})
     ranks.require_agreement("optimizer step", {o.label: o.step for o in optimizers})
@@ -32,7 +37,9 @@ def read_optimizers(folder: Folder, by_rank: Mapping[int, File]) -> list[files.O
     return optimizers
 
 
-def master_weights(model: files.ModelFile, optimizers: Sequence[files.OptimizerFile]) -> dict[str, Tensor]:
+def master_weights(
+    model: files.ModelFile, optimizers: Sequence[files.OptimizerFile]
+) -> dict[str, Tensor]:
     groups = model.groups or optimizers[0].groups
     try:
         if optimizers[0].stage == 3:
@@ -47,7 +54,9 @@ def master_weights(model: files.ModelFile, optimizers: Sequence[files.OptimizerF
 
 
 def _below_stage_3(
-    model: files.ModelFile, groups: list[dict[str, Shape]], optimizers: Sequence[files.OptimizerFile]
+    model: files.ModelFile,
+    groups: list[dict[str, Shape]],
+    optimizers: Sequence[files.OptimizerFile],
 ) -> dict[str, Tensor]:
     first, world = optimizers[0], len(optimizers)
     if len(groups) == 1 < len(first.vectors):
@@ -63,14 +72,20 @@ def _below_stage_3(
         # A group of experts is cut among fewer ranks, and each set of ranks has its own experts.
         sets = world // count
         for number in range(sets):
-            holders = optimizers[number * count :][:count] if data_first else optimizers[number::sets]
+            holders = (
+                optimizers[number * count :][:count] if data_first else optimizers[number::sets]
+            )
             pieces = [optimizer.vectors[index] for optimizer in holders]
-            part = from_flat_group(shapes, pieces, first.gaps[index] if index < len(first.gaps) else ())
+            part = from_flat_group(
+                shapes, pieces, first.gaps[index] if index < len(first.gaps) else ()
+            )
             tensors |= {_global_name(name, number, local_experts): t for name, t in part.items()}
     return tensors
 
 
-def _regrouped(shapes: dict[str, Shape], optimizers: Sequence[files.OptimizerFile]) -> list[dict[str, Shape]]:
+def _regrouped(
+    shapes: dict[str, Shape], optimizers: Sequence[files.OptimizerFile]
+) -> list[dict[str, Shape]]:
     """Before 0.5.4 all groups' shapes are one dict. A group ends where its vector is used up."""
     remaining, groups = list(shapes.items())[::-1], []
     for index in range(len(optimizers[0].vectors)):
@@ -86,7 +101,9 @@ def _regrouped(shapes: dict[str, Shape], optimizers: Sequence[files.OptimizerFil
 
 def _experts_on_a_rank(groups: list[dict[str, Shape]]) -> dict[str, int]:
     counts: dict[str, int] = {}
-    for match in filter(None, (_EXPERT_NUMBER.fullmatch(name) for group in groups for name in group)):
+    for match in filter(
+        None, (_EXPERT_NUMBER.fullmatch(name) for group in groups for name in group)
+    ):
         counts[match[1]] = max(counts.get(match[1], 0), int(match[2]) + 1)
     return counts
 
@@ -119,8 +136,12 @@ def _rounded(data: bytearray, dtype: dtypes.DType) -> bytes:
     count = len(data) // 4
     if dtype == dtypes.BFLOAT16:
         words = struct.unpack(f"<{count}I", data)
-        return struct.pack(f"<{count}H", *((w + 0x7FFF + (w >> 16 & 1)) >> 16 & 0xFFFF for w in words))
+        return struct.pack(
+            f"<{count}H", *((w + 0x7FFF + (w >> 16 & 1)) >> 16 & 0xFFFF for w in words)
+        )
     if dtype == dtypes.FLOAT16:
         numbers = struct.unpack(f"<{count}f", data)
-        return struct.pack(f"<{count}e", *(x if abs(x) < 65520 else x * float("inf") for x in numbers))
+        return struct.pack(
+            f"<{count}e", *(x if abs(x) < 65520 else x * float("inf") for x in numbers)
+        )
     return bytes(data)

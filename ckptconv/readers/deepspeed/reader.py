@@ -60,12 +60,21 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
         if optimizer_files:
             name = next(folder.matching(files.OPTIMIZER))[1].name
             firsts = {mp: found[min(found)] for mp, found in optimizer_files.items()}
-            ranks.require_all(folder, firsts, len(models), lambda mp: name.replace("mp_rank_00", f"mp_rank_{mp:02}"))
+            ranks.require_all(
+                folder,
+                firsts,
+                len(models),
+                lambda mp: name.replace("mp_rank_00", f"mp_rank_{mp:02}"),
+            )
         slices = [
             _read_slice(folder, model, model_files[mp], optimizer_files.get(mp, {}), extra)
             for mp, model in enumerate(models)
         ]
-        whole = _join_stages(slices, models, extra) if is_pipeline else _join_slices(slices, first, extra)
+        whole = (
+            _join_stages(slices, models, extra)
+            if is_pipeline
+            else _join_slices(slices, first, extra)
+        )
         format = f"deepspeed-zero{whole.stage}" if whole.stage else "deepspeed"
     if without_frozen:
         whole.tensors = {name: t for name, t in whole.tensors.items() if name not in whole.frozen}
@@ -76,18 +85,26 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
         first.count("global_steps"),
         assets_in(folder, folder.parent),
         absent=whole.absent,
-        trained=frozenset(whole.tensors.keys() - whole.frozen - first.buffers) if whole.stage else None,
+        trained=frozenset(whole.tensors.keys() - whole.frozen - first.buffers)
+        if whole.stage
+        else None,
         lacks_frozen=first.left_out_frozen and not without_frozen,
         warnings=tuple(_warnings(folder, whole)),
     )
     version = first.root.get("ds_version")
     producer = f"DeepSpeed {version[:40]}" if isinstance(version, str) else "DeepSpeed"
-    return Checkpoint(format, {"model": lambda: model}, producer, may_be_unfinished=whole.lacks_masters)
+    return Checkpoint(
+        format, {"model": lambda: model}, producer, may_be_unfinished=whole.lacks_masters
+    )
 
 
-def _open_models(folder: Folder, model_files: Mapping[int, Mapping[int, File]]) -> list[files.ModelFile]:
+def _open_models(
+    folder: Folder, model_files: Mapping[int, Mapping[int, File]]
+) -> list[files.ModelFile]:
     firsts = {mp: found[0] for mp, found in model_files.items() if 0 in found}
-    is_stage_3 = any(name.startswith("zero_pp") for name in folder.files if files.MODEL.fullmatch(name))
+    is_stage_3 = any(
+        name.startswith("zero_pp") for name in folder.files if files.MODEL.fullmatch(name)
+    )
     if 0 not in firsts:
         name = "zero_pp_rank_0_" * is_stage_3 + "mp_rank_00_model_states.pt"
         raise IncompleteError(
@@ -96,7 +113,9 @@ def _open_models(folder: Folder, model_files: Mapping[int, Mapping[int, File]]) 
         )
     first = files.ModelFile(firsts[0])
     count = first.count("mp_world_size") or 1
-    ranks.require_all(folder, firsts, count, lambda mp: firsts[0].name.replace("mp_rank_00", f"mp_rank_{mp:02}"))
+    ranks.require_all(
+        folder, firsts, count, lambda mp: firsts[0].name.replace("mp_rank_00", f"mp_rank_{mp:02}")
+    )
     models = [first, *(files.ModelFile(firsts[mp]) for mp in range(1, count))]
     ranks.require_agreement("step", {model.label: model.count("global_steps") for model in models})
     return models
@@ -138,14 +157,18 @@ def _frozen_fragments(
 ) -> dict[str, Tensor]:
     if not model.frozen_shapes:
         return {}  # so the other ranks' model files aren't needed
-    ranks.require_all(folder, model_files, world, lambda rank: files.sibling_name(model_files[0], rank))
+    ranks.require_all(
+        folder, model_files, world, lambda rank: files.sibling_name(model_files[0], rank)
+    )
     fragments, steps = [], {}
     for rank in range(world):
         other = files.ModelFile(model_files[rank]) if rank else model
         fragments.append(files.tensors_in(other.document, other.root.get("frozen_param_fragments")))
         steps[other.label] = other.count("global_steps")
         if fragments[-1].keys() != model.frozen_shapes.keys():
-            raise damaged(other.label, "its frozen parameters are quantized, or are not those of rank 0")
+            raise damaged(
+                other.label, "its frozen parameters are quantized, or are not those of rank 0"
+            )
     ranks.require_agreement("step", steps)
     tensors: dict[str, Tensor] = {}
     for name, shape in model.frozen_shapes.items():
@@ -169,7 +192,9 @@ def _assemble(
     """The saved state dict, with each parameter replaced by the best copy of it."""
     saved = {**model.module, **extra}
     # TRL's value-head model hides its wrapper in state_dict(), but DeepSpeed's lists show it.
-    is_wrapped = "v_head.summary.weight" in saved and not any(n.startswith(_TRL_WRAPPER) for n in saved)
+    is_wrapped = "v_head.summary.weight" in saved and not any(
+        n.startswith(_TRL_WRAPPER) for n in saved
+    )
 
     def own(name: str) -> str:
         return name.removeprefix(_TRL_WRAPPER) if is_wrapped else name
@@ -184,14 +209,23 @@ def _assemble(
         if owner in better and is_real:  # empty parameters all look shared to DeepSpeed
             tensors[alias] = better[owner]
 
-    known = {*better, *map(own, model.buffers), *(a for a, owner in aliases.items() if owner in better)}
-    unfilled = [n for n, t in tensors.items() if has_placeholders and t.shape == (0,) and n not in known]
-    absent = dict.fromkeys([*unfilled, *(owner for owner in aliases.values() if owner not in tensors)])
+    known = {
+        *better,
+        *map(own, model.buffers),
+        *(a for a, owner in aliases.items() if owner in better),
+    }
+    unfilled = [
+        n for n, t in tensors.items() if has_placeholders and t.shape == (0,) and n not in known
+    ]
+    absent = dict.fromkeys(
+        [*unfilled, *(owner for owner in aliases.values() if owner not in tensors)]
+    )
     trained_ones = set(trained.values())
     return _Slice(
         {name: tensor for name, tensor in tensors.items() if name not in absent},
         absent,
-        {n for n, t in tensors.items() if trained and t not in trained_ones} - set(map(own, model.buffers)),
+        {n for n, t in tensors.items() if trained and t not in trained_ones}
+        - set(map(own, model.buffers)),
     )
 
 
@@ -199,10 +233,14 @@ def _out_of_step(trained: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> 
     """A master weight rounds to its copy in the model file, unless the two are from different saves."""
     names = [name for name in trained if name in saved]
     sample = names[:: len(names) // _SAMPLED + 1] + names[-1:]
-    return [name for name in dict.fromkeys(sample) if not masters.rounds_to(trained[name], saved[name])]
+    return [
+        name for name in dict.fromkeys(sample) if not masters.rounds_to(trained[name], saved[name])
+    ]
 
 
-def _join_slices(slices: list[_Slice], first: files.ModelFile, experts: Mapping[str, Tensor]) -> _Slice:
+def _join_slices(
+    slices: list[_Slice], first: files.ModelFile, experts: Mapping[str, Tensor]
+) -> _Slice:
     whole = slices[0]
     if len(slices) > 1:
         if experts:
@@ -212,16 +250,22 @@ def _join_slices(slices: list[_Slice], first: files.ModelFile, experts: Mapping[
     return whole
 
 
-def _join_stages(stages: list[_Slice], models: list[files.ModelFile], layers: Mapping[str, Tensor]) -> _Slice:
+def _join_stages(
+    stages: list[_Slice], models: list[files.ModelFile], layers: Mapping[str, Tensor]
+) -> _Slice:
     whole = stages[0]
     for stage in stages[1:]:
         whole.tensors |= {n: t for n, t in stage.tensors.items() if t is not layers.get(n)}
         whole.stale += stage.stale
     whole.tensors = side_files.with_tied_layers(whole.tensors, layers)
     buffers = {name for model in models for name in model.buffers}
-    whole.frozen = {name for name, t in whole.tensors.items() if t is layers.get(name) and name not in buffers}
+    whole.frozen = {
+        name for name, t in whole.tensors.items() if t is layers.get(name) and name not in buffers
+    }
     named = {name for model in models for group in model.groups for name in group} | buffers
-    if lacking := sorted(n for n in named - whole.tensors.keys() if not n.startswith("tied_modules.")):
+    if lacking := sorted(
+        n for n in named - whole.tensors.keys() if not n.startswith("tied_modules.")
+    ):
         raise IncompleteError(
             f"{models[0].label} names {listing(lacking)}, but no layer_*-model_states.pt holds "
             "them. Collect the layer files from every node."
@@ -230,11 +274,16 @@ def _join_stages(stages: list[_Slice], models: list[files.ModelFile], layers: Ma
 
 
 def _universal(
-    folder: Folder, models: list[files.ModelFile], model_files: Mapping[int, File], extra: Mapping[str, Tensor]
+    folder: Folder,
+    models: list[files.ModelFile],
+    model_files: Mapping[int, File],
+    extra: Mapping[str, Tensor],
 ) -> _Slice:
     """Only the names in param_shapes are read: the other folders hold 16-bit values, widened."""
     first, trained = models[0], {}
-    for name, shape in (item for model in models for group in model.groups for item in group.items()):
+    for name, shape in (
+        item for model in models for group in model.groups for item in group.items()
+    ):
         place = folder.below("zero", name)
         if not place or "fp32.pt" not in place.files:
             raise IncompleteError(
@@ -248,7 +297,11 @@ def _universal(
                 raise damaged(document.label, f"it doesn't have the shape {list(shape)}")
         trained[name] = tensor
     is_stage_3 = _is_stage_3(model_files)
-    frozen = _frozen_fragments(folder, first, model_files, first.count("dp_world_size") or 1) if is_stage_3 else {}
+    frozen = (
+        _frozen_fragments(folder, first, model_files, first.count("dp_world_size") or 1)
+        if is_stage_3
+        else {}
+    )
     whole = _assemble(first, trained, frozen, extra, is_stage_3)
     if len(models) > 1 and first.root["module"] is not None and whole.frozen:
         raise unrecorded(first.label, listing(sorted(whole.frozen), 2))

@@ -25,8 +25,14 @@ def experts(folder: Folder, model: files.ModelFile) -> dict[str, Tensor]:
     counts = model.root.get("num_experts")
     # Before 0.6 a file held one expert of every layer, and the count was a single number.
     if isinstance(counts, list) and all(match["layer"] for match, _ in found):
-        limits.check(model.label, "experts", sum(as_count(n, model.label) for n in counts), limits.TENSORS)
-        wanted = (f"layer_{i}_expert_{e}_mp_rank_00_model_states.pt" for i, n in enumerate(counts) for e in range(n))
+        limits.check(
+            model.label, "experts", sum(as_count(n, model.label) for n in counts), limits.TENSORS
+        )
+        wanted = (
+            f"layer_{i}_expert_{e}_mp_rank_00_model_states.pt"
+            for i, n in enumerate(counts)
+            for e in range(n)
+        )
         if missing := [name for name in wanted if name not in folder.files]:
             raise IncompleteError(
                 f"{folder.label} lacks {listing(missing)}. Collect the files from every node."
@@ -50,9 +56,15 @@ def pipeline_layers(folder: Folder) -> dict[str, Tensor]:
     }
 
 
-def with_tied_layers(tensors: Mapping[str, Tensor], layers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def with_tied_layers(
+    tensors: Mapping[str, Tensor], layers: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     """The optimizer calls a tied layer tied_modules.KEY, and only its values tell which one it is."""
-    tied = [(name.split(".", 2)[-1], t) for name, t in tensors.items() if name.startswith("tied_modules.")]
+    tied = [
+        (name.split(".", 2)[-1], t)
+        for name, t in tensors.items()
+        if name.startswith("tied_modules.")
+    ]
     result = dict(tensors)
     for name, copy in layers.items():
         if tensors[name] is copy:

@@ -7,7 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptconv.core.tensor import Shape, Tensor
-from ckptconv.core.views import Tile, concatenate, contiguous_strides, covers_exactly, extent, narrow, tiled, view
+from ckptconv.core.views import (
+    Tile,
+    concatenate,
+    contiguous_strides,
+    covers_exactly,
+    extent,
+    narrow,
+    tiled,
+    view,
+)
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats.records import dig, fields
 from ckptconv.formats.shapes import as_count, as_counts, as_shape
@@ -72,7 +81,12 @@ class Joiner:
                 raise unrecorded(self.label, name)
             whole = concatenate(parts, axis)
         rows = self.info.get("original_vocab_size")
-        if name in self.vocabulary and type(rows) is int and whole.shape and 0 < rows < whole.shape[0]:
+        if (
+            name in self.vocabulary
+            and type(rows) is int
+            and whole.shape
+            and 0 < rows < whole.shape[0]
+        ):
             return narrow(whole, 0, 0, rows)
         return whole
 
@@ -110,7 +124,9 @@ def _tiles(
     strides, spare = contiguous_strides(shape), len(shape) - len(size)
     if 0 in size or 0 in shape:
         return
-    if spare >= 0 and all(n == 1 or a == b for n, a, b in zip(size, source[1], strides[spare:], strict=True)):
+    if spare >= 0 and all(
+        n == 1 or a == b for n, a, b in zip(size, source[1], strides[spare:], strict=True)
+    ):
         origin = tuple(source[0] // s % n for n, s in zip(shape, strides, strict=True))
         yield Tile(origin, view(part, dest[0], (1,) * spare + size, (0,) * spare + dest[1]))
         return

@@ -29,7 +29,9 @@ _INSIDE_A_TRAINER = ("pytorch_model_fsdp_0", "pytorch_model_0")
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
     if isinstance(place, File):
-        return find(place.parent) if place.name == _INDEX or place.name.endswith(".distcp") else None
+        return (
+            find(place.parent) if place.name == _INDEX or place.name.endswith(".distcp") else None
+        )
     if any(name.endswith(".distcp") for name in place.files):
         return partial(_read, place)
     inner = next((place.folders[name] for name in _INSIDE_A_TRAINER if name in place.folders), None)
@@ -50,7 +52,9 @@ def _read(folder: Folder) -> Checkpoint:
             "Pass the folder that it is in."
         )
     names = ["model"] if len(found) == 1 else list(found)
-    models = {name: partial(index.model, entry) for name, entry in zip(names, found.values(), strict=True)}
+    models = {
+        name: partial(index.model, entry) for name, entry in zip(names, found.values(), strict=True)
+    }
     return Checkpoint("fsdp-dcp", models, "torch.distributed.checkpoint")
 
 
@@ -64,7 +68,10 @@ class _Index:
         self.label = self.file.label
         refuse_stand_in(self.label, self.file.read(0, 512))
         root = fields(pickle_machine.load_index(self.file, limits.DCP_METADATA_BYTES))
-        self.entries, self.paths = fields(root.get("state_dict_metadata")), fields(root.get("planner_data"))
+        self.entries, self.paths = (
+            fields(root.get("state_dict_metadata")),
+            fields(root.get("planner_data")),
+        )
         self.places: dict[str, list[tuple[Any, Any]]] = {}
         for key, place in fields(root.get("storage_data")).items():
             if isinstance(name := dig(key, "fqn"), str):
@@ -86,15 +93,21 @@ class _Index:
                 if not isinstance(node, dict):
                     raise damaged(self.label, "a name in it is malformed")
             if isinstance(path[-1], str | int):
-                node[path[-1]] = _Entry(name) if class_name(entry) == "TensorStorageMetadata" else None
+                node[path[-1]] = (
+                    _Entry(name) if class_name(entry) == "TensorStorageMetadata" else None
+                )
         return root
 
     def model(self, found: Found) -> Model:
         tensors = {name: self._tensor(str(entry)) for name, entry in found.arrays.items()}
         around = self.folder.parent if self.folder.name in _INSIDE_A_TRAINER else self.folder
-        model = Model(tensors, self.folder.label, trainer_step(around), assets_in(self.folder, around))
+        model = Model(
+            tensors, self.folder.label, trainer_step(around), assets_in(self.folder, around)
+        )
         if found.skipped:
-            return model.warned(f"{self.label}: these entries are not tensors and are left out: {listing(found.skipped)}.")
+            return model.warned(
+                f"{self.label}: these entries are not tensors and are left out: {listing(found.skipped)}."
+            )
         return model
 
     def _tensor(self, name: str) -> Tensor:
@@ -104,7 +117,9 @@ class _Index:
         dtype = dtype_of(dig(state, 0) or dig(state, "dtype"), self.label)
         if 0 in shape:
             return Stored(dtype, shape, Memory(b""))
-        places = {as_shape(origin, self.label): place for origin, place in self.places.get(name, ())}
+        places = {
+            as_shape(origin, self.label): place for origin, place in self.places.get(name, ())
+        }
         chunks, tiles = dig(entry, "chunks"), {}
         for chunk in chunks if isinstance(chunks, list) else ():
             origin, size = (as_shape(dig(chunk, key), self.label) for key in ("offsets", "sizes"))
@@ -123,10 +138,14 @@ class _Index:
         name = dig(place, "relative_path")
         if not isinstance(name, str) or name not in self._files:
             if not (file := self.folder.named_by(self.file, name)):
-                raise IncompleteError(f"{self.folder.label} lacks {name}. Collect the files from every node.")
+                raise IncompleteError(
+                    f"{self.folder.label} lacks {name}. Collect the files from every node."
+                )
             refuse_stand_in(file.label, file.read(0, 64))
             self._files[name] = file
-        return self._files[name].window(*(as_count(dig(place, k), self.label) for k in ("offset", "length")))
+        return self._files[name].window(
+            *(as_count(dig(place, k), self.label) for k in ("offset", "length"))
+        )
 
 
 def _open_chunk(window: Source, dtype: DType, shape: Shape) -> Tensor:

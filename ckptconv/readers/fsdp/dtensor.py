@@ -21,7 +21,9 @@ from ckptconv.readers.hf_assets import assets_in
 from ckptconv.storage.sources import Memory
 from ckptconv.storage.tree import File, Folder
 
-RANK_FILE = re.compile(r"(?P<part>model|optim|extra_state)_world_size_(?P<world>[0-9]{1,6})_rank_(?P<rank>[0-9]{1,6})\.pt")
+RANK_FILE = re.compile(
+    r"(?P<part>model|optim|extra_state)_world_size_(?P<world>[0-9]{1,6})_rank_(?P<rank>[0-9]{1,6})\.pt"
+)
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
@@ -43,22 +45,32 @@ class _Shard:
 
 def _read(folder: Folder) -> Checkpoint:
     matches = list(folder.matching(RANK_FILE))
-    ranks.require_agreement("world size", {file.label: int(match["world"]) for match, file in matches})
+    ranks.require_agreement(
+        "world size", {file.label: int(match["world"]) for match, file in matches}
+    )
     world = int(matches[0][0]["world"]) or 1
     files = {int(match["rank"]): file for match, file in matches if match["part"] == "model"}
     ranks.require_all(folder, files, world, lambda rank: f"model_world_size_{world}_rank_{rank}.pt")
     shards: dict[str, list[_Shard]] = {}
     for rank in range(world):
         document = ranks.open_rank(files[rank])
-        state = {name: v for name, v in fields(document.root).items() if isinstance(name, str) and document.is_tensor(v)}
+        state = {
+            name: v
+            for name, v in fields(document.root).items()
+            if isinstance(name, str) and document.is_tensor(v)
+        }
         if not state or (rank and state.keys() != shards.keys()):
             raise damaged(document.label, "it doesn't hold the same tensors as the other ranks")
         for name, value in state.items():
             shards.setdefault(name, []).append(_shard(document, name, value))
     tensors = {name: _joined(name, parts) for name, parts in shards.items()}
     step = re.fullmatch(r"global_step_([0-9]{1,18})", folder.parent.name)
-    assets = assets_in(folder.folders.get("huggingface"), folder, folder.folders.get("lora_adapter"))
-    return single("fsdp-dtensor", Model(tensors, folder.label, int(step[1]) if step else None, assets))
+    assets = assets_in(
+        folder.folders.get("huggingface"), folder, folder.folders.get("lora_adapter")
+    )
+    return single(
+        "fsdp-dtensor", Model(tensors, folder.label, int(step[1]) if step else None, assets)
+    )
 
 
 def _shard(document: Document, name: str, value: Record) -> _Shard:
@@ -71,7 +83,10 @@ def _shard(document: Document, name: str, value: Record) -> _Shard:
     if kind == "ShardedTensor":
         local = dig(state, 0) if isinstance(dig(state, 0), list) else []
         tiles = [
-            Tile(as_shape(dig(part, "metadata", "shard_offsets"), label), document.tensor(dig(part, "tensor"), name))
+            Tile(
+                as_shape(dig(part, "metadata", "shard_offsets"), label),
+                document.tensor(dig(part, "tensor"), name),
+            )
             for part in local
         ]
         empty = Stored(dtype_of(dig(value.args, 2, 1), label), (0,) * len(whole), Memory(b""))
@@ -122,5 +137,9 @@ def _placed(name: str, shard: _Shard, mesh: Sequence[int]) -> Tile:
             origin[axis], size[axis] = origin[axis] + start, min(piece, size[axis] - start)
     local = shard.tiles[0].tensor
     if local.shape != tuple(size) and (local.numel or 0 not in size):
-        raise damaged(shard.label, f"its shard of {name} has the shape {list(local.shape)}, not {size}")
-    return Tile(tuple(origin), local if local.numel else Stored(local.dtype, tuple(size), Memory(b"")))
+        raise damaged(
+            shard.label, f"its shard of {name} has the shape {list(local.shape)}, not {size}"
+        )
+    return Tile(
+        tuple(origin), local if local.numel else Stored(local.dtype, tuple(size), Memory(b""))
+    )

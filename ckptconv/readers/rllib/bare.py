@@ -23,7 +23,9 @@ def bare_agent(names: Iterable[str]) -> Callable[[], Agent] | None:
     for name in names:
         if name.startswith(("pi.net.mlp.", "af.net.mlp.", "_pi_head.net.mlp.")):
             return lambda: unknown_agent("RLModule")
-        if name.startswith(("_hidden_layers.0._model.", "_convs.0._model.", "action_model._logits.")):
+        if name.startswith(
+            ("_hidden_layers.0._model.", "_convs.0._model.", "action_model._logits.")
+        ):
             return lambda: unknown_agent("ModelV2")
     return None
 

@@ -32,7 +32,10 @@ class Ctor:
         if CTOR not in folder.files:
             raise IncompleteError(f"{folder.label} lacks {CTOR}. Copy the whole checkpoint.")
         self.document = Document(folder.files[CTOR])
-        self.cls, call = dig(self.document.root, "class"), dig(self.document.root, "ctor_args_and_kwargs")
+        self.cls, call = (
+            dig(self.document.root, "class"),
+            dig(self.document.root, "ctor_args_and_kwargs"),
+        )
         if self.cls is None or call is None:
             raise damaged(self.document.label, "it names no class")
         self.args, self.kwargs = dig(call, 0), fields(dig(call, 1))
@@ -52,7 +55,9 @@ class Pipeline:
         if isinstance(listed, list):
             self.connectors = [_connector(dig(item, 0), fields(dig(item, 2))) for item in listed]
         else:
-            self.connectors = [_connector(Ctor(inner).cls, None) for inner in self._in_likely_order()]
+            self.connectors = [
+                _connector(Ctor(inner).cls, None) for inner in self._in_likely_order()
+            ]
 
     def _in_likely_order(self) -> list[Folder]:
         """Ray 2.33 keeps no order. Only the filter's place varies, and its input space tells it."""
@@ -61,8 +66,13 @@ class Pipeline:
             ctor = Ctor(inner)
             raw, seen = (read_space(dig(c.args, 0), c.document) for c in (self.ctor, ctor))
             is_first = raw is not None and seen is not None and raw.matches(seen)
-            order.insert(0 if is_first else 1 if seen and "_orig_obs" in seen.children else 2, inner.name)
-        return sorted(self.folder.folders.values(), key=lambda f: order.index(f.name) if f.name in order else 9)
+            order.insert(
+                0 if is_first else 1 if seen and "_orig_obs" in seen.children else 2, inner.name
+            )
+        return sorted(
+            self.folder.folders.values(),
+            key=lambda f: order.index(f.name) if f.name in order else 9,
+        )
 
     def action_scaling(self) -> tuple[Config | None, list[Step]]:
         """For the pipeline from module to environment: its settings, and what we cannot run."""
@@ -75,16 +85,25 @@ class Pipeline:
                 problems.append(_unknown(connector, "action"))
         return Config(f"{self.folder.name}/{CTOR}", values) if values else None, problems
 
-    def observers(self, module_id: str, module_space: Space | None, actions: Space | None) -> dict[Any, Observer]:
+    def observers(
+        self, module_id: str, module_space: Space | None, actions: Space | None
+    ) -> dict[Any, Observer]:
         if all(c.is_rays and c.name in _ONLY_MOVE_DATA for c in self.connectors):
             return {None: Observer(module_space)}
         raw, raw_actions = (read_space(dig(self.ctor.args, i), self.ctor.document) for i in (0, 1))
         if not any(connector.name == "AgentToModuleMapping" for connector in self.connectors):
             return {None: Observer(raw, self._steps(None))}
         # Which agents use this module is decided by a pickled function, so go by ids and spaces.
-        if not raw or not raw_actions or raw.kind != "Dict" or raw.children.keys() != raw_actions.children.keys():
+        if (
+            not raw
+            or not raw_actions
+            or raw.kind != "Dict"
+            or raw.children.keys() != raw_actions.children.keys()
+        ):
             return {None: Observer(raw, self._steps(None))}
-        fitting = [a for a, space in raw_actions.children.items() if not actions or space.matches(actions)]
+        fitting = [
+            a for a, space in raw_actions.children.items() if not actions or space.matches(actions)
+        ]
         agents = [a for a in fitting if str(a) == module_id] or fitting or list(raw.children)
         return {agent: Observer(raw.children[agent], self._steps(agent)) for agent in agents}
 
@@ -94,8 +113,14 @@ class Pipeline:
         for index, connector in enumerate(self.connectors):
             if connector.is_rays and connector.name in _ONLY_MOVE_DATA:
                 in_batch |= connector.name == _ADDS_OBSERVATION
-            elif in_batch or any(c.name == connector.name == "MeanStdFilter" for c in self.connectors[:index]):
-                steps.append(Unknown(f"the connector {connector.name} is repeated or stands in an unusual place"))
+            elif in_batch or any(
+                c.name == connector.name == "MeanStdFilter" for c in self.connectors[:index]
+            ):
+                steps.append(
+                    Unknown(
+                        f"the connector {connector.name} is repeated or stands in an unusual place"
+                    )
+                )
             elif step := self._step(connector, agent):
                 steps.append(step)
                 in_batch |= isinstance(step, StackFrames)
@@ -113,7 +138,11 @@ class Pipeline:
             only, without = options.get("agent_ids"), options.get("keys_to_remove")
             if agent is not None and isinstance(only, list | tuple | set) and agent not in only:
                 return None
-            return Flatten(without=tuple(k for k in without if isinstance(k, str)) if isinstance(without, list | tuple | set) else ())
+            return Flatten(
+                without=tuple(k for k in without if isinstance(k, str))
+                if isinstance(without, list | tuple | set)
+                else ()
+            )
         if name == "MeanStdFilter":
             return self._filter(agent)
         if name == "PrevActionsPrevRewards":
@@ -132,13 +161,19 @@ class Pipeline:
             )
         document = Document(file)
         if agent not in fields(document.root):
-            return Unknown(f"its MeanStdFilter has no statistics{'' if agent is None else f' for agent {agent}'}")
+            return Unknown(
+                f"its MeanStdFilter has no statistics{'' if agent is None else f' for agent {agent}'}"
+            )
         return read_filter(document, dig(document.root, agent), f"MeanStdFilter/{file.name}")
 
 
 def _connector(cls: Any, options: dict[Any, Any] | None) -> _Connector:
-    return _Connector(class_name(cls), qualified_name(cls).startswith("ray.rllib.connectors."), options)
+    return _Connector(
+        class_name(cls), qualified_name(cls).startswith("ray.rllib.connectors."), options
+    )
 
 
 def _unknown(connector: _Connector, what: str) -> Unknown:
-    return Unknown(f"the connector {connector.name or '(unnamed)'} may change the {what}, and is code that we don't run")
+    return Unknown(
+        f"the connector {connector.name or '(unnamed)'} may change the {what}, and is code that we don't run"
+    )

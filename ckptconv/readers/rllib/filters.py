@@ -25,7 +25,9 @@ def read_filter(document: Document, saved: Any, source: str) -> Normalize:
         count = document.number(_first(stats, "num_pushes", "_n"))
         mean = document.array(_first(stats, "mean_array", "_M")).astype(np.float64)
         # Whatever its name, this is the sum of squared deviations.
-        squares = document.array(_first(stats, "sum_sq_diff_array", "std_array", "_S")).astype(np.float64)
+        squares = document.array(_first(stats, "sum_sq_diff_array", "std_array", "_S")).astype(
+            np.float64
+        )
         if count is None or mean.shape != squares.shape:
             raise damaged(document.label, "its filter's statistics are malformed")
         with np.errstate(all="ignore"):
@@ -46,7 +48,10 @@ def read_filter(document: Document, saved: Any, source: str) -> Normalize:
         )
     if not moments:
         raise damaged(document.label, "its filter has no statistics")
-    warning = problem and f"the filter's statistics in {source} {problem}. RLlib would act the same way, but badly."
+    warning = (
+        problem
+        and f"the filter's statistics in {source} {problem}. RLlib would act the same way, but badly."
+    )
     clip = document.number(_first(state, "clip_by_value", "clip"))
     return Normalize(tuple(moments), clip or None, source, not is_early, warning)
 
@@ -57,6 +62,10 @@ def _each_leaf(node: Any, depth: int = 0) -> Iterator[dict[Any, Any]]:
     if "num_pushes" in state or "_n" in state:
         yield state
     elif depth < 4:
-        children = node if isinstance(node, list | tuple) else [state[key] for key in sorted(state, key=repr)]
+        children = (
+            node
+            if isinstance(node, list | tuple)
+            else [state[key] for key in sorted(state, key=repr)]
+        )
         for child in children[:32] if depth else children:
             yield from _each_leaf(child, depth + 1)

@@ -16,7 +16,12 @@ from ckptconv.formats.gym_spaces import read_space
 from ckptconv.formats.records import dig, fields, qualified_name
 from ckptconv.readers.rllib import bare
 from ckptconv.readers.rllib.connectors import CTOR, Ctor, Pipeline
-from ckptconv.readers.rllib.weights import read_weights, recorded_iteration, recorded_version, version_numbers
+from ckptconv.readers.rllib.weights import (
+    read_weights,
+    recorded_iteration,
+    recorded_version,
+    version_numbers,
+)
 from ckptconv.storage.tree import File, Folder
 
 _STATE = ("module_state.pkl", "module_state.msgpack", "module_state.pt")
@@ -24,8 +29,12 @@ _ALGORITHM_STATE = ("algorithm_state.pkl", "algorithm_state.msgpack")
 _METADATA_2_20 = "rl_module_metadata.json"
 _WAYS_DOWN = (("learner_group", "learner", "rl_module"), ("learner", "rl_module"), ("rl_module",),
               ("learner", "module_state"), ("module_state",), ("env_runner", "rl_module"))  # fmt: skip
-_STOCK = re.compile(r"ray\.rllib\.algorithms\..*\.(?:Default)?(PPO|APPO|BC|DQN|SAC|CQL)(?:Rainbow)?TorchRLModule")
-_MASKING = re.compile(r"ray\.rllib\.examples\.rl_modules\.classes\.action_masking_rlm\.ActionMaskingTorchRLModule")
+_STOCK = re.compile(
+    r"ray\.rllib\.algorithms\..*\.(?:Default)?(PPO|APPO|BC|DQN|SAC|CQL)(?:Rainbow)?TorchRLModule"
+)
+_MASKING = re.compile(
+    r"ray\.rllib\.examples\.rl_modules\.classes\.action_masking_rlm\.ActionMaskingTorchRLModule"
+)
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
@@ -40,7 +49,11 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
         modules = _modules_in(holder or place)
         if holder or modules:
             return partial(_read, holder or place, modules, True)
-        in_tree = _algorithm_folder(place) or CTOR in place.parent.files or _METADATA_2_20 in place.parent.files
+        in_tree = (
+            _algorithm_folder(place)
+            or CTOR in place.parent.files
+            or _METADATA_2_20 in place.parent.files
+        )
         return partial(_read, place, {place.name if in_tree else "model": place}, False)
     return None
 
@@ -63,7 +76,10 @@ def _algorithm_folder(module: Folder) -> Folder | None:
     for folder in module.ancestors(4):
         holders = (folder.below(*way) for way in _WAYS_DOWN)
         holds_it = any(h and h.path in (module.path, module.parent.path) for h in holders)
-        if holds_it and (folder.first("rllib_checkpoint.json", *_ALGORITHM_STATE) or "env_runner" in folder.folders):
+        if holds_it and (
+            folder.first("rllib_checkpoint.json", *_ALGORITHM_STATE)
+            or "env_runner" in folder.folders
+        ):
             return folder
     return None
 
@@ -74,25 +90,47 @@ def _read(holder: Folder, modules: dict[str, Folder], is_multi: bool) -> Checkpo
             f"{holder.label} holds no module's folder. Copy the whole checkpoint, or wait until it is saved."
         )
     root = _algorithm_folder(holder)
-    version = recorded_version(root.first("rllib_checkpoint.json") if root else holder.first("metadata.json"))
+    version = recorded_version(
+        root.first("rllib_checkpoint.json") if root else holder.first("metadata.json")
+    )
     step = recorded_iteration(root.first(*_ALGORITHM_STATE)) if root else None
-    models = {name: partial(_model, name, folder, root, version, step) for name, folder in modules.items()}
+    models = {
+        name: partial(_model, name, folder, root, version, step) for name, folder in modules.items()
+    }
     lost = [name for name in _listed_modules(holder) if name not in modules] if is_multi else []
-    warnings = (f"{holder.label} lacks the folders of these modules: {listing(lost)}.",) if lost else ()
-    unfinished = bool(lost) or (root is not None and not root.first(*_ALGORITHM_STATE))
-    return Checkpoint("rllib-new", models, f"Ray {version}" if version else "Ray", warnings, may_be_unfinished=unfinished)
+    warnings = (
+        (f"{holder.label} lacks the folders of these modules: {listing(lost)}.",) if lost else ()
+    )
+    unfinished = bool(lost) or bool(
+        root and not (root.first(*_ALGORITHM_STATE) and root.first("rllib_checkpoint.json"))
+    )
+    return Checkpoint(
+        "rllib-new",
+        models,
+        f"Ray {version}" if version else "Ray",
+        warnings,
+        may_be_unfinished=unfinished,
+    )
 
 
 def _listed_modules(holder: Folder) -> list[str]:
     try:
-        return [name for name in fields(Ctor(holder).kwargs.get("rl_module_specs")) if isinstance(name, str)]
+        return [
+            name
+            for name in fields(Ctor(holder).kwargs.get("rl_module_specs"))
+            if isinstance(name, str)
+        ]
     except CkptconvError:
         return []
 
 
-def _model(name: str, folder: Folder, root: Folder | None, version: str | None, step: int | None) -> Model:
+def _model(
+    name: str, folder: Folder, root: Folder | None, version: str | None, step: int | None
+) -> Model:
     if not (file := _state_file(folder)):
-        raise IncompleteError(f"{folder.label} lacks module_state.pkl, which holds the weights. Copy it again.")
+        raise IncompleteError(
+            f"{folder.label} lacks module_state.pkl, which holds the weights. Copy it again."
+        )
     document = Document(file)
     if not isinstance(document.root, dict):
         raise damaged(file.label, "it should hold a state dict, and does not")
@@ -114,13 +152,23 @@ def _module_spec(folder: Folder) -> _ModuleSpec | None:
         document = Document(folder.files[_METADATA_2_20], json_too=True)
         spec = fields(dig(document.root, "module_spec_dict"))
         values = fields(spec.get("module_config"))
-        return _ModuleSpec(document, _METADATA_2_20, str(spec.get("module_class")), str(values.get("catalog_class_path") or ""), values)
+        return _ModuleSpec(
+            document,
+            _METADATA_2_20,
+            str(spec.get("module_class")),
+            str(values.get("catalog_class_path") or ""),
+            values,
+        )
     if CTOR not in folder.files:
         return None
     ctor = Ctor(folder)
-    values = fields(dig(ctor.args, 0) or ctor.kwargs.get("config")) or ctor.kwargs  # 2.33 has a config object
+    values = (
+        fields(dig(ctor.args, 0) or ctor.kwargs.get("config")) or ctor.kwargs
+    )  # 2.33 has a config object
     catalog = qualified_name(values.get("catalog_class"))
-    return _ModuleSpec(ctor.document, f"the module's {CTOR}", qualified_name(ctor.cls), catalog, values)
+    return _ModuleSpec(
+        ctor.document, f"the module's {CTOR}", qualified_name(ctor.cls), catalog, values
+    )
 
 
 def _agent(name: str, folder: Folder, root: Folder | None, version: str | None) -> Agent:
@@ -133,10 +181,14 @@ def _agent(name: str, folder: Folder, root: Folder | None, version: str | None) 
 
 
 def _module_agent(spec: _ModuleSpec) -> Agent:
-    observations, actions = (read_space(spec.values.get(k), spec.document) for k in ("observation_space", "action_space"))
+    observations, actions = (
+        read_space(spec.values.get(k), spec.document) for k in ("observation_space", "action_space")
+    )
     saved = spec.values.get("model_config") or spec.values.get("model_config_dict")
     config = spec.document.plain(fields(saved))
-    if "model_config" not in spec.values and "post_fcnet_activation" in config:  # its name before 2.38
+    if (
+        "model_config" not in spec.values and "post_fcnet_activation" in config
+    ):  # its name before 2.38
         config["head_fcnet_activation"] = config["post_fcnet_activation"]
     stock, is_masking = _STOCK.fullmatch(spec.cls), _MASKING.fullmatch(spec.cls)
     own_catalog = spec.catalog and not spec.catalog.startswith("ray.rllib.algorithms.")
@@ -158,12 +210,25 @@ def _with_connectors(agent: Agent, name: str, root: Folder) -> Agent:
     incoming = runner and runner.folders["env_to_module_connector"]
     outgoing = runner and runner.folders.get("module_to_env_connector")
     scaling, problems = Pipeline(outgoing).action_scaling() if outgoing else (None, [])
-    observers = Pipeline(incoming).observers(name, agent.network_space, agent.action_space) if incoming else agent.observers
+    observers = (
+        Pipeline(incoming).observers(name, agent.network_space, agent.action_space)
+        if incoming
+        else agent.observers
+    )
     if scaling is None or incoming is None:
         config = _algorithm_config(root)
-        keys = [key for key, pipeline in (("_env_to_module_connector", incoming), ("_module_to_env_connector", outgoing)) if not pipeline]
+        keys = [
+            key
+            for key, pipeline in (
+                ("_env_to_module_connector", incoming),
+                ("_module_to_env_connector", outgoing),
+            )
+            if not pipeline
+        ]
         problems += _unsaved_connectors(config, keys)
-        scaling = scaling or Config(config.source, {k: config.values[k] for k in bare.ACTION_SCALING if k in config.values})
+        scaling = scaling or Config(
+            config.source, {k: config.values[k] for k in bare.ACTION_SCALING if k in config.values}
+        )
     observers = {key: replace(o, steps=(*o.steps, *problems)) for key, o in observers.items()}
     return replace(agent, observers=observers, configs=(*agent.configs, scaling))
 
@@ -172,7 +237,9 @@ def _algorithm_config(root: Folder) -> Config:
     """Its "model" is the old API's, which is always there and has no effect here."""
     if CTOR in root.files:
         ctor = Ctor(root)
-        return Config(CTOR, ctor.document.plain(fields(dig(ctor.args, 0) or ctor.kwargs.get("config")), 1))
+        return Config(
+            CTOR, ctor.document.plain(fields(dig(ctor.args, 0) or ctor.kwargs.get("config")), 1)
+        )
     if file := root.first(*_ALGORITHM_STATE):
         document = Document(file)
         if config := fields(dig(document.root, "config")):
@@ -185,7 +252,9 @@ def _algorithm_config(root: Folder) -> Config:
 
 def _unsaved_connectors(config: Config, keys: list[str]) -> list[Step]:
     return [
-        Unknown(f"its config sets {key.lstrip('_')}, but those connectors and their state are not in the checkpoint")
+        Unknown(
+            f"its config sets {key.lstrip('_')}, but those connectors and their state are not in the checkpoint"
+        )
         for key in keys
         if config.values.get(key)
     ]

@@ -33,11 +33,17 @@ _PASSIVE = {
 _SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
 
 
-def from_policy_state(document: Document, file: File, name: str, root: Folder | None, version: str | None) -> Agent:
+def from_policy_state(
+    document: Document, file: File, name: str, root: Folder | None, version: str | None
+) -> Agent:
     spec = fields(dig(document.root, "policy_spec"))
     config = _config(document, spec.get("config"), file.name)
     steps: list[Step] = []
-    connectors = [c for side in ("agent", "action") for c in _listed(dig(document.root, "connector_configs", side, 1))]
+    connectors = [
+        c
+        for side in ("agent", "action")
+        for c in _listed(dig(document.root, "connector_configs", side, 1))
+    ]
     for connector, options in connectors:
         if connector.endswith("MeanStdObservationFilterAgentConnector"):
             steps.append(read_filter(document, options, file.name))
@@ -61,7 +67,10 @@ def from_policy_state(document: Document, file: File, name: str, root: Folder | 
 
 def _listed(connectors: Any) -> list[tuple[str, Any]]:
     items = connectors if isinstance(connectors, list | tuple) else ()
-    return [(name if isinstance(name := dig(item, 0), str) else "(unnamed)", dig(item, 1)) for item in items]
+    return [
+        (name if isinstance(name := dig(item, 0), str) else "(unnamed)", dig(item, 1))
+        for item in items
+    ]
 
 
 def _filter_of_algorithm(file: File, name: str, root: Folder | None, config: Config) -> list[Step]:
@@ -74,7 +83,9 @@ def _filter_of_algorithm(file: File, name: str, root: Folder | None, config: Con
         )
     document = Document(state)
     steps = _filter(document, dig(document.root, "worker", "filters", name), state.name)
-    return steps or [Unknown(f"the statistics of its {config.values['observation_filter']} were not saved")]
+    return steps or [
+        Unknown(f"the statistics of its {config.values['observation_filter']} were not saved")
+    ]
 
 
 def _filter(document: Document, saved: Any, source: str) -> list[Step]:
@@ -89,13 +100,19 @@ def _filter(document: Document, saved: Any, source: str) -> list[Step]:
 def from_worker(worker: Document, file: File, metadata: File | None, key: Any) -> Agent:
     saved = dig(worker.root, "policy_specs", key)
     is_tuple = isinstance(saved, Record) and saved.args  # a namedtuple in 1.x
-    spec = dict(zip(_SPEC_FIELDS, saved.args if is_tuple else saved, strict=False)) if is_tuple or isinstance(saved, tuple) else fields(saved)
+    spec = (
+        dict(zip(_SPEC_FIELDS, saved.args if is_tuple else saved, strict=False))
+        if is_tuple or isinstance(saved, tuple)
+        else fields(saved)
+    )
     shared = _shared_config(worker, file, metadata)
     configs = [_config(worker, spec.get("config"), file.name), *filter(None, [shared])]
     steps = _filter(worker, dig(worker.root, "filters", key), file.name)
     agent = _agent(worker, spec, configs, steps, version_in(metadata))
-    agent = replace(agent, code={"checkpoint": file.path, "policy_id": str(key)}, version=agent.version or (1,))
-    if not spec and shared and "normalize_actions" not in shared.values:  # before 1.5 the defaults differed
+    agent = replace(agent, version=agent.version or (1,))
+    if (
+        not spec and shared and "normalize_actions" not in shared.values
+    ):  # before 1.5 the defaults differed
         return replace(agent, required=bare.ACTION_SCALING)
     return agent if shared else replace(agent, assumed=bare.ACTION_SCALING | bare.NETWORK_SETTINGS)
 
@@ -104,7 +121,11 @@ def _shared_config(worker: Document, file: File, metadata: File | None) -> Confi
     if config := dig(worker.root, "policy_config"):
         return _config(worker, config, file.name)
     places = [(metadata, ("last_result", "config"))]
-    places += [(f.files.get(name), ()) for f in (file.parent.parent, file.parent) for name in ("params.pkl", "params.json")]
+    places += [
+        (f.files.get(name), ())
+        for f in (file.parent.parent, file.parent)
+        for name in ("params.pkl", "params.json")
+    ]
     problem = None
     for source, keys in places:
         try:
@@ -136,9 +157,15 @@ def from_module(document: Document, file: File) -> Agent:
         return from_policy_state(Document(beside), beside, folder.name, root, version)
     state = fields(document.root)
     spec = {"observation_space": state["obs_space"], "action_space": state["action_space"]}
-    config = {"model": state["model_config"], "policy_model_config": dig(state, "_modules", "action_model", "model_config")}
+    config = {
+        "model": state["model_config"],
+        "policy_model_config": dig(state, "_modules", "action_model", "model_config"),
+    }
     agent = _agent(document, spec, [_config(document, config, file.name)], [], None)
-    is_stock = qualified_name(document.root).startswith("ray.rllib.") and class_name(document.root) in _STOCK_MODELS
+    is_stock = (
+        qualified_name(document.root).startswith("ray.rllib.")
+        and class_name(document.root) in _STOCK_MODELS
+    )
     return replace(
         agent,
         custom_network=None if is_stock else f"the model {class_name(document.root)}",
@@ -150,17 +177,33 @@ def from_module(document: Document, file: File) -> Agent:
 
 def _config(document: Document, saved: Any, source: str) -> Config:
     """The model's keys are lifted to the top, where --set has them."""
-    values = document.plain({k: v for k, v in fields(saved).items() if k not in ("env_config", "evaluation_config")}, 2)
-    values |= {key: document.plain(fields(dig(saved, key))) for key in ("policy_model_config", "q_model_config", "policy_model", "Q_model") if dig(saved, key)}
+    values = document.plain(
+        {k: v for k, v in fields(saved).items() if k not in ("env_config", "evaluation_config")}, 2
+    )
+    values |= {
+        key: document.plain(fields(dig(saved, key)))
+        for key in ("policy_model_config", "q_model_config", "policy_model", "Q_model")
+        if dig(saved, key)
+    }
     return Config(source, values | document.plain(fields(dig(saved, "model"))))
 
 
-def _agent(document: Document, spec: dict[Any, Any], configs: list[Config], steps: list[Step], version: str | None) -> Agent:
+def _agent(
+    document: Document,
+    spec: dict[Any, Any],
+    configs: list[Config],
+    steps: list[Step],
+    version: str | None,
+) -> Agent:
     values = {key: value for config in reversed(configs) for key, value in config.values.items()}
     stored = spec.get("observation_space")
     flat, original = read_space(stored, document), read_space(original_space(stored), document)
     if values.get("custom_preprocessor"):
-        steps = [Unknown(f"the custom preprocessor {values['custom_preprocessor']} is code that we don't run")]
+        steps = [
+            Unknown(
+                f"the custom preprocessor {values['custom_preprocessor']} is code that we don't run"
+            )
+        ]
     elif flat and flat.kind == "Box" and (original or _is_scaled_ram(flat, values)):
         steps = [_flatten(original or flat, flat), *steps]
     if values.get("observation_fn"):
@@ -169,10 +212,18 @@ def _agent(document: Document, spec: dict[Any, Any], configs: list[Config], step
     saved_class = spec.get("policy_class")
     name = saved_class if isinstance(saved_class, str) else class_name(saved_class)
     match = _POLICY_CLASS.fullmatch(name)
-    is_rays = isinstance(saved_class, str) or qualified_name(saved_class).startswith(("ray.", "abc."))
+    is_rays = isinstance(saved_class, str) or qualified_name(saved_class).startswith(
+        ("ray.", "abc.")
+    )
     algorithm = _ALGORITHMS.get(match[1]) if match and is_rays else None
-    custom = values.get("custom_model") or dig(values, "policy_model_config", "custom_model") or dig(values, "policy_model", "custom_model")
-    is_atari = values.get("_is_atari") is True or re.search("^ALE/|NoFrameskip", str(values.get("env")))
+    custom = (
+        values.get("custom_model")
+        or dig(values, "policy_model_config", "custom_model")
+        or dig(values, "policy_model", "custom_model")
+    )
+    is_atari = values.get("_is_atari") is True or re.search(
+        "^ALE/|NoFrameskip", str(values.get("env"))
+    )
     return Agent(
         "ModelV2",
         algorithm,
@@ -193,10 +244,16 @@ _ATARI = "RLlib wrapped this Atari environment (resizing and frame stacking). Fe
 def _is_scaled_ram(flat: Space, values: dict[str, Any]) -> bool:
     """Early versions keep no original space for it: only the bounds that the preprocessor made up."""
     is_made_up = flat.shape == (128,) and (flat.low == -1).all() and (flat.high == 1).all()
-    return bool(is_made_up) and not values.get("_disable_preprocessor_api") and values.get("preprocessor_pref", "") is not None
+    return (
+        bool(is_made_up)
+        and not values.get("_disable_preprocessor_api")
+        and values.get("preprocessor_pref", "") is not None
+    )
 
 
 def _flatten(original: Space, flat: Space) -> Step:
     if len(flat.shape) != 1 or any(leaf.shape == (210, 160, 3) for _, leaf in original.leaves()):
-        return Unknown("RLlib's Atari preprocessor crops and resizes its images, which is not implemented")
+        return Unknown(
+            "RLlib's Atari preprocessor crops and resizes its images, which is not implemented"
+        )
     return Flatten(sort_keys=False, scales_atari_ram=True)

@@ -30,7 +30,9 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
         return find(place.parent) if place.name in _POLICY_STATE else None
     if place.first(*_POLICY_STATE):
         root = place.parent.parent if place.parent.name == "policies" else None
-        return partial(_read_folders, {place.name if root else "default_policy": place}, root, False)
+        return partial(
+            _read_folders, {place.name if root else "default_policy": place}, root, False
+        )
     policies = place if place.name == "policies" else place.folders.get("policies")
     if policies and any(f.first(*_POLICY_STATE, _JSON) for f in policies.folders.values()):
         return partial(_read_folders, policies.folders, policies.parent, True)
@@ -54,11 +56,24 @@ def _read_folders(policies: dict[str, Folder], root: Folder | None, is_whole: bo
     version = recorded_version(described_by)
     state = root.first(*old_agents.ALGORITHM_STATE) if root else None
     step = recorded_iteration(state)
-    models = {name: partial(_policy_folder, name, folder, root, version, step) for name, folder in policies.items()}
-    lost = [name for name in _listed_policies(described_by) if name not in policies] if is_whole else []
+    models = {
+        name: partial(_policy_folder, name, folder, root, version, step)
+        for name, folder in policies.items()
+    }
+    lost = (
+        [name for name in _listed_policies(described_by) if name not in policies]
+        if is_whole
+        else []
+    )
     warnings = (f"{_JSON} lists policies that are not on disk: {listing(lost)}.",) if lost else ()
     unfinished = is_whole and (bool(lost) or not state or not (root and root.first(_JSON)))
-    return Checkpoint("rllib-old", models, f"Ray {version}" if version else "Ray", warnings, may_be_unfinished=unfinished)
+    return Checkpoint(
+        "rllib-old",
+        models,
+        f"Ray {version}" if version else "Ray",
+        warnings,
+        may_be_unfinished=unfinished,
+    )
 
 
 def _listed_policies(file: File | None) -> list[str]:
@@ -69,9 +84,13 @@ def _listed_policies(file: File | None) -> list[str]:
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
-def _policy_folder(name: str, folder: Folder, root: Folder | None, version: str | None, step: int | None) -> Model:
+def _policy_folder(
+    name: str, folder: Folder, root: Folder | None, version: str | None, step: int | None
+) -> Model:
     if not (file := folder.first(*_POLICY_STATE)):
-        raise IncompleteError(f"{folder.label} lacks policy_state.pkl, which holds the weights. Copy it again.")
+        raise IncompleteError(
+            f"{folder.label} lacks policy_state.pkl, which holds the weights. Copy it again."
+        )
     document = Document(file)
     if "weights" not in fields(document.root):
         raise damaged(file.label, "it should hold a policy's state, and does not")
@@ -92,8 +111,13 @@ def _read_single_file(file: File) -> Checkpoint:
 def from_document(document: Document, file: File) -> Checkpoint | None:
     """Recognise a checkpoint by its content, whatever the file is called."""
     root = document.root
-    if isinstance(root, Record) and {"obs_space", "action_space", "model_config"} <= fields(root).keys():
-        model = read_weights(document, root).but(agent=partial(old_agents.from_module, document, file))
+    if (
+        isinstance(root, Record)
+        and {"obs_space", "action_space", "model_config"} <= fields(root).keys()
+    ):
+        model = read_weights(document, root).but(
+            agent=partial(old_agents.from_module, document, file)
+        )
         return Checkpoint("rllib-old", {"default_policy": lambda: model}, "Ray")
     if not isinstance(root, dict):
         return None
@@ -108,16 +132,26 @@ def from_document(document: Document, file: File) -> Checkpoint | None:
     metadata = file.parent.first(f"{file.name}.tune_metadata", ".tune_metadata")
     number = SINGLE_FILE.fullmatch(file.name)
     step = recorded_iteration(metadata) or (int(number[1]) if number else None)
-    states = {key: s for key, s in fields(dig(worker.root, "state")).items() if isinstance(key, str | int)}
+    states = {
+        key: s for key, s in fields(dig(worker.root, "state")).items() if isinstance(key, str | int)
+    }
     if not states:
         raise damaged(file.label, "its worker holds no policy")
-    models = {str(key): partial(_worker_policy, worker, file, metadata, key, step) for key in states}
+    models = {
+        str(key): partial(_worker_policy, worker, file, metadata, key, step) for key in states
+    }
     version = old_agents.version_in(metadata)
-    return Checkpoint("rllib-old", models, f"Ray {version}" if version else "Ray", may_be_unfinished=not metadata)
+    return Checkpoint(
+        "rllib-old", models, f"Ray {version}" if version else "Ray", may_be_unfinished=not metadata
+    )
 
 
-def _worker_policy(worker: Document, file: File, metadata: File | None, key: Any, step: int | None) -> Model:
+def _worker_policy(
+    worker: Document, file: File, metadata: File | None, key: Any, step: int | None
+) -> Model:
     state = dig(worker.root, "state", key)
-    weights = state["weights"] if isinstance(state, dict) and "weights" in state else state  # bare before 1.4
+    weights = (
+        state["weights"] if isinstance(state, dict) and "weights" in state else state
+    )  # bare before 1.4
     agent = partial(old_agents.from_worker, worker, file, metadata, key)
     return read_weights(worker, weights).but(step=step, agent=agent)

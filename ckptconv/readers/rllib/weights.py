@@ -25,10 +25,17 @@ def read_weights(document: Document, saved: Any) -> Model:
     arrays = Finder(document.label, document.is_tensor).flatten(saved).arrays
     tensors = {name: document.tensor(value, name) for name, value in arrays.items()}
     entries = saved.items() if isinstance(saved, dict) else ()
-    numbers = {name: value for name, value in entries if isinstance(name, str) and isinstance(value, int | float)}
+    numbers = {
+        name: value
+        for name, value in entries
+        if isinstance(name, str) and isinstance(value, int | float)
+    }
     if not numbers:
         return Model(tensors, document.label)
-    tensors |= {name: _scalar(document.number(value) or type(value)(), document.label) for name, value in numbers.items()}
+    tensors |= {
+        name: _scalar(document.number(value) or type(value)(), document.label)
+        for name, value in numbers.items()
+    }
     return Model(tensors, document.label).warned(
         f"{document.label} stores {listing(f'{name} ({tensors[name].dtype})' for name in numbers)} as "
         "plain numbers, so their dtypes are assumed."
@@ -40,7 +47,11 @@ def _scalar(value: float, label: str) -> Tensor:
     if isinstance(value, bool):
         dtype, code = dtypes.BOOL, "?"
     elif isinstance(value, int):
-        dtype, code = (dtypes.INT64, "q") if value < 1 << 63 and value >= -(1 << 63) else (dtypes.FLOAT64, "d")
+        dtype, code = (
+            (dtypes.INT64, "q")
+            if value < 1 << 63 and value >= -(1 << 63)
+            else (dtypes.FLOAT64, "d")
+        )
     elif value != value or abs(value) == float("inf") or _fits_float32(value):
         dtype, code = dtypes.FLOAT32, "f"
     else:

@@ -17,7 +17,9 @@ _HEADS = ("score", "classifier", "value_head")
 
 def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:
     config = lora.settings_of(model, alpha)
-    in_memory = any((match := FACTOR.fullmatch(name)) and match["adapter"] for name in model.tensors)
+    in_memory = any(
+        (match := FACTOR.fullmatch(name)) and match["adapter"] for name in model.tensors
+    )
     if in_memory:
         model, config = _from_memory(model, config)
     elif "peft_type" not in config:
@@ -28,7 +30,9 @@ def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:
             "can be taken out. Write it as it is with --to safetensors."
         )
     if lora_names.has_lora(model.tensors):  # without the prefix, an adapter loads and does nothing
-        model = model.renamed(lambda name: name if name.startswith("base_model.") else PREFIX + name)
+        model = model.renamed(
+            lambda name: name if name.startswith("base_model.") else PREFIX + name
+        )
     if base and base.hub_id:
         config["base_model_name_or_path"] = base.hub_id
     files = assets.tokenizer_files(model, base) | assets.json_asset(hf_names.ADAPTER_CONFIG, config)
@@ -38,12 +42,16 @@ def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:
 def _from_memory(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
     """What ZeRO and FSDP save is the whole wrapped model, with the adapter's name in each key."""
     lora.factors_of(model)
-    extras = [name for name in model.tensors if ".lora_" not in name and _is_kept(name, model, config)]
+    extras = [
+        name for name in model.tensors if ".lora_" not in name and _is_kept(name, model, config)
+    ]
 
     def saved_name(name: str) -> str | None:
         if match := FACTOR.fullmatch(name):
             embedding = match["embedding"] or ""
-            return f"{match['module']}.lora_{embedding}{match['side']}{'' if embedding else '.weight'}"
+            return (
+                f"{match['module']}.lora_{embedding}{match['side']}{'' if embedding else '.weight'}"
+            )
         return lora_names.SAVED_COPY.sub("", name) if name in extras else None
 
     if "peft_type" not in config or extras:
@@ -63,14 +71,18 @@ def _is_kept(name: str, model: Model, config: dict[str, Any]) -> bool:
     if model.trained is not None:
         return name in model.trained
     bias = config.get("bias")
-    return name.endswith(".bias") and (bias == "all" or (bias == "lora_only" and ".base_layer." in name))
+    return name.endswith(".bias") and (
+        bias == "all" or (bias == "lora_only" and ".base_layer." in name)
+    )
 
 
 def _described(model: Model, extras: list[str], known: dict[str, Any]) -> dict[str, Any]:
     """The config that the weights imply. What the checkpoint records wins."""
     factors = lora.factors_of(model)
     rank = Counter(pair.rank for pair in factors.values()).most_common(1)[0][0]
-    modules = {plain_name(name).rpartition(".")[0] for name in model.tensors if ".lora_" not in name}
+    modules = {
+        plain_name(name).rpartition(".")[0] for name in model.tensors if ".lora_" not in name
+    }
     endings = {module.rpartition(".")[2] for module in factors}
     is_regular = modules and all(m in factors for m in modules if m.rpartition(".")[2] in endings)
     whole = {plain_name(name).rpartition(".")[0] for name in extras if not name.endswith(".bias")}
@@ -80,11 +92,15 @@ def _described(model: Model, extras: list[str], known: dict[str, Any]) -> dict[s
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM" if model.role else None,
         "r": rank,
-        "rank_pattern": {module: pair.rank for module, pair in factors.items() if pair.rank != rank},
+        "rank_pattern": {
+            module: pair.rank for module, pair in factors.items() if pair.rank != rank
+        },
         "target_modules": sorted(endings if is_regular else factors),
         "bias": "all" if has_biases else "none",
         "inference_mode": True,
     } | known
-    listed = config.get("modules_to_save") if isinstance(config.get("modules_to_save"), list) else []
+    listed = (
+        config.get("modules_to_save") if isinstance(config.get("modules_to_save"), list) else []
+    )
     unlisted = [m for m in sorted(whole) if not any(m.endswith(str(end)) for end in listed or ())]
     return config | {"modules_to_save": [*(listed or ()), *unlisted] or None}

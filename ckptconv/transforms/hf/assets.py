@@ -25,7 +25,9 @@ def with_assets(model: Model, config: dict[str, Any], base: Base | None) -> Mode
     if not files and ("vocab_size" in config or "text_config" in config):
         model = model.warned(f"{model.label} has no tokenizer. Pass --base to add one.")
     if "auto_map" in config:
-        model = model.warned(f"{model.label} has a config that names custom code, which is not copied.")
+        model = model.warned(
+            f"{model.label} has a config that names custom code, which is not copied."
+        )
     generation = model.assets.get(_GENERATION) or (base and base.assets.get(_GENERATION))
     if generation and model.role != "critic":
         files |= json_asset(_GENERATION, read_json(generation))
@@ -44,7 +46,9 @@ def tokenizer_files(model: Model, base: Base | None) -> dict[str, Source]:
         if any("token" in name or "vocab" in name or "processor" in name for name in files):
             files = {name: _sound(name, asset) for name, asset in files.items()}
             if _TOKENIZER_CONFIG in files:
-                files |= json_asset(_TOKENIZER_CONFIG, _for_version_4(read_json(files[_TOKENIZER_CONFIG])))
+                files |= json_asset(
+                    _TOKENIZER_CONFIG, _for_version_4(read_json(files[_TOKENIZER_CONFIG]))
+                )
             return files
     return {}
 
@@ -56,7 +60,11 @@ def _sound(name: str, asset: Source) -> Source:
         if head or not name.endswith((".txt", ".jinja")):
             refuse_stand_in(asset.label, head)
         return asset
-    if asset.size > _SMALL and head.startswith(b"{") and asset.read(asset.size - 8).rstrip().endswith(b"}"):
+    if (
+        asset.size > _SMALL
+        and head.startswith(b"{")
+        and asset.read(asset.size - 8).rstrip().endswith(b"}")
+    ):
         return asset
     text = read_text(asset)
     parse_json(text, asset.label)
@@ -78,10 +86,16 @@ def _padding(config: dict[str, Any], files: dict[str, Source]) -> int | None:
     token = tokenizer.get("pad_token")
     token = token.get("content") if isinstance(token, dict) else token
     listed = tokenizer.get("added_tokens_decoder")
-    entries = [{**e, "id": n} for n, e in listed.items() if isinstance(e, dict)] if isinstance(listed, dict) else []
+    entries = (
+        [{**e, "id": n} for n, e in listed.items() if isinstance(e, dict)]
+        if isinstance(listed, dict)
+        else []
+    )
     if token and not entries and "tokenizer.json" in files:
         added = read_json(files["tokenizer.json"]).get("added_tokens")
-        entries = [entry for entry in added if isinstance(entry, dict)] if isinstance(added, list) else []
+        entries = (
+            [entry for entry in added if isinstance(entry, dict)] if isinstance(added, list) else []
+        )
     for entry in entries:
         if token and entry.get("content") == token and str(entry.get("id")).isdecimal():
             return int(entry["id"])
@@ -92,7 +106,10 @@ def _padding(config: dict[str, Any], files: dict[str, Source]) -> int | None:
 
 def _with_old_rope(config: dict[str, Any]) -> dict[str, Any]:
     """Version 4 ignores rope_parameters, and silently takes its default theta."""
-    config = {k: _with_old_rope(v) if k == "text_config" and isinstance(v, dict) else v for k, v in config.items()}
+    config = {
+        k: _with_old_rope(v) if k == "text_config" and isinstance(v, dict) else v
+        for k, v in config.items()
+    }
     rope = config.get("rope_parameters")
     if not isinstance(rope, dict):
         return config
@@ -118,5 +135,9 @@ def _with_dtype(config: dict[str, Any], model: Model) -> dict[str, Any]:
     if not amounts:
         return dict(config)
     keys = dict.fromkeys(("dtype", "torch_dtype"), amounts.most_common(1)[0][0])
-    inner = {k: v | keys for k, v in config.items() if k.endswith("_config") and isinstance(v, dict) and keys.keys() & v.keys()}
+    inner = {
+        k: v | keys
+        for k, v in config.items()
+        if k.endswith("_config") and isinstance(v, dict) and keys.keys() & v.keys()
+    }
     return config | inner | keys

@@ -13,7 +13,17 @@ LANGUAGE_HEAD = re.compile(r"(lm_head|embed_out)\.(weight|bias)")
 _HEAD = re.compile(r"(score|value_head|v_head|v_head\.summary|reward_head|classifier)\.weight")
 _CLASS_SUFFIX = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
 # Their token classifiers don't call the head `score`.
-_SAYS_CLASSIFIER = ("gpt2", "gpt_neo", "gpt_neox", "gpt_bigcode", "bloom", "falcon", "mpt", "phi", "phi3")
+_SAYS_CLASSIFIER = (
+    "gpt2",
+    "gpt_neo",
+    "gpt_neox",
+    "gpt_bigcode",
+    "bloom",
+    "falcon",
+    "mpt",
+    "phi",
+    "phi3",
+)
 
 
 def has_value_head(model: Model) -> bool:
@@ -30,7 +40,9 @@ def split_value_head(model: Model) -> dict[str, Model]:
 def head_of(model: Model, config: dict[str, Any]) -> str | None:
     """OpenRLHF lets the user name the head, so any lone layer with one output counts."""
     named = [match[1] for name in model.tensors if (match := _HEAD.fullmatch(name))]
-    lone = [name.removesuffix(".weight") for name in model.tensors if re.fullmatch(r"\w+\.weight", name)]
+    lone = [
+        name.removesuffix(".weight") for name in model.tensors if re.fullmatch(r"\w+\.weight", name)
+    ]
     is_critic = model.role == "critic"
     has_language_head = any(map(LANGUAGE_HEAD.fullmatch, model.tensors))
     if not is_critic and (has_language_head or not ties.has_language_head(config)):

@@ -10,7 +10,11 @@ from ckptconv.core.tensor import Run, Tensor
 
 _FUSED = re.compile(r"(.*\.)?mlp\.experts\.(gate_up_proj|down_proj)")
 _QWEN = ("mlp", "gate_proj", "up_proj", "down_proj")
-EXPERT_NAMES = {"mixtral": ("block_sparse_moe", "w1", "w3", "w2"), "qwen2_moe": _QWEN, "qwen3_moe": _QWEN}
+EXPERT_NAMES = {
+    "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
+    "qwen2_moe": _QWEN,
+    "qwen3_moe": _QWEN,
+}
 
 
 def restore(model: Model, config: dict[str, Any]) -> Model:

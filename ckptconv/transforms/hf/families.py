@@ -16,7 +16,11 @@ Shapes = dict[str, Shape]
 def backbone(config: Config) -> Shapes | None:
     """None for a family that isn't here, or a config that lacks a size."""
     family = _FAMILIES.get(config["model_type"])
-    if not family or config.keys() & {"quantization_config", "auto_map"} or config.get("add_cross_attention"):
+    if (
+        not family
+        or config.keys() & {"quantization_config", "auto_map"}
+        or config.get("add_cross_attention")
+    ):
         return None
     shapes: Shapes = {}
     try:
@@ -45,7 +49,9 @@ def _llama(config: Config) -> Iterator[tuple[str, Shape]]:
     kind = config["model_type"]
     width, heads, layers = _sizes(config, "hidden_size", "num_attention_heads", "num_hidden_layers")
     default = 256 if "gemma" in kind else 128 if kind == "qwen3" else width // heads
-    sizes = {"head_dim": default, "num_key_value_heads": heads} | {k: v for k, v in config.items() if v}
+    sizes = {"head_dim": default, "num_key_value_heads": heads} | {
+        k: v for k, v in config.items() if v
+    }
     head, shared_heads = _sizes(sizes, "head_dim", "num_key_value_heads")
     bias = config.get("attention_bias") and kind not in ("mistral", "mixtral", "qwen2", "qwen2_moe")
     qkv_bias = config.get("qkv_bias", True) if kind in ("qwen2", "qwen2_moe") else bias
@@ -62,15 +68,23 @@ def _llama(config: Config) -> Iterator[tuple[str, Shape]]:
         yield from ((f"{layer}.{norm}.weight", (width,)) for norm in norms)
         if kind in ("qwen3", "qwen3_moe", "gemma3_text"):
             yield from ((f"{layer}.self_attn.{part}_norm.weight", (head,)) for part in "qk")
-        is_dense = index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.get("decoder_sparse_step", 1)
+        is_dense = index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.get(
+            "decoder_sparse_step", 1
+        )
         if kind in EXPERT_NAMES and not is_dense:
             yield from _experts(layer, config, width)
         else:
-            yield from _mlp(f"{layer}.mlp", config["intermediate_size"], width, config.get("mlp_bias"))
+            yield from _mlp(
+                f"{layer}.mlp", config["intermediate_size"], width, config.get("mlp_bias")
+            )
 
 
 def _mlp(
-    name: str, inner: int, width: int, bias: object, parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    name: str,
+    inner: int,
+    width: int,
+    bias: object,
+    parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
 ) -> Iterator[tuple[str, Shape]]:
     for part, shape in zip(parts, [(inner, width), (inner, width), (width, inner)], strict=True):
         yield from _linear(f"{name}.{part}", *shape, bias)
@@ -84,7 +98,9 @@ def _experts(layer: str, config: Config, width: int) -> Iterator[tuple[str, Shap
     for expert in range(count):
         yield from _mlp(f"{layer}.{block}.experts.{expert}", inner, width, False, tuple(parts))
     if config["model_type"] == "qwen2_moe":
-        yield from _mlp(f"{layer}.mlp.shared_expert", config["shared_expert_intermediate_size"], width, False)
+        yield from _mlp(
+            f"{layer}.mlp.shared_expert", config["shared_expert_intermediate_size"], width, False
+        )
         yield f"{layer}.mlp.shared_expert_gate.weight", (1, width)
 
 
@@ -113,7 +129,9 @@ def _neox(config: Config) -> Iterator[tuple[str, Shape]]:
     yield "gpt_neox.embed_in.weight", (config["vocab_size"], width)
     yield from _layer_norms(width, "gpt_neox.final_layer_norm")
     for layer in (f"gpt_neox.layers.{index}" for index in range(layers)):
-        yield from _layer_norms(width, f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm")
+        yield from _layer_norms(
+            width, f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"
+        )
         yield from _linear(f"{layer}.attention.query_key_value", 3 * width, width, bias)
         yield from _linear(f"{layer}.attention.dense", width, width, bias)
         yield from _linear(f"{layer}.mlp.dense_h_to_4h", inner, width, True)

@@ -15,7 +15,11 @@ from ckptconv.transforms.hf.adapter import as_adapter
 
 def is_for_transformers(model: Model, base: Base | None) -> bool:
     names = model.tensors
-    return bool(_config(model, base)) or ties.looks_like_transformers(names) or lora_names.is_peft(names)
+    return (
+        bool(_config(model, base))
+        or ties.looks_like_transformers(names)
+        or lora_names.is_peft(names)
+    )
 
 
 def for_hf(model: Model, base: Base | None, lora_alpha: float | None) -> Model:
@@ -65,4 +69,6 @@ def _facts(model: Model) -> dict[str, Any]:
         "parameters": sum(tensor.numel for tensor in model.distinct),
         "dtypes": sorted({tensor.dtype.name for tensor in model.distinct}),
     }
-    return own | {key: value for key, value in (facts | model.agent_facts()).items() if value is not None}
+    return own | {
+        key: value for key, value in (facts | model.agent_facts()).items() if value is not None
+    }

@@ -27,21 +27,33 @@ def check(model: Model, config: dict[str, Any], base: Base | None) -> tuple[Mode
     if not expected:
         kind = ties.architecture(config) or config["model_type"]
         advice = "pass --base with its weights to check them"
-        return model.noted(f"names were not checked, since {kind} is not in the table; {advice}"), config
+        return model.noted(
+            f"names were not checked, since {kind} is not in the table; {advice}"
+        ), config
     if constants := [name for name in model.tensors if _CONSTANT.fullmatch(name)]:
         model = model.renamed(lambda name: None if _CONSTANT.fullmatch(name) else name)
-        model = model.noted(f"left out constants that transformers computes: {listing(constants, 2)}")
+        model = model.noted(
+            f"left out constants that transformers computes: {listing(constants, 2)}"
+        )
     shapes = {n: t.shape for n, t in model.tensors.items() if n not in hf_names.VALUE_HEAD_TENSORS}
     if model.role == "critic":  # its head has been checked
-        expected = {name: shape for name, shape in expected.items() if not LANGUAGE_HEAD.fullmatch(name)}
-        expected |= {n: s for n, s in shapes.items() if n.startswith(f"{config['value_head_prefix']}.")}
+        expected = {
+            name: shape for name, shape in expected.items() if not LANGUAGE_HEAD.fullmatch(name)
+        }
+        expected |= {
+            n: s for n, s in shapes.items() if n.startswith(f"{config['value_head_prefix']}.")
+        }
     against = f"the weights of {base.label}" if base and from_base else "its config"
     _require_same(model.label, shapes, expected, against)
     return model.noted(f"names and shapes match {against}"), config
 
 
 def _with_true_vocabulary(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
-    sizes = {t.shape[0] for n, t in model.tensors.items() if _EMBEDDING.fullmatch(n) and len(t.shape) == 2}
+    sizes = {
+        t.shape[0]
+        for n, t in model.tensors.items()
+        if _EMBEDDING.fullmatch(n) and len(t.shape) == 2
+    }
     if len(sizes) != 1 or config.get("vocab_size", *sizes) in sizes:
         return model, config
     (size,) = sizes
@@ -52,23 +64,37 @@ def _with_true_vocabulary(model: Model, config: dict[str, Any]) -> tuple[Model, 
 def _from_base(model: Model, config: dict[str, Any], base: Base) -> Shapes | None:
     theirs = read_json(base.assets[hf_names.CONFIG]) if hf_names.CONFIG in base.assets else {}
     is_same = ties.architecture(theirs) == ties.architecture(config)
-    is_its_critic = model.role == "critic" and ties.architecture(theirs).endswith(("CausalLM", "LMHeadModel"))
+    is_its_critic = model.role == "critic" and ties.architecture(theirs).endswith(
+        ("CausalLM", "LMHeadModel")
+    )
     if theirs.get("model_type") != config["model_type"] or not (is_same or is_its_critic):
         return None
     tied = ties.tied_names(config)
     shapes = {}
     for name, tensor in aligned(base.tensors(), model.tensors).items():
-        name = re.sub(r"(?<=LayerNorm\.)(gamma|beta)$", lambda m: "bias" if m[0] == "beta" else "weight", name)
-        is_resized = _EMBEDDING.fullmatch(name) or name.startswith(("lm_head.", "embed_out.", "cls.predictions."))
+        name = re.sub(
+            r"(?<=LayerNorm\.)(gamma|beta)$", lambda m: "bias" if m[0] == "beta" else "weight", name
+        )
+        is_resized = _EMBEDDING.fullmatch(name) or name.startswith(
+            ("lm_head.", "embed_out.", "cls.predictions.")
+        )
         if is_resized and tensor.shape[:1] == (theirs.get("vocab_size"),):
             shapes[name] = (config.get("vocab_size", tensor.shape[0]), *tensor.shape[1:])
         elif not _CONSTANT.fullmatch(name):
             shapes[name] = tensor.shape
-    if not shapes or (not ties.architecture(config).endswith(("CausalLM", "LMHeadModel", "Classification")) and shapes.keys() > model.tensors.keys() and hf_names.CONFIG in model.assets):
-        return None  # a published encoder often carries pretraining heads that its class doesn't load
+    if not shapes or (
+        not ties.architecture(config).endswith(("CausalLM", "LMHeadModel", "Classification"))
+        and shapes.keys() > model.tensors.keys()
+        and hf_names.CONFIG in model.assets
+    ):
+        return (
+            None  # a published encoder often carries pretraining heads that its class doesn't load
+        )
     if tied is None:  # so a tie is a tensor that the model has under two names
         known = {model.tensors[name] for name in shapes if name in model.tensors}
-        return shapes | {n: t.shape for n, t in model.tensors.items() if t in known and n not in shapes}
+        return shapes | {
+            n: t.shape for n, t in model.tensors.items() if t in known and n not in shapes
+        }
     shapes = {name: shape for name, shape in shapes.items() if name not in tied}
     untied = (ties.tied_names(theirs) or {}).keys() - tied.keys()
     return shapes | {name: model.tensors[name].shape for name in untied if name in model.tensors}

@@ -17,10 +17,14 @@ def drop_tied(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, An
     for name, owner in tied.items():
         if name in tensors and owner not in tensors:
             tensors[owner] = tensors[name]
-    differing = [n for n, owner in tied.items() if n in tensors and not _equal(tensors[n], tensors[owner])]
+    differing = [
+        n for n, owner in tied.items() if n in tensors and not _equal(tensors[n], tensors[owner])
+    ]
     if differing:
         config = config | {"tie_word_embeddings": False}
-        tensors |= {n: tensors[owner] for n, owner in tied.items() if n not in tensors and owner in tensors}
+        tensors |= {
+            n: tensors[owner] for n, owner in tied.items() if n not in tensors and owner in tensors
+        }
         model = model.noted(f"{differing[0]} differs from the embedding, so the config unties them")
         tied = ties.tied_names(config) or {}
     kept = {name: t for name, t in tensors.items() if name not in tied or name in differing}

@@ -1,0 +1,88 @@
+"""watch.json: what a watch destination has been given, so that nothing is exported twice."""
+
+from __future__ import annotations
+
+import posixpath
+from dataclasses import dataclass
+
+from ckptconv.commands.output import safe_name
+from ckptconv.core.plan import text_file
+from ckptconv.engine import local
+from ckptconv.engine.threads import pace_for
+from ckptconv.errors import UnsupportedError, damaged
+from ckptconv.formats.text import dump_json, read_json
+from ckptconv.storage.destination import Destination, Rules, is_keystone
+from ckptconv.storage.locate import destination, locate
+
+FORMAT_VERSION = 1
+_NAME = "watch.json"
+
+
+@dataclass
+class Export:
+    checkpoint: str  # relative to the run
+    folder: str
+    trial: str | None
+    step: int | None
+    metric: str | None
+    value: float | None
+    state: str = "writing"  # then "done", and perhaps "pruning" and "pruned"
+    pushed: bool = False
+
+
+class State:
+    """An export is recorded before it is made, so a crash in between never orphans a folder."""
+
+    def __init__(self, dst: str, sync: bool) -> None:
+        self.dst, self.sync, self.exports = dst, sync, list[Export]()
+        if self.place(_NAME).existing():
+            self._load()
+        for export in [e for e in self.exports if e.state == "writing"]:
+            if any(map(is_keystone, self.place(export.folder).existing())):
+                export.state = "done"
+            else:
+                self.place(export.folder).remove()  # only a bucket can hold a part of one
+                self.exports.remove(export)
+
+    def place(self, name: str) -> Destination:
+        return destination(posixpath.join(self.dst, name))
+
+    def _load(self) -> None:
+        file = locate(posixpath.join(self.dst, _NAME))
+        saved = read_json(file.parent.files[_NAME])
+        if saved.get("format_version") != FORMAT_VERSION:
+            raise UnsupportedError(
+                f"{file.label} is from a later ckptconv. Upgrade, or choose another destination."
+            )
+        try:
+            self.exports = [Export(**entry) for entry in saved["exports"]]
+            is_sound = all(map(_is_sound, self.exports))
+        except (KeyError, TypeError):
+            is_sound = False
+        if not is_sound:
+            raise damaged(file.label, "its list of exports is malformed")
+
+    def save(self) -> None:
+        text = dump_json(
+            {"format_version": FORMAT_VERSION, "exports": [vars(e) for e in self.exports]}
+        )
+        with self.place(_NAME).staged([""], Rules(True, self.sync)) as stage:
+            local.write_all([text_file("", text)], stage, pace_for(), lambda _: None)
+
+    def free_name(self, trial: str | None, step: int | None, fallback: str) -> str:
+        parts = (trial and trial[:30], fallback[:20] if step is None else f"step-{step}")
+        name = stem = safe_name("-".join(filter(None, parts)))
+        number = 1
+        while any(e.folder == name for e in self.exports) or self.place(name).existing():
+            name = f"{stem}-{(number := number + 1)}"
+        return name
+
+
+def _is_sound(export: Export) -> bool:
+    """The folder's name is what pruning removes, so it must not lead anywhere else."""
+    has_numbers = all(type(n) in (int, float, type(None)) for n in (export.step, export.value))
+    return (
+        has_numbers
+        and isinstance(export.checkpoint, str)
+        and export.folder == safe_name(export.folder)
+    )

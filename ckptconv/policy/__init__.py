@@ -1,0 +1,1 @@
+"""A policy: lowered once to a graph of primitives, which a copied runtime or ONNX runs."""

@@ -1,0 +1,1 @@
+"""From what a checkpoint says of an agent to a graph."""

@@ -1,0 +1,17 @@
+"""Why a policy cannot be extracted. The command adds the file's name and what to type next."""
+
+from collections.abc import Mapping
+
+
+class CannotRun(Exception):
+    """The message completes "this policy cannot be extracted: ..."."""
+
+
+class CustomNetwork(CannotRun):
+    """Only the network's forward pass is out of reach, so --weights-only and --trust can help."""
+
+
+class NeedsSettings(CannotRun):
+    def __init__(self, examples: Mapping[str, str], why: str = "") -> None:
+        super().__init__(why or f"the checkpoint doesn't record {', '.join(examples)}")
+        self.examples = dict(examples)

@@ -1,0 +1,1 @@
+"""policy.py is copied as it is into each policy folder, and imports nothing of ours."""

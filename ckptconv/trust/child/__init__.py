@@ -1,0 +1,1 @@
+"""A script for another interpreter. Nothing in ckptconv imports it."""
