@@ -71,7 +71,7 @@ def diff(
     differences = []
     for name in {**first, **second}:
         x, y, gap = first.get(name), second.get(name), gaps.get(name)
-        sides = [tensor and f"{tensor.dtype} {list(tensor.shape)}" for tensor in (x, y)]
+        sides = [f"{t.dtype} {list(t.shape)}" if t else None for t in (x, y)]
         if not x or not y or not gap:
             differences.append(
                 Difference(

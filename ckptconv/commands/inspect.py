@@ -62,7 +62,7 @@ def inspect(
 
         result, statistics = check_weights(source, models, progress)
     warnings = [*source.warnings, *(f"{why}." for why in source.checkpoint.never_saved.values())]
-    infos, commands = {}, []
+    infos, commands = {}, list[str]()
     for name, one in models.items():
         policy = None
         if one.agent and one.tensors:

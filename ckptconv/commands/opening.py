@@ -123,7 +123,7 @@ def load_state_dict(
     recipe = Recipe("pt", dtype=None if dtype is None else parse_dtype(dtype), unwrap=unwrap)
     opened_base, store = open_base(base) if base else (None, source.place.store)
     whole, ledger = (
-        transformed(*models.values(), recipe=recipe, base=opened_base, source=source),
+        transformed(next(iter(models.values())), recipe, opened_base, source),
         Ledger(),
     )
     with unless_changing(source.place.store, store):

@@ -118,7 +118,9 @@ def assess(model: Model, words: list[str]) -> tuple[PolicyInfo, list[str], list[
     try:
         lowered = lower(model, agent, {})
     except (CannotRun, CkptconvError) as refusal:
-        spaces = (space and str(space) for space in (agent.observation_space, agent.action_space))
+        spaces = (
+            str(space) if space else None for space in (agent.observation_space, agent.action_space)
+        )
         info = PolicyInfo(
             agent.algorithm, next(spaces), next(spaces), False, str(refusal).rstrip(".")
         )

@@ -53,7 +53,7 @@ class Source:
     def load(self, wanted: str | None, flag: str = "--model") -> dict[str, Model]:
         """Every model, or the one that is wanted. Those without weights are kept."""
         checkpoint, label = self.checkpoint, self.place.label
-        if wanted in checkpoint.never_saved:
+        if wanted and wanted in checkpoint.never_saved:
             raise UnsupportedError(f"{label} has no {wanted}. {checkpoint.never_saved[wanted]}.")
         if wanted is not None and wanted not in checkpoint.models:
             raise UsageError(

@@ -87,13 +87,9 @@ def check_weights(
         ]
         for name, tensor in model.tensors.items():
             counts = {"NaN": running[tensor].nan, "infinite": running[tensor].inf}
-            if found := " and ".join(
-                f"{count:,} {kind}" for kind, count in counts.items() if count
-            ):
-                if not name.endswith("log_std_clip_param_const"):  # RLlib's "no limit" is infinity
-                    problems.append(
-                        f"{model.label}: {name} has {found} among {tensor.numel:,} values."
-                    )
+            found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+            if found and not name.endswith("log_std_clip_param_const"):  # inf means no limit
+                problems.append(f"{model.label}: {name} has {found} among {tensor.numel:,} values.")
     return Check(problems, checksums), {tensor: one.result() for tensor, one in running.items()}
 
 

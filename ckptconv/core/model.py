@@ -59,7 +59,7 @@ class Model:
         except CkptconvError:
             agent = None
         spaces = (agent.observation_space, agent.action_space) if agent else (None, None)
-        observations, actions = (space and str(space) for space in spaces)
+        observations, actions = (str(space) if space else None for space in spaces)
         algorithm = agent.algorithm if agent else None
         return {"algorithm": algorithm, "observation_space": observations, "action_space": actions}
 

@@ -240,13 +240,15 @@ class _Machine:
     def append(self, values: list[Any]) -> None:
         target = self.stack[-1]
         if isinstance(target, Record):
-            target.items = target = target.items or []
+            target.items = target.items or []
+            target = target.items
         target.extend(values)
 
     def set_items(self, values: list[Any]) -> None:
         target = self.stack[-1]
         if isinstance(target, Record):
-            target.entries = target = target.entries or {}
+            target.entries = target.entries or {}
+            target = target.entries
         set_items(target, values)
 
     def add_members(self, values: list[Any]) -> None:

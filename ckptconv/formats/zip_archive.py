@@ -85,7 +85,7 @@ def _inflate(source: Source) -> Iterator[bytes]:
             while not stream.eof and (piece := stream.decompress(data, CHUNK)):
                 yield piece
                 data = stream.unconsumed_tail
-    except zlib_ng.error as error:
+    except zlib_ng.error as error:  # type: ignore[misc]
         raise damaged(source.label, "compressed data in it is broken") from error
 
 

@@ -52,7 +52,7 @@ class Finder:
         self._count(len(path))
         if self._is_module(root) or self.is_array(root) or self._is_array_list(root):
             return {".".join(path): self.flatten(root)}
-        entries = {name: value for name, value in self._entries(root)}
+        entries = dict(self._entries(root))
         if "param_groups" in entries:
             return {}
         direct = [name for name, value in entries.items() if self.is_array(value)]

@@ -130,7 +130,7 @@ def require_metric(run: Run, metric: str) -> None:
 
 def _first_whole(run: Run, candidates: list[Saved]) -> Saved:
     """A crash leaves an unfinished save behind. A damaged one is still an error."""
-    skipped = []
+    skipped: list[IncompleteError] = []
     for saved in candidates if len(candidates) > 1 else ():
         if not isinstance(problem := saved.problem(), IncompleteError):
             run.warnings += [

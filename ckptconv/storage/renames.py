@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -54,8 +55,22 @@ def sync_folder(folder: str) -> None:
 
 @contextmanager
 def exclusive(folder: str) -> Iterator[None]:
-    """One publication at a time in a folder, where the file system has locks."""
+    """One publication at a time in a folder, where the file system has locks.
+
+    Ours take a moment, so a lock that lasts is another program's, such as flock(1) around us.
+    """
     with _opened(folder) as descriptor:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        for _ in range(1000):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.01)
+                continue
+            except OSError:
+                pass
+            break
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -73,7 +73,7 @@ class LocalDestination(Destination):
 
     def remove(self) -> None:
         with self.reporting_failure(), self._workspace(self.parent) as work:
-            with suppress(FileNotFoundError):
+            if os.path.lexists(self.path):
                 os.rename(self.path, os.path.join(work, "new"))  # whole or absent, here too
 
     @contextmanager

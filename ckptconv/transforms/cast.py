@@ -58,17 +58,17 @@ class Cast(Tensor):
             block = values(blocks[first : first + _BLOCK], self.base.dtype)
             out[first * size : (first + block.size) * size] = self._converted(block)
 
-    def _converted(self, block: Any) -> memoryview:
+    def _converted(self, block: Any) -> Any:
         import numkong
         import numpy as np
 
-        name = self.dtype.name
+        name: Any = self.dtype.name
         if name not in _OVERFLOWS_AT:
             return self._with_numpy(block, name).view(np.uint8).data
         block = self._with_numpy(block, "float32")  # torch, too, narrows float64 in two steps
         limit = _OVERFLOWS_AT[name]
         if -limit < block.min() and block.max() < limit:  # false for NaN, which numkong can lose
-            return np.asarray(memoryview(numkong.astype(block, name)).cast("B")).data
+            return memoryview(numkong.astype(block, name)).cast("B")
         if (np.isfinite(block) & (abs(block) >= limit)).any():
             raise self._overflow(block)
         narrow = _to_bfloat16(block) if name == "bfloat16" else self._with_numpy(block, name)

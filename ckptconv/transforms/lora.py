@@ -99,8 +99,10 @@ def merge(
         and tensors[f"{module}.weight"].shape == pair.shape[::-1] != pair.shape
         for module, pair in factors.items()
     )
-    config = model.assets.get(hf_names.CONFIG) or (base and base.assets.get(hf_names.CONFIG))
-    is_gpt2 = bool(config) and read_json(config).get("model_type") == "gpt2"
+    config = model.assets.get(hf_names.CONFIG) or (
+        base.assets.get(hf_names.CONFIG) if base else None
+    )
+    is_gpt2 = config is not None and read_json(config).get("model_type") == "gpt2"
     for module, pair in factors.items():
         name, weight = f"{module}.weight", tensors[f"{module}.weight"]
         # GPT-2's Conv1D stores [in, out]. Only a square weight leaves any doubt.

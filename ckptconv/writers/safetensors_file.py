@@ -37,6 +37,9 @@ def plan(name: str, tensors: Mapping[str, Tensor], source: str) -> FilePlan:
     header = CHECKSUM_PREFIX + rest.encode()
     header += b" " * (-len(header) % 8)
     limits.check(name or "the output", "bytes of header", len(header), limits.HEADER_BYTES)
-    parts = (len(header).to_bytes(8, "little") + header, *(tensor for _, tensor in ordered))
+    parts: tuple[bytes | Tensor, ...] = (
+        len(header).to_bytes(8, "little") + header,
+        *(tensor for _, tensor in ordered),
+    )
     checksum = Checksum(CHECKED_FROM, 8 + len(header) + end, (CHECKSUM_SLOT,), as_text=True)
     return FilePlan(name, parts, (checksum,), is_safetensors=True)

@@ -137,7 +137,7 @@ _DEFAULT_STRIDES: dict[tuple[int, ...], Sequence[int]] = {
     (480, 640): (0, 4, 1), (240, 320): (0, 4, 1), (96, 96): (4, 2, 2), (84, 84): (4, 2, 1),
     (64, 64): (2, 2, 2, 2), (42, 42): (2, 2, 1), (10, 10): (2, 2),
 }  # fmt: skip
-_FIRST_STRIDES = {(480, 640): [14, 18], (240, 320): [7, 9]}
+_FIRST_STRIDES: dict[tuple[int, ...], list[int]] = {(480, 640): [14, 18], (240, 320): [7, 9]}
 
 
 def conv_filters(filters: Any, image: Value, count: int) -> list[list[Any]]:

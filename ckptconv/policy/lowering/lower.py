@@ -171,7 +171,7 @@ def _lower_for(
 
 def _spaces(model: Model, observer: Observer, settings: Settings) -> tuple[Space, Space]:
     """For a missing one, an example that fits the weights lets the other gaps be found too."""
-    matrices = {name: t.shape for name, t in model.tensors.items() if len(t.shape) == 2}
+    matrices = {name: t.shape for name, t in model.tensors.items() if len(t.shape) == 2 and t.numel}
     heads = [shape[0] for name, shape in matrices.items() if _HEAD.fullmatch(name)] or [2]
     inputs = next(iter(matrices.values()), (1, 1))[1]
     examples = {
@@ -186,10 +186,7 @@ def _spaces(model: Model, observer: Observer, settings: Settings) -> tuple[Space
             spaces.append(saved)
             continue
         text = settings.get(key, example, required=True)
-        with suppress(UsageError) if key in settings.missing else suppress():
-            spaces.append(parse_space(key, text))
-    if len(spaces) < 2:
-        raise CannotRun("its spaces are unknown")
+        spaces.append(parse_space(key, text))
     return spaces[0], spaces[1]
 
 

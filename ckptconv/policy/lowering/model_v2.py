@@ -29,9 +29,8 @@ def _algorithm_of(g: Graph) -> str:
 
 
 def _distribution(algorithm: str, settings: Settings) -> Distribution:
-    if custom := settings.peek("custom_action_dist"):
-        if custom.value:
-            raise CannotRun(f"the action distribution {custom.value} is code that we don't run")
+    if (custom := settings.peek("custom_action_dist")) and custom.value:
+        raise CannotRun(f"the action distribution {custom.value} is code that we don't run")
     if algorithm in ("SAC", "CQL") and settings.switch("normalize_actions", True):
         if settings.is_set("_use_beta_distribution"):
             raise CannotRun("SAC's Beta distribution is not implemented")

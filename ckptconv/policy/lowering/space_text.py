@@ -67,10 +67,10 @@ def _box(low: Any, high: Any, shape: Any = None, dtype: str = "float32") -> Spac
     shape = np.shape(low) if shape is None else tuple(_sizes(shape).tolist() if shape else ())
     if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
         raise ValueError
-    bounds = (
+    low, high = (
         np.broadcast_to(np.asarray(b, dtypes.BY_NAME[dtype].name), shape) for b in (low, high)
     )
-    return Space("Box", shape, dtype, *bounds)
+    return Space("Box", shape, dtype, low, high)
 
 
 def _nested(kind: Any, children: dict[Any, Any]) -> Space:

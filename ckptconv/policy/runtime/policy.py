@@ -57,9 +57,9 @@ def load_weights(folder: Any = HERE) -> dict[str, Any]:
     """The arrays in model.safetensors, by name."""
     with open(os.path.join(folder, "model.safetensors"), "rb") as file:
         data = bytearray(file.read())
-    if data[8:45] == b'{"__metadata__": {"ckptconv.crc32": "':
-        if data[45:53] != b"%08x" % zlib.crc32(memoryview(data)[53:]):
-            raise ValueError(f"{file.name} is damaged: it fails its CRC-32 check")
+    has_checksum = data[8:45] == b'{"__metadata__": {"ckptconv.crc32": "'
+    if has_checksum and data[45:53] != b"%08x" % zlib.crc32(memoryview(data)[53:]):
+        raise ValueError(f"{file.name} is damaged: it fails its CRC-32 check")
     start = 8 + int.from_bytes(data[:8], "little")
     arrays = {}
     for name, entry in json.loads(data[8:start]).items():

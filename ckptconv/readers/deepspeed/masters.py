@@ -89,7 +89,10 @@ def _regrouped(
     """Before 0.5.4 all groups' shapes are one dict. A group ends where its vector is used up."""
     remaining, groups = list(shapes.items())[::-1], []
     for index in range(len(optimizers[0].vectors)):
-        room, group = sum(optimizer.vectors[index].numel for optimizer in optimizers), {}
+        room, group = (
+            sum(optimizer.vectors[index].numel for optimizer in optimizers),
+            dict[str, Shape](),
+        )
         while remaining and (size := math.prod(remaining[-1][1])) <= room:
             group.update([remaining.pop()])
             room -= size

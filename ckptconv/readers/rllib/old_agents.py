@@ -120,7 +120,7 @@ def from_worker(worker: Document, file: File, metadata: File | None, key: Any) -
 def _shared_config(worker: Document, file: File, metadata: File | None) -> Config | None:
     if config := dig(worker.root, "policy_config"):
         return _config(worker, config, file.name)
-    places = [(metadata, ("last_result", "config"))]
+    places: list[tuple[File | None, tuple[str, ...]]] = [(metadata, ("last_result", "config"))]
     places += [
         (f.files.get(name), ())
         for f in (file.parent.parent, file.parent)
@@ -212,10 +212,7 @@ def _agent(
     saved_class = spec.get("policy_class")
     name = saved_class if isinstance(saved_class, str) else class_name(saved_class)
     match = _POLICY_CLASS.fullmatch(name)
-    is_rays = isinstance(saved_class, str) or qualified_name(saved_class).startswith(
-        ("ray.", "abc.")
-    )
-    algorithm = _ALGORITHMS.get(match[1]) if match and is_rays else None
+    algorithm = _ALGORITHMS.get(match[1]) if match and _is_rays(saved_class) else None
     custom = (
         values.get("custom_model")
         or dig(values, "policy_model_config", "custom_model")
@@ -236,6 +233,14 @@ def _agent(
         version=version_numbers(version),
         warnings=(_ATARI,) if is_atari else (),
     )
+
+
+def _is_rays(policy_class: Any) -> bool:
+    """Those that build_policy_class made are pickled by value, on top of its own `new_base`."""
+    if isinstance(policy_class, str) or qualified_name(policy_class).startswith("ray."):
+        return True
+    base = dig(policy_class.args, 2, 0) if isinstance(policy_class, Record) else None
+    return class_name(base) == "new_base" or qualified_name(base).startswith("ray.rllib.policy.")
 
 
 _ATARI = "RLlib wrapped this Atari environment (resizing and frame stacking). Feed the policy the wrapped observations."
