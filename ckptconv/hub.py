@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ckptconv import extras
 from ckptconv.errors import CkptconvError, OutputError, UsageError
 from ckptconv.storage.destination import is_weights
-from ckptconv.storage.hub import status_of
+from ckptconv.storage.hub import hub_library, status_of
 from ckptconv.storage.remote import first_line
 from ckptconv.storage.tree import File
 
@@ -20,7 +19,7 @@ _ALSO_STALE = ("adapter_config.json", "config.json", "policy.onnx", "policy.pt2"
 
 def client(repo: str) -> Any:
     """Raises for what would stop an upload and can be known before any work is done."""
-    hub = extras.require("huggingface_hub", "hub", "pushing to the Hub")
+    hub = hub_library("pushing to the Hub")
     try:
         hub.utils.validate_repo_id(repo)
     except ValueError:

@@ -44,7 +44,7 @@ def command(
     \b
     Examples:
       ckptconv extract-policy checkpoint_000010 policy --onnx
-      ckptconv extract-policy tune_run policy --best episode_reward_mean --mode max
+      ckptconv extract-policy tune_run policy --best METRIC --mode max
       ckptconv extract-policy rlhf_run models --with-value --base org/name
     """
     if trust:

@@ -6,6 +6,7 @@ import base64
 import binascii
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,7 @@ _ALGORITHMS = {
     "stable_baselines3.td3.policies.TD3Policy": "TD3",
     "stable_baselines3.dqn.policies.DQNPolicy": "DQN",
 }
+_UNTOLD = "it is assumed that no VecNormalize was used. If one was, put its .pkl beside the zip."
 _STATISTICS = re.compile(r".*norm.*\.pkl", re.IGNORECASE)
 
 
@@ -76,12 +78,14 @@ def _agent(file: File, data: dict[str, Any]) -> Agent:
         "normalize_actions": is_squashed,
         "clip_actions": True,
     }
+    normalization = _normalization(file, data, "n_steps" in data and "buffer_size" not in data)
     return Agent(
         "SB3",
         "PPO" if algorithm == "A2C" and "clip_range" in data else algorithm,
         actions,
-        {None: Observer(observations, (*_normalization(file, data), _flattening(observations)))},
+        {None: Observer(observations, (*(normalization or ()), _flattening(observations)))},
         (Config("the zip's data", values),),
+        warnings=(_UNTOLD,) if normalization is None else (),
         unknown_class=None if algorithm else cls.rpartition(".")[2],
         custom_network=None
         if extractor == "FlattenExtractor"
@@ -97,19 +101,18 @@ def _flattening(space: Space | None) -> Step:
     return Flatten(sort_keys=False)
 
 
-def _normalization(file: File, data: dict[str, Any]) -> list[Step]:
-    """The zip shows that a VecNormalize was used, but its statistics are saved apart."""
+def _normalization(file: File, data: dict[str, Any], is_on_policy: bool) -> list[Step] | None:
+    """A VecNormalize is saved apart. None where nothing tells whether there was one.
+
+    Only an on-policy zip shows it, by having a raw observation beside the last one.
+    """
     if data.get("_last_original_obs") is None:
         return []
-    stem = file.name.removesuffix(".zip")
-    folders = filter(None, (file.parent.folders.get(stem), file.parent))  # the first is RL Zoo's
-    found = [statistics for folder in folders for _, statistics in folder.matching(_STATISTICS)]
-    if steps := re.search(r"_[0-9]+_steps$", stem):  # CheckpointCallback's
-        found = [statistics for statistics in found if statistics.name.endswith(f"{steps[0]}.pkl")]
+    found = _statistics_beside(file)
+    if not found and not is_on_policy:
+        return None
     if len(found) != 1:
-        where = (
-            f"any of {listing(f.name for f in found)}" if found else "no vecnormalize.pkl beside it"
-        )
+        where = f"any of {listing(f.name for f in found)}" if found else "no file beside it"
         return [Unknown(f"it was trained with VecNormalize, whose statistics are in {where}")]
     document = Document(found[0])
     if class_name(document.root) != "VecNormalize":
@@ -122,4 +125,24 @@ def _normalization(file: File, data: dict[str, Any]) -> list[Step]:
     mean, variance = (document.array(dig(state, "obs_rms", key)) for key in ("mean", "var"))
     scale = (variance + (document.number(state.get("epsilon")) or 0)) ** 0.5
     clip = document.number(state.get("clip_obs"))
-    return [Normalize((Moments(mean, scale),), clip, found[0].name, keeps_dtype=False)]
+    raw, last = (_unpickled(file, data, key) for key in ("_last_original_obs", "_last_obs"))
+    seen, step = (
+        last.array(last.root),
+        Normalize((Moments(mean, scale),), clip, found[0].name, False),
+    )
+    if seen.shape[1:] == mean.shape and raw.array(raw.root).shape == seen.shape:
+        gap = abs(
+            ((raw.array(raw.root) - mean) / scale).clip(-(clip or 1e9), clip or 1e9) - seen
+        ).max()
+        if gap < 1e-3:
+            return [step]
+    warning = f"{found[0].name} doesn't reproduce its last observation, so it is from another step or model."
+    return [replace(step, warning=warning)]
+
+
+def _statistics_beside(file: File) -> list[File]:
+    stem = file.name.removesuffix(".zip")
+    folders = filter(None, (file.parent.folders.get(stem), file.parent))  # the first is RL Zoo's
+    found = [statistics for folder in folders for _, statistics in folder.matching(_STATISTICS)]
+    steps = re.search(r"_[0-9]+_steps$", stem)  # as CheckpointCallback names them
+    return [one for one in found if not steps or one.name.endswith(f"{steps[0]}.pkl")]

@@ -54,7 +54,7 @@ def tags_in(folder: Folder) -> dict[str, Folder]:
 
 
 def _read(folder: Folder) -> Checkpoint:
-    if not folder.total_size():
+    if not any(folder.walk()):
         raise IncompleteError(f"{folder.label} is empty. Wait until the save has finished.")
     return detect.read(folder)
 

@@ -16,9 +16,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from ckptconv.errors import IncompleteError, OutputError
+from ckptconv.errors import IncompleteError, OutputError, UsageError
 from ckptconv.storage.bucket import BucketStore
 from ckptconv.storage.destination import Destination, Rules, Stage, is_keystone
+from ckptconv.storage.remote import first_line
 from ckptconv.storage.tree import Folder
 
 _PART, _MOST_PARTS = 16 << 20, 9000
@@ -31,11 +32,11 @@ def _joined(url: str, name: str) -> str:
 def _writing(store: BucketStore, url: str, request: Callable[[], object]) -> None:
     try:
         store.retrying(url, request)
-    except IncompleteError as error:
-        cause = (
-            "its bucket doesn't exist" if isinstance(error.__cause__, FileNotFoundError) else error
-        )
-        raise OutputError(f"{url} could not be written: {cause}") from error
+    except (IncompleteError, UsageError) as error:
+        raise OutputError(
+            f"{store.url} could not be written: {first_line(error.__cause__ or error)}. "
+            "Check the bucket's name, the permissions and the network."
+        ) from error
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,12 @@ from ckptconv.storage.tree import Stamp
 _URL = re.compile(r"hf://(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>refs/pr/[0-9]+|[^/]+))?")
 
 
+def hub_library(purpose: str) -> Any:
+    hub = extras.require("huggingface_hub", "hub", purpose)
+    extras.require("huggingface_hub.utils", "hub", purpose)  # the package doesn't import it
+    return hub
+
+
 def status_of(error: BaseException) -> int | None:
     status = getattr(getattr(error, "response", None), "status_code", None)
     return status if isinstance(status, int) else None
@@ -26,7 +32,7 @@ def status_of(error: BaseException) -> int | None:
 class HubStore(RemoteStore):
     def __init__(self, url: str) -> None:
         super().__init__(url)
-        self.hub = extras.require("huggingface_hub", "hub", url)
+        self.hub = hub_library(url)
         if not (match := _URL.match(url)):
             raise UsageError(f"{url} is not of the form hf://org/name or hf://org/name@revision.")
         self.root, self.repo, self.revision = (

@@ -13,6 +13,7 @@ import fcntl
 import os
 import re
 import shutil
+import stat
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -48,9 +49,10 @@ class LocalDestination(Destination):
             self.path = os.path.join(self.parent, os.path.basename(given))
 
     def existing(self) -> list[str]:
-        if not os.path.isdir(self.path):
-            return [""] if os.path.lexists(self.path) else []
-        return _files_below(self.path)
+        with self.reporting_failure():
+            if not _is_folder(self.path):
+                return [""] if os.path.lexists(self.path) else []
+            return _files_below(self.path)
 
     def contains(self, path: str) -> bool:
         if not os.path.isabs(path):  # a URL
@@ -78,8 +80,8 @@ class LocalDestination(Destination):
 
     @contextmanager
     def staged(self, names: list[str], rules: Rules) -> Iterator[Stage]:
-        in_place = os.path.isdir(self.path) and (bool(rules.replaces_only) or self._is_fixed())
         with self.reporting_failure(), _created(self.parent):
+            in_place = _is_folder(self.path) and (bool(rules.replaces_only) or self._is_fixed())
             self.sweep()
             with self._workspace(self.path if in_place else self.parent) as work:
                 new = os.path.join(work, "new")
@@ -127,9 +129,9 @@ class LocalDestination(Destination):
 
     def _publish(self, work: str) -> None:
         new, old = os.path.join(work, "new"), os.path.join(work, "old")
-        if not os.path.isdir(self.path):
+        if not _is_folder(self.path):
             os.replace(new, self.path)
-        elif not os.path.isdir(new) or not renames.exchange(new, self.path):
+        elif not renames.exchange(new, self.path):
             os.rename(self.path, old)
             os.rename(new, self.path)
 
@@ -144,8 +146,8 @@ class LocalDestination(Destination):
         """Undo or finish a publication that stopped half-way."""
         old, ready = os.path.join(work, "old"), os.path.join(work, "ready")
         if os.path.dirname(work) == self.path:
-            _move_all(ready if os.path.isdir(ready) else old, self.path)
-        elif os.path.isdir(old) and not os.path.lexists(self.path):
+            _move_all(ready if _is_folder(ready) else old, self.path)
+        elif _is_folder(old) and not os.path.lexists(self.path):
             os.rename(old, self.path)
 
     @contextmanager
@@ -194,15 +196,29 @@ def _discard(work: str) -> None:
     shutil.rmtree(work, ignore_errors=True)
 
 
+def _is_folder(path: str) -> bool:
+    """Unlike os.path.isdir, this doesn't take an I/O error for a no."""
+    try:
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
 def _files_below(root: str) -> list[str]:
     found: list[str] = []
-    for folder, inner, files in os.walk(root):
+    for folder, inner, files in os.walk(root, onerror=_unless_missing):
         inner[:] = [name for name in inner if not _STAGING.fullmatch(name)]
         links = [name for name in inner if os.path.islink(os.path.join(folder, name))]
         found += [os.path.relpath(os.path.join(folder, name), root) for name in (*files, *links)]
         if len(found) > _MOST_LISTED:
             break
     return sorted(found)
+
+
+def _unless_missing(error: OSError) -> None:
+    """A folder that cannot be listed must not pass for an empty one."""
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 def _move(names: list[str], source: str, target: str) -> None:

@@ -64,10 +64,12 @@ def _state_file(module: Folder) -> File | None:
 
 def _modules_in(folder: Folder) -> dict[str, Folder]:
     """A MultiRLModule's own module_state.pkl is an empty decoy."""
+    is_component = folder.first(CTOR, _METADATA_2_20) or not _state_file(folder)
     return {
         name: inner
         for name, inner in folder.folders.items()
-        if name != "module_state_dir" and (_state_file(inner) or inner.first(CTOR, _METADATA_2_20))
+        if name != "module_state_dir"
+        and (_state_file(inner) or (is_component and inner.first(CTOR, _METADATA_2_20)))
     }
 
 

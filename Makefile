@@ -1,0 +1,63 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OTHERS := .venv/others
+TORCH := torch==2.13.0
+DEMO := fixtures/checkpoints/rllib-new-cartpole-solved-2.42/input
+FUZZ_SECONDS ?= 600
+
+.PHONY: demo test lint slow bench fuzz clean
+
+demo: .venv/demo.done
+	$(BIN)/ckptconv inspect $(DEMO)
+	$(BIN)/ckptconv convert $(DEMO) build/demo/weights.safetensors --force
+	$(BIN)/ckptconv extract-policy $(DEMO) build/demo/policy --force
+	$(BIN)/python examples/cartpole.py build/demo/policy
+
+test: .venv/dev.done
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+slow: .venv/tools.done $(foreach name,ray210 ray261 hf4 ds,$(OTHERS)/$(name)/done)
+	$(BIN)/pytest -q -m slow
+
+bench: .venv/dev.done $(OTHERS)/ray261/done $(OTHERS)/ds/done
+	$(BIN)/python -m benchmarks $(ONLY)
+
+fuzz: .venv/tools.done
+	$(BIN)/python -m tests.fuzz $(FUZZ_SECONDS) $(ONLY)
+
+clean:
+	rm -rf .venv build
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo.done: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e . gymnasium
+	touch $@
+
+.venv/dev.done: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+.venv/tools.done: .venv/dev.done
+	$(BIN)/pip install -q atheris psutil 'ray==2.61.*'
+	touch $@
+
+# The live frameworks need versions that cannot share one environment.
+ray210 := 'ray[rllib]==2.10.0' 'numpy<2' 'pandas<3' 'pyarrow<18' 'setuptools<80' onnxscript onnxruntime
+ray261 := 'ray[rllib]==2.61.*' pillow onnxscript onnxruntime
+hf4 := transformers==4.51.3 peft==0.15.2
+ds := deepspeed==0.20.3 transformers accelerate
+
+$(OTHERS)/%/done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH)
+	$(@D)/bin/pip install -q $(TORCH) $($*)
+	touch $@

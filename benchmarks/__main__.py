@@ -1,0 +1,30 @@
+"""python -m benchmarks [speed] [startup] [memory] [scale] [limits] [huge]
+
+With no names, all but `huge`, which needs 65 GB of disk. BENCH_DIR says where the files go.
+"""
+
+import compileall
+import os
+import sys
+import tempfile
+
+from benchmarks import scale, speed
+from tests.support.cases import ROOT
+
+GROUPS = {
+    "speed": speed.conversions,
+    "startup": speed.startup,
+    "memory": scale.memory,
+    "scale": scale.counts,
+    "limits": scale.limits,
+    "huge": scale.huge,
+}
+
+compileall.compile_dir(ROOT / "ckptconv", quiet=1)
+os.environ.update(PYTHONPATH=str(ROOT), DS_ACCELERATOR="cpu", HF_HUB_OFFLINE="1")
+for name in sys.argv[1:] or list(GROUPS)[:-1]:
+    print(f"\n{name}", flush=True)
+    with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_DIR")) as folder:
+        os.chdir(folder)
+        GROUPS[name]()
+        os.chdir(ROOT)

@@ -1,0 +1,166 @@
+"""python -m benchmarks.inputs KIND FOLDER [NUMBER ...] builds one input.
+
+Large ones are mostly zeros, in memory that is never touched, so building them takes little.
+"""
+
+import csv
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.support import zero
+
+WIDTH, INNER, VOCAB, LAYERS = 1024, 2944, 32001, 16  # a Llama of 252M parameters
+
+
+def shapes(layers):
+    found = {"model.embed_tokens.weight": (VOCAB, WIDTH)}
+    for layer in (f"model.layers.{index}" for index in range(layers)):
+        for name, rows in (("q", WIDTH), ("k", WIDTH // 4), ("v", WIDTH // 4), ("o", WIDTH)):
+            found[f"{layer}.self_attn.{name}_proj.weight"] = (rows, WIDTH)
+        found |= {f"{layer}.mlp.{name}_proj.weight": (INNER, WIDTH) for name in ("gate", "up")}
+        found[f"{layer}.mlp.down_proj.weight"] = (WIDTH, INNER)
+        found |= {
+            f"{layer}.{name}_layernorm.weight": (WIDTH,) for name in ("input", "post_attention")
+        }
+    return found | {"model.norm.weight": (WIDTH,), "lm_head.weight": (VOCAB, WIDTH)}
+
+
+def blank(*shape):
+    import mmap
+
+    pages = mmap.mmap(-1, 4 * math.prod(shape), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(pages, dtype=torch.float32).view(shape)
+
+
+def weights(layers):
+    torch.manual_seed(0)
+    make = (lambda *shape: torch.randn(shape) * 0.02) if layers == LAYERS else blank
+    return {name: make(*shape) for name, shape in shapes(layers).items()}
+
+
+def zero_run(folder, stage):
+    zero.write(folder, weights(LAYERS), stage)
+
+
+def blank_zero_run(folder, stage, world, count, size):
+    """`count` vectors of `size` elements. In stage 3, each rank's piece starts with a mark."""
+    tag = zero.write(folder, {"w": torch.ones(world)}, stage, world, adam=False)
+    named = [{f"layer{index}.weight": torch.Size([size]) for index in range(count)}]
+    for path in tag.iterdir():
+        state = torch.load(path, weights_only=False)
+        if "optim" in path.name:
+            vector = blank(count * size // world)
+            vector[:: size // world if stage == 3 else len(vector)] = 1 + int(
+                path.name.split("_")[3]
+            )
+            key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
+            state["optimizer_state_dict"][key] = [vector]
+        else:
+            state.update(param_shapes=named, module={})
+        torch.save(state, path)
+
+
+def torch_file(path, layers):
+    torch.save(weights(layers), path)
+
+
+def many_tensors(path, count):
+    torch.save(
+        {f"layer{index}.weight": torch.full((16,), float(index)) for index in range(count)}, path
+    )
+
+
+def column_shards(folder, layers):
+    if "RANK" not in os.environ:
+        launch = [
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            "-m",
+            "benchmarks.inputs",
+        ]
+        os.execv(sys.executable, [sys.executable, *launch, *sys.argv[1:]])
+    from torch.distributed import checkpoint, destroy_process_group, get_rank, tensor
+
+    mesh = tensor.init_device_mesh("cpu", (2,))
+    torch.manual_seed(get_rank())
+    make = torch.randn if layers == LAYERS else blank
+    state = {
+        name: tensor.DTensor.from_local(
+            make(*shape[:-1], shape[-1] // 2), mesh, [tensor.Shard(len(shape) - 1)]
+        )
+        for name, shape in shapes(layers).items()
+    }
+    checkpoint.save(state, checkpoint_id=folder)
+    destroy_process_group()
+
+
+def lora(folder, layers):
+    """The config for a base, and an adapter of rank 16 on every projection."""
+    import peft
+    import transformers
+    from safetensors.torch import save_file
+
+    config = transformers.LlamaConfig(
+        vocab_size=VOCAB, hidden_size=WIDTH, intermediate_size=INNER, num_hidden_layers=layers,
+        num_attention_heads=16, num_key_value_heads=4, architectures=["LlamaForCausalLM"],
+    )  # fmt: skip
+    config.save_pretrained(f"{folder}/base")
+    peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*_proj").save_pretrained(
+        f"{folder}/adapter"
+    )
+    factors = {}
+    for name, shape in shapes(layers).items():
+        if "_proj" in name:
+            stem = f"base_model.model.{name.removesuffix('.weight')}"
+            factors[f"{stem}.lora_A.weight"] = torch.randn(16, shape[1]) * 0.02
+            factors[f"{stem}.lora_B.weight"] = torch.randn(shape[0], 16) * 0.02
+    save_file(factors, f"{folder}/adapter/adapter_model.safetensors")
+
+
+def tune_run(folder, trials, iterations):
+    """One trial of a fixture, many times over, with its records and with longer logs."""
+    from tests.support.cases import case
+
+    source = case("tune-pbt-2.10").source
+    trial, state = (
+        next(source.glob("*00001*")),
+        json.loads(next(source.glob("experiment_state*")).read_text()),
+    )
+    (record,) = (
+        entry for entry in state["trial_data"] if json.loads(entry[0])["trial_id"].endswith("00001")
+    )
+    header, *rows = csv.reader((trial / "progress.csv").read_text().splitlines())
+    state["trial_data"], column = [], header.index("training_iteration")
+    for number in range(trials):
+        copy = Path(folder, trial.name.replace("00001", f"{number:05}"))
+        for file in trial.glob("checkpoint*/**/*.*"):
+            (copy / file.relative_to(trial)).parent.mkdir(parents=True, exist_ok=True)
+            (copy / file.relative_to(trial)).write_bytes(file.read_bytes())
+        with open(copy / "progress.csv", "w", newline="") as file:
+            longer = (
+                [*rows[i % 8][:column], i + 1, *rows[i % 8][column + 1 :]]
+                for i in range(iterations)
+            )
+            csv.writer(file).writerows([header, *longer])
+        (copy / "result.json").write_text((trial / "result.json").read_text() * (iterations // 8))
+        state["trial_data"].append([record[0].replace("00001", f"{number:05}"), record[1]])
+    Path(folder, "experiment_state-1.json").write_text(json.dumps(state))
+
+
+def bombs(folder):
+    from tests.support.bombs import BOMBS
+
+    Path(folder).mkdir()
+    for name, write in BOMBS.items():
+        write(Path(folder, name))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2], *map(int, sys.argv[3:]))

@@ -1,0 +1,139 @@
+"""Us and a peer on the same job. Peers don't sync, so we don't either, except against cp and sync."""
+
+import sys
+from pathlib import Path
+
+from benchmarks.measure import (
+    OURS,
+    build,
+    cost,
+    evict,
+    guarded,
+    medians,
+    remove,
+    script,
+    show,
+    show_ratio,
+)
+from tests.support import cases
+from tests.support.environments import python_of
+
+
+def race(work, ours, peer, tolerance=0):
+    """Each side is (command, output)."""
+    show_ratio(work, *medians(ours, peer))
+    cost(script("peers", "agree", ours[1], peer[1], tolerance))
+    remove(ours[1], peer[1])
+
+
+def convert(source, target, *flags):
+    return [OURS, "convert", source, target, "--no-sync", *flags], target
+
+
+def deepspeed(module, *flags):
+    return guarded(
+        [
+            python_of("ds"),
+            "-m",
+            f"deepspeed.utils.{module}",
+            "zero",
+            "theirs",
+            "--safe_serialization",
+            *flags,
+        ]
+    ), "theirs"
+
+
+def conversions():
+    for stage in (2, 3):
+        remove("zero", "plain.safetensors")
+        build("zero_run", "zero", stage)
+        cost(convert("zero", "plain.safetensors")[0])
+        ours, copy = (
+            convert("zero", "ours.safetensors"),
+            ["cp", "--reflink=never", "plain.safetensors", "copy"],
+        )
+        show_ratio(f"ZeRO-{stage} to fp32, against cp", *medians(ours, (copy, "copy"), repeats=9))
+        synced = (ours[0][:-1], ours[1]), (["sh", "-c", " ".join(copy) + " && sync"], "copy")
+        show_ratio(f"ZeRO-{stage} synced, against cp and sync", *medians(*synced, repeats=9))
+        race(f"ZeRO-{stage} to fp32, against zero_to_fp32.py", ours, deepspeed("zero_to_fp32"))
+    for dtype in ("bf16", "fp16"):
+        ours = convert("zero", "ours.safetensors", "--dtype", dtype)
+        race(
+            f"ZeRO-3 to {dtype}, against zero_to_torch.py",
+            ours,
+            deepspeed("zero_to_torch", "--dtype", dtype),
+        )
+    evict("zero")
+    cold, size = (
+        cost(convert("zero", "ours.safetensors")[0]),
+        sum(p.stat().st_size for p in Path("zero").rglob("*.pt")),
+    )
+    show(
+        "ZeRO-3 from a cold cache",
+        f"{cold.seconds:6.2f} s, reading {cold.read / size:.1%} of its bytes",
+    )
+    remove("zero", "copy", "ours.safetensors")
+
+    build("torch_file", "plain.bin", 16)
+    race(
+        ".bin to safetensors",
+        convert("plain.bin", "ours.safetensors"),
+        (
+            script("peers", "to_safetensors", "plain.bin", "theirs.safetensors"),
+            "theirs.safetensors",
+        ),
+    )
+    race(
+        "safetensors to .bin",
+        convert("plain.safetensors", "ours.bin"),
+        (script("peers", "to_bin", "plain.safetensors", "theirs.bin"), "theirs.bin"),
+    )
+    build("column_shards", "dcp", 16)
+    race(
+        "DCP with column shards to .pt",
+        convert("dcp", "ours.pt"),
+        (guarded(script("peers", "dcp", "dcp", "theirs.pt")), "theirs.pt"),
+    )
+    build("lora", ".", 16)
+    Path("plain.safetensors").rename("base/model.safetensors")
+    ours = convert("adapter", "ours", "--base", "base", "--merge-lora")
+    race(
+        "LoRA merge", ours, (script("peers", "merge", "base", "adapter", "theirs"), "theirs"), 1e-7
+    )
+
+
+def startup():
+    (torch,) = medians(([sys.executable, "-c", "import torch"], None))
+    costs = {
+        name: medians(([OURS, "inspect", cases.case(name).source], None), repeats=3)[0]
+        for name in cases.names()
+    }
+    ordered = sorted(costs, key=costs.get)
+    for label, name in (("median", ordered[len(ordered) // 2]), ("slowest", ordered[-1])):
+        show_ratio(f"inspect, {label} fixture, against import torch", costs[name], torch)
+    build("blank_zero_run", "large", 3, 8, 1000, 2_500_000)
+    show_ratio("inspect of 10 GB", medians(([OURS, "inspect", "large"], None))[0], torch)
+
+    checkpoint = cases.case("rllib-new-ppo-cartpole-2.42").source
+    cost([OURS, "extract-policy", checkpoint, "policy"])
+    module = checkpoint / "learner_group/learner/rl_module/default_policy"
+
+    def acting(calls):
+        return script("peers", "act", "policy", "ours", calls), guarded(
+            script("peers", "act", module, "theirs", calls, python=python_of("ray261"))
+        )
+
+    show_ratio(
+        "a fresh process to its first action", *medians(*((command, None) for command in acting(0)))
+    )
+    for command in acting(2000):
+        cost(command)
+    (action, ours), (wanted, theirs) = (
+        Path(name).read_text().split() for name in ("ours", "theirs")
+    )
+    assert action == wanted
+    show(
+        "one action",
+        f"{float(ours) * 1e6:6.1f} us | {float(theirs) * 1e6:6.1f} us | {float(theirs) / float(ours):5.1f} times faster",
+    )

@@ -1,0 +1,84 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import zero
+from tests.support.cases import case
+
+COMMANDS = ["inspect", "convert", "extract-policy", "diff", "watch", "push", "zero-to-fp32"]
+
+
+def on_a_terminal(*arguments, **environment):
+    ours, theirs = pty.openpty()
+    settings = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | {
+        "TERM": "xterm",
+        **environment,
+    }
+    with subprocess.Popen(
+        [sys.executable, "-m", "ckptconv", *map(str, arguments)],
+        stdout=theirs,
+        stderr=theirs,
+        env=settings,
+    ):
+        os.close(theirs)
+        shown = b""
+        try:
+            while data := os.read(ours, 4096):
+                shown += data
+        except OSError:
+            pass
+    os.close(ours)
+    return shown.decode()
+
+
+def test_names_from_a_checkpoint_stay_text(cli):
+    name = "a\x1b[2J[bold]\u202e\nerror: b.w"
+    torch.save({name: torch.tensor(torch.nan), "c.w": torch.ones(1)}, "in.pt")
+    shown = on_a_terminal("inspect", "in.pt", "--tensors", "--check", NO_COLOR="1")
+    assert shown.count(r"a\x1b[2J[bold]\u202e\nerror: b.w") == 2
+    assert "\x1b[2J" not in shown and "\nerror" not in shown
+
+
+def test_progress_and_colour_are_for_terminals_only(cli):
+    zero.write("run", zero.random_weights((9, 9)))
+    shown = on_a_terminal("convert", "run", "a.pt")
+    assert "writing" in shown and "\x1b[32mWrote" in shown
+    assert "\x1b" not in on_a_terminal("inspect", "run", NO_COLOR="1")
+    assert on_a_terminal("convert", "run", "b.pt", "--quiet") == ""
+    piped = cli("convert", "run", "c.pt")
+    assert piped.err == "" and piped.out.startswith("Wrote c.pt")
+
+
+def test_repeated_layers_are_folded(cli):
+    shown = cli("inspect", case("hf-sharded").source, "--tensors").out
+    assert "{0..1}" in shown and shown.count("q_proj.weight") == 1
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_examples_and_fits_80_columns(cli, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = cli(command, "--help").out
+    assert f"  ckptconv {command} " in shown.partition("Example")[2]
+    assert max(map(len, shown.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("arguments", [["convert"], ["convert", "a", "b", "--nope"], ["nope"], ["convert", ".", "m.onnx"],
+                                       ["convert", ".", "m.pt", "--to", "hf"], ["convert", ".", "m", "--max-shard-size", "big"]], ids=str)  # fmt: skip
+def test_a_usage_error_is_one_line_and_one_object(cli, arguments):
+    result = cli(*arguments, "--json", exits=2)
+    assert result.err == f"error: {result.json['error']}\n" and result.json["exit_code"] == 2
+
+
+def test_completion_offers_flags():
+    request = {
+        "_CKPTCONV_COMPLETE": "complete_bash",
+        "COMP_WORDS": "ckptconv convert --mer",
+        "COMP_CWORD": "2",
+    }
+    assert subprocess.check_output(
+        [sys.executable, "-m", "ckptconv"], env=os.environ | request
+    ).split() == [b"--merge-lora"]

@@ -1,0 +1,162 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import ckptconv
+from tests.support import zero
+from tests.support.cases import assert_plays, case, contents, runtime_of
+
+SCORES = {10: 1.0, 20: 9.0, 30: 2.0, 40: 3.0, 50: 0.5, 60: 4.0}
+SLOW_TRAINER = """
+import pathlib, shutil, time
+tags = sorted(pathlib.Path("prepared").glob("global_step*"))
+for index, tag in enumerate(tags):
+    pathlib.Path("run", tag.name).mkdir()
+    for file in sorted(tag.iterdir()):
+        data = file.read_bytes()
+        with open(f"run/{tag.name}/{file.name}", "wb", buffering=0) as target:
+            for half in (data[: len(data) // 2], data[len(data) // 2 :]):
+                time.sleep(0.07)
+                target.write(half)
+    pathlib.Path("run/latest").write_text(tag.name)
+    if index > 1:
+        shutil.rmtree(f"run/{tags[index - 2].name}")
+"""
+
+
+def save(folder, step):
+    tag = zero.write(folder, zero.random_weights((20, 20), (5,), seed=step), stage=2, step=step)
+    (tag / "metric.json").write_text(
+        json.dumps({"metric_key": "score", "metric_value": SCORES.get(step, 0)})
+    )
+    return tag
+
+
+@pytest.fixture
+def once(cli):
+    def watch(*flags, run="run", **options):
+        return cli(
+            "watch", run, "out", "--once", "--interval", 0.01, "--json", *flags, **options
+        ).json
+
+    return watch
+
+
+def exports():
+    return sorted(path.name for path in Path("out").glob("[!.]*") if path.is_dir())
+
+
+def test_beside_a_slow_trainer_that_prunes_and_across_a_restart():
+    for step in SCORES:
+        save("prepared", step)
+    Path("run").mkdir()
+    command = [
+        sys.executable,
+        "-m",
+        "ckptconv",
+        "watch",
+        "run",
+        "out",
+        "--keep",
+        "2",
+        "--best",
+        "score",
+        "--mode",
+        "max",
+        "--interval",
+        "0.02",
+        "--json",
+    ]
+    reports = []
+    with subprocess.Popen([sys.executable, "-c", SLOW_TRAINER]):
+        for wanted, stop in (("step-20", signal.SIGTERM), ("step-60", signal.SIGINT)):
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+                deadline = time.monotonic() + 60
+                while (
+                    not (Path("out", wanted).exists() and len(exports()) <= 2)
+                    and time.monotonic() < deadline
+                ):
+                    time.sleep(0.05)
+                watcher.send_signal(stop)
+                reports.append(json.load(watcher.stdout))
+            assert watcher.returncode == 0
+    made = [export["step"] for report in reports for export in report["exported"]]
+    assert len(made) == len(set(made))
+    assert exports() == ["step-20", "step-60"] and not Path("run/global_step20").exists()
+    for step in (20, 60):
+        assert ckptconv.diff(f"out/step-{step}", f"prepared/global_step{step}").equal
+
+
+def test_every_n_steps_and_nothing_twice(once):
+    for step in (30, 60, 90, 120, 150, 210):
+        save("run", step)
+    before = contents("run")
+    assert [export["step"] for export in once("--every", 100)["exported"]] == [120, 210]
+    assert once("--every", 100)["exported"] == []
+    assert contents("run") == before
+
+
+def test_it_prunes_only_what_it_wrote(once):
+    Path("out/step-10").mkdir(parents=True)
+    Path("out/step-10/model.safetensors").write_text("mine")
+    for step in (10, 20, 30):
+        save("run", step)
+        once("--keep", 1)
+        if step == 20:
+            Path("out/step-20/notes.txt").write_text("mine too")
+    assert exports() == ["step-10", "step-20", "step-30"]
+    assert Path("out/step-10/model.safetensors").read_text() == "mine"
+
+
+def test_a_save_that_has_only_its_model_file_is_waited_for(once):
+    save("run", 10)
+    optimizers = {path: path.read_bytes() for path in save("run", 20).glob("*optim*")}
+    Path("run/latest").write_text("global_step10")
+    for path in optimizers:
+        path.unlink()
+    assert once()["waiting"] == ["global_step20"]
+    for path, data in optimizers.items():
+        path.write_bytes(data)
+    assert [export["folder"] for export in once()["exported"]] == ["step-20"]
+
+
+def test_a_checkpoint_deleted_in_mid_read_is_survived(once, monkeypatch):
+    doomed, real = save("run", 10), ckptconv.engine.local.write_all
+
+    def delete_first(plans, *arguments):
+        for path in doomed.iterdir() if len(plans) > 1 else ():
+            path.unlink()
+        return real(plans, *arguments)
+
+    save("run", 20)
+    monkeypatch.setattr(ckptconv.engine.local, "write_all", delete_first)
+    assert once()["failed"] == {} and exports() == ["step-20"]
+
+
+def test_a_damaged_checkpoint_is_skipped_and_fails_a_single_pass(once):
+    next(save("run", 10).glob("*optim*")).write_bytes(b"PK\3\4")
+    save("run", 20)
+    assert once(exits=4)["failed"] == {"global_step10": 4} and exports() == ["step-20"]
+
+
+def test_the_best_policy_of_a_tune_run(once):
+    one = case("tune-pbt-2.10")
+    once("--extract-policy", "--best", "episode_reward_mean", "--mode", "max", run=one.source)
+    assert exports() == ["dc709_00001-step-8"]
+    assert_plays(
+        runtime_of("out/dc709_00001-step-8").load(), one.models["default_policy"]["episodes"]
+    )
+
+
+def test_it_never_writes_in_the_run_or_follows_its_state_file_elsewhere(cli, once):
+    save("run", 10)
+    assert "inside the run" in cli("watch", "run", "run/exports", "--once", exits=2).err
+    once()
+    state = Path("out/watch.json")
+    state.write_text(state.read_text().replace('"step-10"', '"../run"'))
+    assert "watch.json" in once(exits=4)["error"]

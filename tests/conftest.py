@@ -1,0 +1,54 @@
+import json
+import os
+import shutil
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from ckptconv.cli.main import run
+from tests.support.cases import case
+
+# No test may reach a real service, or a cloud's metadata address.
+os.environ.update(HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1")
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)  # fmt: skip
+settings.load_profile("seeded")
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line, and checks its exit code and that a failure says `error:`."""
+
+    def call(*arguments, exits=0):
+        capsys.readouterr()
+        result = Result(run([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert exits is None or result.code == exits, result.err
+        assert ("error: " in result.err) == (result.code > 1) or arguments[0] == "watch"
+        return result
+
+    return call
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """A case's input, to change at will."""
+    return lambda name, to="input": shutil.copytree(case(name).folder / "input", tmp_path / to)

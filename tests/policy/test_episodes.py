@@ -1,0 +1,63 @@
+"""The extracted policy does what RLlib's own sampler did."""
+
+import numpy as np
+import pytest
+
+import ckptconv
+from tests.support import cases
+from tests.support.cases import Case, assert_close, assert_plays, case, runtime_of
+from tests.support.environments import RECIPES, offline, python_of
+
+STOCK = [name for name in cases.having("episodes") if "custom" not in name]
+
+
+def stacked(rows):
+    if isinstance(rows[0], dict):
+        return {key: stacked([row[key] for row in rows]) for key in rows[0]}
+    return rows
+
+
+def assert_case_plays(one):
+    for index, (model, answer) in enumerate(one.models.items()):
+        episodes, folder = answer["episodes"], f"{one.folder.name}-{index}"
+        has_value = "value" in episodes[0][0]
+        ckptconv.extract_policy(
+            one.source,
+            folder,
+            policy=one.name_of(model),
+            onnx=True,
+            with_value=has_value,
+            sync=False,
+            **one.choice,
+        )
+        for backend in ("numpy", "torch", "onnx"):
+            policy = runtime_of(folder).load(backend=backend, seed=0)
+            assert_plays(policy, episodes, ("dist_inputs", "action", *["value"] * has_value))
+            sampled = policy.step(episodes[0][0]["obs"], explore=True)
+            assert np.shape(cases.numbers(sampled.action)) == np.shape(
+                cases.numbers(episodes[0][0]["action"])
+            )
+            if "Tuple" not in policy.observation_space:
+                policy.reset()
+                for steps in zip(*episodes, strict=False):
+                    got = policy.step_batch(
+                        stacked([s["obs"] for s in steps]), [s.get("reward", 0) for s in steps]
+                    )
+                    assert_close(got.dist_inputs, [s["dist_inputs"] for s in steps])
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_recorded_episodes_on_every_back_end(name):
+    assert_case_plays(case(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("environment", "api"), [("ray210", "old"), ("ray261", "old"), ("ray261", "new")]
+)
+def test_configurations_drawn_at_random_in_live_ray(tmp_path, environment, api):
+    offline(python_of(environment), RECIPES / "rllib_drawn.py", "drawn", api, 0, 12)
+    made = sorted(tmp_path.glob("drawn/*/case.json"))
+    assert len(made) >= 6  # RLlib itself cannot train some of them
+    for path in made:
+        assert_case_plays(Case(path.parent))

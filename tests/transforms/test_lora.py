@@ -1,0 +1,138 @@
+"""Against PEFT."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import ckptconv
+from tests.support import cases, models, zero
+from tests.support.cases import case
+from tests.support.models import loaded, logits, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def adapted(kind="llama", base=(), **options):
+    model = tiny(kind, **dict(base))
+    model.save_pretrained("base")
+    targets = ["c_attn", "c_proj"] if kind == "gpt2" else ["q_proj", "down_proj"]
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": targets, **options})
+    )
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained("adapter")
+    return model.eval()
+
+
+def assert_same(folder_or_model, model):
+    other = loaded(folder_or_model) if isinstance(folder_or_model, str) else folder_or_model
+    torch.testing.assert_close(logits(other), logits(model), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", cases.names(lambda case: "merged" in case.spec))
+def test_recorded_merges(name):
+    one, merged = case(name), case(name).spec["merged"]
+    ckptconv.convert(one.source, "out", model=one.name_of(next(iter(one.models))), base=one.base,
+                     merge_lora=True, dtype="float32", lora_alpha=merged.get("lora_alpha"))  # fmt: skip
+    models.assert_probe(loaded("out"), merged["probe"])
+
+
+@pytest.mark.parametrize("options", [
+    {"kind": "gpt2"},
+    {"use_rslora": True},
+    {"rank_pattern": {"down_proj": 2}, "alpha_pattern": {r"layers\.1\..*q_proj": 20}},
+    {"target_modules": ["embed_tokens", "v_proj"]},
+    {"modules_to_save": ["lm_head"], "base": {"tie_word_embeddings": True}},
+    {"bias": "all", "base": {"attention_bias": True}},
+], ids=str)  # fmt: skip
+def test_a_merge_computes_what_the_adapted_model_does(cli, options):
+    model = adapted(**options)
+    cli("convert", "adapter", "out", "--base", "base", "--merge-lora")
+    assert_same("out", model)
+    assert not any(name.startswith("base_model") for name in load_file("out/model.safetensors"))
+
+
+def test_the_sum_is_formed_in_float32_and_cast_once(cli):
+    model = adapted(base={"hidden_size": 400, "intermediate_size": 700})
+    loaded("base").bfloat16().save_pretrained("base")
+    wanted = (
+        peft.PeftModel.from_pretrained(loaded("base"), "adapter")
+        .merge_and_unload()
+        .bfloat16()
+        .state_dict()
+    )
+    cli("convert", "adapter", "out.pt", "--base", "base", "--merge-lora")
+    for name, tensor in torch.load("out.pt").items():
+        assert tensor.dtype == torch.bfloat16
+        assert (
+            tensor != wanted[name]
+        ).float().mean() < 1e-3  # a product's last bit depends on BLAS
+    assert wanted.keys() == model.unload().state_dict().keys()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"modules_to_save": ["lm_head"]}, {"kind": "gpt2", "rank_pattern": {"c_proj": 2}}],
+    ids=str,
+)
+def test_a_lora_run_gives_an_adapter_that_peft_opens_or_a_merged_model(cli, options):
+    model = adapted(**options)
+    trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+    zero.write("run", trained, stage=2, module=model.state_dict())
+    assert "--lora-alpha" in cli("convert", "run", "out", exits=2).err
+    cli("convert", "run", "out", "--lora-alpha", 6)
+    assert (
+        load_file("out/adapter_model.safetensors").keys()
+        == load_file("adapter/adapter_model.safetensors").keys()
+    )
+    assert_same(peft.PeftModel.from_pretrained(loaded("base"), "out"), model)
+    Path("base/model.safetensors").unlink()  # the frozen weights are in the shards
+    cli("convert", "run", "merged", "--lora-alpha", 6, "--merge-lora", "--base", "base")
+    assert_same("merged", model)
+
+
+def test_a_lora_critic_keeps_its_head(cli):
+    one = case("rlhf-openrlhf-lora")
+    flags = ["--model", "critic", "--lora-alpha", 16, "--base", one.base, "--dtype", "float32"]
+    cli("convert", one.source, "adapter", *flags)
+    cli("convert", one.source, "merged", *flags, "--merge-lora")
+    base = models.transformers.AutoModelForSequenceClassification.from_pretrained(
+        one.base, num_labels=1, dtype=torch.bfloat16
+    ).float()
+    assert_same(
+        peft.PeftModel.from_pretrained(base, "adapter").eval(),
+        loaded("merged", "AutoModelForSequenceClassification"),
+    )
+
+
+def test_an_adapter_that_lost_its_prefix_gets_it_back(cli):
+    model, path = adapted(), "adapter/adapter_model.safetensors"
+    save_file(
+        {name.removeprefix("base_model.model."): t.clone() for name, t in load_file(path).items()},
+        path,
+    )
+    cli("convert", "adapter", "out")
+    assert_same(peft.PeftModel.from_pretrained(loaded("base"), "out"), model)
+
+
+@pytest.mark.parametrize("change", [{"use_dora": True}, {"lora_bias": True}, {"use_something_new": True},
+                                    {"init_lora_weights": "pissa"}, {"alpha_pattern": {"(a+)+b": 1}}], ids=str)  # fmt: skip
+def test_a_variant_that_is_not_implemented_is_refused(cli, change):
+    adapted()
+    path = Path("adapter/adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert (
+        next(iter(change))
+        in cli("convert", "adapter", "out", "--base", "base", "--merge-lora", exits=3).err
+    )
+
+
+def test_a_merge_without_the_base_asks_for_it(cli):
+    adapted()
+    assert "--base" in cli("convert", "adapter", "out.pt", "--merge-lora", exits=2).err
