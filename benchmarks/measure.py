@@ -80,5 +80,6 @@ def show_ratio(work, ours, peer):
     verdict = f"{1 / ratio:5.1f} times faster" if ratio < 0.6 else f"{ratio:5.2f} times its time"
     show(
         work,
-        f"{ours.seconds:6.2f} s {ours.megabytes:4.0f} MB | {peer.seconds:6.2f} s {peer.megabytes:5.0f} MB | {verdict}",
+        f"{ours.seconds:6.2f} s {ours.megabytes:4.0f} MB | {peer.seconds:6.2f} s"
+        f" {peer.megabytes:5.0f} MB | {verdict}",
     )

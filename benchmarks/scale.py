@@ -43,7 +43,8 @@ def memory():
     for work in small:
         show(
             work,
-            f"{small[work]:4.0f} MB at 1 GB | {large[work]:4.0f} MB at 10 GB | {large[work] / small[work] - 1:+.0%}",
+            f"{small[work]:4.0f} MB at 1 GB | {large[work]:4.0f} MB at 10 GB |"
+            f" {large[work] / small[work] - 1:+.0%}",
         )
 
 

@@ -1,4 +1,4 @@
-"""Us and a peer on the same job. Peers don't sync, so we don't either, except against cp and sync."""
+"""Us and a peer on the same job. We sync only against a peer that does."""
 
 import sys
 from pathlib import Path
@@ -31,17 +31,20 @@ def convert(source, target, *flags):
 
 
 def deepspeed(module, *flags):
-    return guarded(
-        [
-            python_of("ds"),
-            "-m",
-            f"deepspeed.utils.{module}",
-            "zero",
-            "theirs",
-            "--safe_serialization",
-            *flags,
-        ]
-    ), "theirs"
+    return (
+        guarded(
+            [
+                python_of("ds"),
+                "-m",
+                f"deepspeed.utils.{module}",
+                "zero",
+                "theirs",
+                "--safe_serialization",
+                *flags,
+            ]
+        ),
+        "theirs",
+    )
 
 
 def conversions():
@@ -135,5 +138,6 @@ def startup():
     assert action == wanted
     show(
         "one action",
-        f"{float(ours) * 1e6:6.1f} us | {float(theirs) * 1e6:6.1f} us | {float(theirs) / float(ours):5.1f} times faster",
+        f"{float(ours) * 1e6:6.1f} us | {float(theirs) * 1e6:6.1f} us |"
+        f" {float(theirs) / float(ours):5.1f} times faster",
     )

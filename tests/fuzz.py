@@ -1,4 +1,4 @@
-"""python -m tests.fuzz SECONDS [PARSER ...] fuzzes our parsers with atheris, starting from fixtures/.
+"""python -m tests.fuzz SECONDS [PARSER ...] fuzzes our parsers with atheris, from fixtures/.
 
 Any exception but our own, a run of over 10 s and more than 1 GB of memory are failures. The input
 that caused one is left in build/fuzz/, and `python -m tests.fuzz 0 PARSER FILE` runs it again.
@@ -16,16 +16,28 @@ ROOT = Path(__file__).parents[1]
 
 # A parser: the files that it starts from. Each takes the place of the first inside that case.
 TARGETS = {
-    "pickle": ["rllib-old-filter-2.10/**/policy_state.pkl", "rllib-old-lstm-2.20/**/policy_state.pkl", "rllib-old-filter-1.13/**/checkpoint-1"],
-    "connectors": ["rllib-new-ppo-lstm-prev-2.42/**/env_to_module_connector/class_and_ctor_args.pkl"],
-    "torch": ["torch-nested/input/*", "torch-dtypes-views/input/*", "torch-legacy/input/*", "torch-script/input/*", "torch-module/input/*"],
+    "pickle": [
+        "rllib-old-filter-2.10/**/policy_state.pkl",
+        "rllib-old-lstm-2.20/**/policy_state.pkl",
+        "rllib-old-filter-1.13/**/checkpoint-1",
+    ],
+    "connectors": [
+        "rllib-new-ppo-lstm-prev-2.42/**/env_to_module_connector/class_and_ctor_args.pkl"
+    ],
+    "torch": [
+        "torch-nested/input/*",
+        "torch-dtypes-views/input/*",
+        "torch-legacy/input/*",
+        "torch-script/input/*",
+        "torch-module/input/*",
+    ],
     "msgpack": ["rllib-old-msgpack-2.10/**/policy_state.msgpck"],
     "safetensors": ["hf-tied/input/model.safetensors"],
     "config": ["hf-tied/input/config.json"],
     "deepspeed": ["zero-stage2-aligned-buffers/**/*model_states.pt"],
     "dcp": ["fsdp-dcp/**/.metadata"],
     "logs": ["tune-pbt-2.10/input/*00001*/progress.csv", "tune-pbt-2.10/input/*00001*/result.json"],
-}  # fmt: skip
+}
 
 
 def fuzz(name, arguments):

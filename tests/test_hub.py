@@ -1,4 +1,4 @@
-"""The real client against a local server. It reads its settings at import, so each run is a process."""
+"""The real client against a local server. It reads its settings at import, hence processes."""
 
 import json
 import os

@@ -40,22 +40,36 @@ def test_no_command_springs_a_trap(cli, copy_of, name):
         # Only as far as the trap, since what follows would import Ray.
         spring = lambda path: pickle.loads(path.read_bytes().partition(b"tR0")[0] + b"tR.")  # noqa: E731
     pick = ["--trial", "00001"] if name.startswith("tune") else []
-    for command in (["inspect", "input", "--check", "--tensors"], ["convert", "input", "a.pt"], ["convert", "input", "b"],
-                    ["extract-policy", "input", "c"], ["extract-policy", "input", "d", "--weights-only"], ["diff", "input", "a.pt"],
-                    ["watch", "input", "e", "--once", "--interval", 0.01], ["zero-to-fp32", "input", "f"], ["push", "input", "no such/repo"]):  # fmt: skip
+    for command in (
+        ["inspect", "input", "--check", "--tensors"],
+        ["convert", "input", "a.pt"],
+        ["convert", "input", "b"],
+        ["extract-policy", "input", "c"],
+        ["extract-policy", "input", "d", "--weights-only"],
+        ["diff", "input", "a.pt"],
+        ["watch", "input", "e", "--once", "--interval", 0.01],
+        ["zero-to-fp32", "input", "f"],
+        ["push", "input", "no such/repo"],
+    ):
         cli(*command, *pick, exits=None)
     assert Path("a.pt").exists() and not Path("marker").exists()
     spring(trapped)
     assert Path("marker").exists()
 
 
-@pytest.mark.parametrize(("arguments", "also"), [
-    (["convert", case("zero-hf-trainer").source, "out.pt"], {"numpy", "numkong", "rich"}),
-    (["inspect", case("fsdp-verl").source], {"numpy", "numkong", "rich"}),
-    (["extract-policy", case("rllib-new-sac-2.42").source, "out"], {"numkong"}),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("arguments", "also"),
+    [
+        (["convert", case("zero-hf-trainer").source, "out.pt"], {"numpy", "numkong", "rich"}),
+        (["inspect", case("fsdp-verl").source], {"numpy", "numkong", "rich"}),
+        (["extract-policy", case("rllib-new-sac-2.42").source, "out"], {"numkong"}),
+    ],
+)
 def test_a_command_imports_no_framework_and_no_extra(arguments, also):
-    script = "import sys; from ckptconv.cli.main import run; assert not run(sys.argv[1:]); print(*sys.modules)"
+    script = (
+        "import sys; from ckptconv.cli.main import run; assert not run(sys.argv[1:]);"
+        " print(*sys.modules)"
+    )
     modules = set(
         subprocess.check_output(
             [sys.executable, "-c", script, *arguments, "--quiet"], text=True

@@ -68,15 +68,20 @@ def _show(report: OutputReport, seconds: float) -> None:
     )
     rows = [("from", selection(report.selected))] if report.selected else []
     for name, model in report.models.items():
-        facts = f"{count(model.parameters)} parameters in {plural(model.tensors, 'tensor')}, {'/'.join(model.dtypes)}"
+        facts = (
+            f"{count(model.parameters)} parameters in {plural(model.tensors, 'tensor')},"
+            f" {'/'.join(model.dtypes)}"
+        )
         rows.append(("model", facts if name == "model" else f"{name}: {facts}"))
     if len(report.files) > 1 and not report.dry_run:
         rows.append(
             (
                 "files",
-                listing(report.files, 5)
-                if len(report.models) == 1
-                else listing((m.path for m in report.models.values()), 5),
+                (
+                    listing(report.files, 5)
+                    if len(report.models) == 1
+                    else listing((m.path for m in report.models.values()), 5)
+                ),
             )
         )
     rows += [

@@ -131,7 +131,8 @@ def progress_bar(what: str, quiet: bool, stays: bool = False) -> Iterator[Progre
         return
     from rich import console, progress
 
-    columns = (what, progress.BarColumn(20), progress.TaskProgressColumn(), progress.DownloadColumn(),
+    columns = (what, progress.BarColumn(20), progress.TaskProgressColumn(),
+               progress.DownloadColumn(),
                progress.TransferSpeedColumn(), progress.TimeRemainingColumn())  # fmt: skip
     bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=not stays,
                             redirect_stdout=False, redirect_stderr=False)  # fmt: skip

@@ -113,7 +113,8 @@ def _tensors(
         models, said = source.with_weights(None if single else wanted)
         if len(models) > 1 and any(is_single):
             raise UsageError(
-                f"{source.place.label} holds several models ({listing(models, 20)}). Choose one with --model."
+                f"{source.place.label} holds several models ({listing(models, 20)}). Choose one"
+                " with --model."
             )
         has_prefix = wanted is None and not any(is_single)
         sides.append(
@@ -138,7 +139,7 @@ def _compare(tensors: Sequence[Tensor], data: list[Any], atol: float, rtol: floa
         wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
         is_whole = x.dtype.kind in "iub" and y.dtype.kind in "iub"
         x, y = x[differs].astype(wide), y[differs].astype(wide)
-        # Large integers can differ and still widen to one float. NaN against a number is infinitely far.
+        # Large integers can differ and widen to one float. NaN is infinitely far from a number.
         gap = np.maximum(np.nan_to_num(abs(x - y), nan=np.inf, posinf=np.inf), float(is_whole))
         relative = np.nan_to_num(gap / abs(y), nan=np.inf, posinf=np.inf)
         outside = np.isinf(gap) | (gap > atol + rtol * abs(y))

@@ -70,7 +70,8 @@ def extract_policy(
     """
     if format_for(os.fspath(dst), None)[1]:
         raise UsageError(
-            f"{os.fspath(dst)} names a file, and a policy is a folder. For the weights alone, use `ckptconv convert`."
+            f"{os.fspath(dst)} names a file, and a policy is a folder. For the weights alone, use"
+            " `ckptconv convert`."
         )
     extraction = Extraction(onnx, settings or {}, weights_only, trust, python)
     recipe = Recipe(
@@ -105,17 +106,19 @@ def plan_policies(
     if all(map(is_language_model, models.values())):
         if extraction != Extraction():
             raise UsageError(
-                f"{source.place.label} is a language model, so --onnx, --set, --weights-only and --trust don't apply."
+                f"{source.place.label} is a language model, so --onnx, --set, --weights-only and"
+                " --trust don't apply."
             )
         return plan_models(source, wanted, recipe, _LANGUAGE_FOLDERS)
     if replace(recipe, with_value=False) != Recipe():
         raise UsageError(
-            f"{source.place.label} is not a language model, so --dtype, --base, --max-shard-size and the LoRA flags don't apply."
+            f"{source.place.label} is not a language model, so --dtype, --base, --max-shard-size"
+            " and the LoRA flags don't apply."
         )
     if strangers := [model for model in models.values() if not model.agent]:
         raise UnsupportedError(
-            f"{strangers[0].label} is not a policy that ckptconv knows: its tensors aren't named as "
-            "RLlib's are. `ckptconv convert` gives its weights."
+            f"{strangers[0].label} is not a policy that ckptconv knows: its tensors aren't named as"
+            " RLlib's are. `ckptconv convert` gives its weights."
         )
     from ckptconv.commands import policy_folders  # this imports NumPy
 

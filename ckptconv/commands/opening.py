@@ -118,7 +118,8 @@ def load_state_dict(
     models, said = source.with_weights(model)
     if len(models) > 1:
         raise UsageError(
-            f"{source.place.label} holds several models ({listing(models, 20)}). Choose one with model=."
+            f"{source.place.label} holds several models ({listing(models, 20)}). Choose one with"
+            " model=."
         )
     recipe = Recipe("pt", dtype=None if dtype is None else parse_dtype(dtype), unwrap=unwrap)
     opened_base, store = open_base(base) if base else (None, source.place.store)

@@ -104,12 +104,15 @@ def _error(
         return UnsupportedError(f"{problem} To get its weights alone:\n  {first}")
     message = f"{problem} To bring the network yourself, as a plain nn.Module:\n  {first}"
     if second and not extraction.trust:
-        message += f"\nOr, if you trust the file and have its training environment, to run its code:\n  {second[0]}"
+        message += (
+            "\nOr, if you trust the file and have its training environment, to run its code:\n "
+            f" {second[0]}"
+        )
     return UnsupportedError(message)
 
 
 def assess(model: Model, words: list[str]) -> tuple[PolicyInfo, list[str], list[str]]:
-    """For `inspect`: the facts, the warnings that extraction would give, and the commands to try."""
+    """For `inspect`: the facts, the warnings that extraction would give, and what to run."""
     assert model.agent
     try:
         agent = model.agent()
@@ -127,9 +130,11 @@ def assess(model: Model, words: list[str]) -> tuple[PolicyInfo, list[str], list[
         return (
             info,
             [],
-            next_commands(refusal, words, bool(agent.code))
-            if isinstance(refusal, CannotRun)
-            else [],
+            (
+                next_commands(refusal, words, bool(agent.code))
+                if isinstance(refusal, CannotRun)
+                else []
+            ),
         )
     info = PolicyInfo(
         lowered.algorithm, str(lowered.observation.original), str(lowered.actions), True, None

@@ -27,8 +27,9 @@ _FILE_FORMATS = {
     ".bin": "pt",
     ".safetensors": "safetensors",
 }
-_NOT_WRITTEN = (".onnx", ".gguf", ".ggml", ".h5", ".hdf5", ".keras", ".pb", ".tflite", ".npz", ".npy", ".pkl",
-                ".pickle", ".msgpack", ".mlmodel", ".engine", ".pt2", ".zip", ".tar", ".gz", ".json")  # fmt: skip
+_NOT_WRITTEN = (".onnx", ".gguf", ".ggml", ".h5", ".hdf5", ".keras", ".pb", ".tflite", ".npz",
+                ".npy", ".pkl", ".pickle", ".msgpack", ".mlmodel", ".engine", ".pt2", ".zip",
+                ".tar", ".gz", ".json")  # fmt: skip
 _UNITS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -56,13 +57,15 @@ def format_for(dst: str, to: str | None) -> tuple[str, bool]:
     if suffix in _NOT_WRITTEN:
         advice = "For a policy, use `extract-policy --onnx`. " * (suffix == ".onnx")
         raise UsageError(
-            f"{dst}: ckptconv doesn't write {suffix} files. {advice}Name a .pt or .safetensors file, or a folder."
+            f"{dst}: ckptconv doesn't write {suffix} files. {advice}Name a .pt or .safetensors"
+            " file, or a folder."
         )
     if suffix not in _FILE_FORMATS:
         return to or "hf", False
     if to not in (None, _FILE_FORMATS[suffix]):
         raise UsageError(
-            f"{dst} names a {suffix} file, which --to {to} doesn't write. Drop --to, or name a folder."
+            f"{dst} names a {suffix} file, which --to {to} doesn't write. Drop --to, or name a"
+            " folder."
         )
     return _FILE_FORMATS[suffix], True
 
@@ -96,8 +99,9 @@ def plan_models(
         source.load("critic")  # raises, with the reason
     if not models or (recipe.is_one_file and len(models) > 1):
         raise UsageError(
-            f"{source.place.label} holds several models ({listing(models or ['actor', 'critic'], 20)}). "
-            "Choose one with --model, or name a folder to get them all."
+            f"{source.place.label} holds several models"
+            f" ({listing(models or ['actor', 'critic'], 20)}). Choose one with --model, or name a"
+            " folder to get them all."
         )
     base, store = open_base(recipe.base) if recipe.base else (None, None)
     output = Output(source, recipe.format, warnings, [store] if store else [])

@@ -78,7 +78,8 @@ class Source:
         empty = [name for name, model in models.items() if not model.tensors and not model.absent]
         if len(empty) == len(models):
             raise UnsupportedError(
-                f"{self.place.label} holds no weights for {listing(empty)}. Choose another checkpoint."
+                f"{self.place.label} holds no weights for {listing(empty)}. Choose another"
+                " checkpoint."
             )
         warnings = [*self.warnings, *(f"{name} has no weights, and is skipped." for name in empty)]
         if wanted is None:
@@ -100,7 +101,8 @@ def opened(given: str, place: File | Folder, run: Run | None, choice: Choice) ->
         return from_run(given, run, choose(run, choice), choice.best)
     if choice.flags and choice != Choice(tag=place.name):
         raise UsageError(
-            f"{place.label} is one checkpoint, and {choice.flags[0]} chooses from a run. Pass the run's folder."
+            f"{place.label} is one checkpoint, and {choice.flags[0]} chooses from a run. Pass the"
+            " run's folder."
         )
     with unless_changing(place.store):
         return Source(given, place, detect.read(place))

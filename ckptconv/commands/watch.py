@@ -55,7 +55,7 @@ class Watcher:
         target: Target | None,
         tell: Callable[[str, str], None],
     ) -> None:
-        """`tell` gets each event's kind and text. `report` fills as it goes, so Ctrl-C loses nothing."""
+        """`tell` gets each event. `report` fills as it goes, so Ctrl-C loses none of it."""
         self.report, self.schedule, self.plan = report, schedule, plan
         self.writing, self.target, self.tell = writing, target, tell
         self.keep = schedule.keep or (1 if schedule.choice.best else None)
@@ -71,7 +71,8 @@ class Watcher:
             )
         if not run and (isinstance(place, File) or detect.find(place)):
             raise UsageError(
-                f"{place.label} is one checkpoint. Pass the run's folder, or use `ckptconv convert`."
+                f"{place.label} is one checkpoint. Pass the run's folder, or use `ckptconv"
+                " convert`."
             )
         with target.held():
             self.state = State(self.report.destination, self.writing.rules.sync)
@@ -111,7 +112,7 @@ class Watcher:
         self._prune()
 
     def _candidates(self, run: Run) -> list[tuple[Export, Saved, bool]]:
-        """Those not yet exported, each with whether it is its trial's last. With --keep, best first."""
+        """The new ones, each with whether it is its trial's last. With --keep, best first."""
         known, metric = {e.checkpoint for e in self.state.exports}, self.schedule.choice.best
         found, blocks = [], set()
         for trial in filter(self._is_watched, run.trials):

@@ -42,8 +42,8 @@ def zero_to_fp32(
     folder = choose(run, Choice(tag)).folders[0] if run and run.kind == "deepspeed" else place
     if not isinstance(folder, Folder) or not deepspeed.find(folder):
         raise UnsupportedError(
-            f"{place.label} is not a DeepSpeed checkpoint. Pass the folder that has `latest` in it, "
-            "or use `ckptconv convert`."
+            f"{place.label} is not a DeepSpeed checkpoint. Pass the folder that has `latest` in it,"
+            " or use `ckptconv convert`."
         )
     source = Source(checkpoint_dir, place, deepspeed.read(folder, exclude_frozen_parameters), run)
     recipe = Recipe(format, is_one_file, dtypes.FLOAT32, max_shard_size=parse_size(max_shard_size))

@@ -73,7 +73,7 @@ class Document:
         self.root = pickle_machine.load(members[name])
 
     def _open_legacy(self, source: Source) -> None:
-        """Five pickles (magic, version, system, object, keys), then each storage's count and data."""
+        """Five pickles (magic, version, system, object, keys), and then the storages."""
         position = 0
         for _ in range(3):
             system, position, _ = pickle_machine.load_at(source, position)
@@ -92,7 +92,8 @@ class Document:
     def _require_little_endian(self, is_little: bool) -> None:
         if not is_little:
             raise UnsupportedError(
-                f"{self.label} was saved on a big-endian machine. Load and save it with torch first."
+                f"{self.label} was saved on a big-endian machine. Load and save it with torch"
+                " first."
             )
 
     def _storage(self, reference: Any) -> tuple[Any, Source]:
@@ -164,7 +165,7 @@ class Document:
         return None
 
     def plain(self, value: Any, depth: int = 4) -> Any:
-        """A setting as JSON would hold it. Classes become their names, and other objects "<Name>"."""
+        """A setting as JSON would hold it. A class becomes its name, and an object "<Name>"."""
         return self._plain(value, depth, [20_000])
 
     def _plain(self, value: Any, depth: int, budget: list[int]) -> Any:

@@ -1,4 +1,4 @@
-"""The graph that a policy is lowered to, and a builder that checks each shape against the weights."""
+"""The graph that a policy is lowered to. Building it checks each shape against the weights."""
 
 from __future__ import annotations
 

@@ -29,7 +29,8 @@ while not done:
 repeatable. `step(obs)` also gives `dist_inputs`. For a vector environment use `act_batch(obs)`,
 and `reset(finished)` for the episodes that ended.
 """
-_OWN_NETWORK = """The network was custom code, which was not run. Write it again as a plain module with the
+_OWN_NETWORK = """\
+The network was custom code, which was not run. Write it again as a plain module with the
 tensors below: `load` fills it strictly. It takes {inputs} and returns
 `dist_inputs` of the shape `[batch, {width}]`. A function on NumPy arrays works too, with the
 arrays from `load_weights()`.
@@ -123,6 +124,6 @@ def _onnx(lowered: Lowered, ports: Ports) -> str:
         " Each `state.*` starts at zero, and then takes the last `next_state.*`." if g.state else ""
     )
     return (
-        f"## ONNX\n\n`policy.onnx` is the whole greedy policy, with its filter and action scaling.{state}\n\n"
-        + table(["", "name", "shape", "dtype"], rows)
+        "## ONNX\n\n`policy.onnx` is the whole greedy policy, with its filter and action"
+        f" scaling.{state}\n\n" + table(["", "name", "shape", "dtype"], rows)
     )

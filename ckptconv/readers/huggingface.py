@@ -88,7 +88,8 @@ def _read_shards(folder: Folder, files: Files) -> dict[str, Tensor]:
     shards = {name: folder.named_by(index or files[0][1], name) for name in names}
     if missing := [name for name, file in shards.items() if file is None]:
         raise IncompleteError(
-            f"{folder.label} lacks {listing(missing)}. Finish the download or the save, and try again."
+            f"{folder.label} lacks {listing(missing)}. Finish the download or the save, and try"
+            " again."
         )
     tensors: dict[str, Tensor] = {}
     origins: dict[str, File] = {}

@@ -60,7 +60,7 @@ def _is_trl_ppo(folder: Folder) -> bool:
 
 
 def _split_trl(model: Model) -> dict[str, partial[Model]]:
-    """PPOTrainer trains one module that holds both models, and an alias of the critic's backbone."""
+    """PPOTrainer's one module holds both models, and an alias of the critic's backbone."""
     firsts = {name.partition(".")[0] + "." for name in model.tensors}
     if firsts - {_TRL_ALIAS} != set(_TRL_PREFIXES.values()):
         return {}

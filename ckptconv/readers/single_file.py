@@ -66,7 +66,8 @@ def _model(document: Document, found: Found) -> Model:
     model = Model(tensors, document.label, step, agent=bare_agent(tensors))
     if found.skipped:
         return model.warned(
-            f"{document.label}: these entries are not tensors and are left out: {listing(found.skipped)}."
+            f"{document.label}: these entries are not tensors and are left out:"
+            f" {listing(found.skipped)}."
         )
     return model
 

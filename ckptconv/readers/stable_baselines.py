@@ -87,9 +87,9 @@ def _agent(file: File, data: dict[str, Any]) -> Agent:
         (Config("the zip's data", values),),
         warnings=(_UNTOLD,) if normalization is None else (),
         unknown_class=None if algorithm else cls.rpartition(".")[2],
-        custom_network=None
-        if extractor == "FlattenExtractor"
-        else f"behind the extractor {extractor}",
+        custom_network=(
+            None if extractor == "FlattenExtractor" else f"behind the extractor {extractor}"
+        ),
     )
 
 
@@ -136,7 +136,10 @@ def _normalization(file: File, data: dict[str, Any], is_on_policy: bool) -> list
         ).max()
         if gap < 1e-3:
             return [step]
-    warning = f"{found[0].name} doesn't reproduce its last observation, so it is from another step or model."
+    warning = (
+        f"{found[0].name} doesn't reproduce its last observation, so it is from another step or"
+        " model."
+    )
     return [replace(step, warning=warning)]
 
 

@@ -11,7 +11,7 @@ from ckptconv.formats.records import Record, fields, qualified_name
 from ckptconv.readers.state_dicts import Members
 from ckptconv.storage.checksums import verify
 
-# Only the archive's source code tells parameters and buffers from other tensors. It is read as text.
+# Only the archive's source code tells parameters and buffers from other tensors. It is not run.
 _CLASS = re.compile(
     r"^class (\w+)\(Module\):\n +__parameters__ = \[(.*)\]\n(?: +__buffers__ = \[(.*)\])?",
     re.MULTILINE,
@@ -37,7 +37,7 @@ def script_members(document: Document) -> Members:
             return None
         state = fields(record)
         own = {name: state[name] for name in names if state.get(name) is not None}
-        # Other script objects, such as packed quantized weights, are kept so that they are reported.
+        # Other script objects, such as packed quantized weights, are kept to be reported.
         return own | {k: v for k, v in state.items() if qualified_name(v).startswith("__torch__")}
 
     return members

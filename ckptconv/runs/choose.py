@@ -61,13 +61,15 @@ def choose(run: Run, choice: Choice) -> Saved:
     pairs = [(t, s) for t, s in everything if choice.tag in (None, s.name, s.path)]
     if not pairs:
         raise UsageError(
-            f"{label} has no {choice.tag}. For --tag it has {listing((s.name for _, s in everything), 20)}."
+            f"{label} has no {choice.tag}. For --tag it has"
+            f" {listing((s.name for _, s in everything), 20)}."
         )
     if choice.iteration is not None:
         steps = sorted({saved.step for _, saved in pairs if saved.step is not None})
         if not (pairs := [(t, s) for t, s in pairs if s.step == choice.iteration]):
             raise UsageError(
-                f"{label} has no checkpoint of iteration {choice.iteration}. It has {listing(steps, 20)}."
+                f"{label} has no checkpoint of iteration {choice.iteration}. It has"
+                f" {listing(steps, 20)}."
             )
     candidates = [saved for _, saved in pairs]
     if choice.best:
@@ -75,14 +77,15 @@ def choose(run: Run, choice: Choice) -> Saved:
     trial, is_narrowed = pairs[0][0], choice.tag is not None or choice.iteration is not None
     if len({t for t, _ in pairs} if is_narrowed else trials) > 1:
         raise UsageError(
-            f"{label} has several trials ({listing(t.id for t in trials)}). Choose with --trial ID, "
-            "or with --best METRIC --mode max|min; `ckptconv inspect` lists them."
+            f"{label} has several trials ({listing(t.id for t in trials)}). Choose with --trial ID,"
+            " or with --best METRIC --mode max|min; `ckptconv inspect` lists them."
         )
     if trial.default in candidates:
         return trial.default
     if not is_narrowed and _is_unordered(trial):
         raise UsageError(
-            f"{label} has no `latest`. Choose with --tag: {listing((s.name for s in candidates), 20)}."
+            f"{label} has no `latest`. Choose with --tag:"
+            f" {listing((s.name for s in candidates), 20)}."
         )
     if is_narrowed and len(candidates) > 1:
         run.warnings.append(

@@ -170,7 +170,8 @@ def _trainer(folder: Folder) -> Run | None:
     if not found:
         return None
     saved = [
-        Saved(name, [inner], partial(_read_step, inner), partial(_number_in, name), partial(_logged_value, inner),
+        Saved(name, [inner], partial(_read_step, inner), partial(_number_in, name),
+              partial(_logged_value, inner),
               awaits=None if "trainer_state.json" in inner.files else "trainer_state.json")
         for name, inner in found.items()
     ]  # fmt: skip

@@ -143,7 +143,7 @@ class _TrialReader:
         return values[-1] if values else None
 
     def _likely_rows(self, saved: Saved) -> list[dict[str, Any]]:
-        """An exploit sets the iteration back. Saves come in the rows' order, with a row's config."""
+        """An exploit sets the iteration back. Saves follow the rows' order, and their config."""
         rows, position = list(self.logs.rows()), self.saved.index(saved)
         steps, low, high = [row[ITERATION] for row in rows], 0, len(rows) - 1
         for other in self.saved[:position]:

@@ -77,7 +77,8 @@ class BucketStore(RemoteStore):
             or kind == "ParamValidationError"
         ):
             return UsageError(
-                f"{path}: {first_line(error)}. Check the URL, the credentials and their permissions."
+                f"{path}: {first_line(error)}. Check the URL, the credentials and their"
+                " permissions."
             )
         return None
 

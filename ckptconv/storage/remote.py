@@ -1,4 +1,4 @@
-"""What buckets and the Hub share: every read is a request, so small ones are merged and all retried."""
+"""What buckets and the Hub share: small reads are merged, and failed ones tried again."""
 
 from __future__ import annotations
 
@@ -67,7 +67,8 @@ class RemoteStore(Store):
                     raise lasting from error
                 if not pauses:
                     raise IncompleteError(
-                        f"{path} cannot be reached: {first_line(error)}. Check the network, and try again."
+                        f"{path} cannot be reached: {first_line(error)}. Check the network, and try"
+                        " again."
                     ) from error
                 time.sleep(pauses.pop(0))
 

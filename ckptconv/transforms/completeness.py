@@ -25,8 +25,8 @@ def describe_placeholders(model: Model, shards_beside: Callable[[], list[str]]) 
     tags = shards_beside()
     where = f"in {listing(tags, 2)}" if tags else "only in its global_step* folder"
     return (
-        f"{model.label} was saved under ZeRO-3 without gathering: {len(names):,} of its tensors are "
-        f"empty placeholders ({listing(names, 3)}). The weights are {where}; pass that instead."
+        f"{model.label} was saved under ZeRO-3 without gathering: {len(names):,} of its tensors are"
+        f" empty placeholders ({listing(names, 3)}). The weights are {where}; pass that instead."
     )
 
 

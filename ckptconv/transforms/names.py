@@ -31,7 +31,7 @@ def select(model: Model, include: Sequence[str], exclude: Sequence[str]) -> Mode
 
 
 def rename(model: Model, replacements: Mapping[str, str]) -> Model:
-    """In turn, the first occurrence of each OLD in a name becomes NEW. An empty OLD adds a prefix."""
+    """In turn, the first OLD in each name becomes NEW. An empty OLD adds a prefix."""
     for old, new in replacements.items():
         if not any(old in name for name in model.tensors):
             model = model.warned(f"no tensor of {model.label} has {old} in its name.")

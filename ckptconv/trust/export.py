@@ -94,8 +94,9 @@ def _ask(request: Mapping[str, Any], python: str, label: str) -> dict[str, Any]:
         if not (folder / "answer.json").exists():
             last = done.stderr.strip().rpartition("\n")[2][:200]
             raise UsageError(
-                f"{python} died rebuilding {label} ({last or f'status {done.returncode}'}). Another "
-                "Python version's bytecode does that: pass the training environment's with --python."
+                f"{python} died rebuilding {label} ({last or f'status {done.returncode}'}). Another"
+                " Python version's bytecode does that: pass the training environment's with"
+                " --python."
             )
         answer: dict[str, Any] = json.loads((folder / "answer.json").read_text())
         if "environment" in answer:

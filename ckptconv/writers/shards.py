@@ -1,4 +1,4 @@
-"""A state dict as one file or as numbered shards with an index, named as transformers names them."""
+"""A state dict as one file, or as shards with an index, under transformers' file names."""
 
 from __future__ import annotations
 

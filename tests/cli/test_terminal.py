@@ -66,8 +66,18 @@ def test_help_has_examples_and_fits_80_columns(cli, monkeypatch, command):
     assert max(map(len, shown.splitlines())) <= 80
 
 
-@pytest.mark.parametrize("arguments", [["convert"], ["convert", "a", "b", "--nope"], ["nope"], ["convert", ".", "m.onnx"],
-                                       ["convert", ".", "m.pt", "--to", "hf"], ["convert", ".", "m", "--max-shard-size", "big"]], ids=str)  # fmt: skip
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["convert"],
+        ["convert", "a", "b", "--nope"],
+        ["nope"],
+        ["convert", ".", "m.onnx"],
+        ["convert", ".", "m.pt", "--to", "hf"],
+        ["convert", ".", "m", "--max-shard-size", "big"],
+    ],
+    ids=str,
+)
 def test_a_usage_error_is_one_line_and_one_object(cli, arguments):
     result = cli(*arguments, "--json", exits=2)
     assert result.err == f"error: {result.json['error']}\n" and result.json["exit_code"] == 2

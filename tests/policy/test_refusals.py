@@ -45,10 +45,15 @@ class Gated(nn.Module):
         return self.pi(self.body(obs))
 
 
-@pytest.mark.parametrize(("name", "network"), [
-    ("rllib-new-custom-module-2.42", Sine), ("rllib-new-custom-episodes-2.42", Sine),
-    ("rllib-old-custom-model-2.10", Gated), ("rllib-old-custom-episodes-2.10", Gated),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("name", "network"),
+    [
+        ("rllib-new-custom-module-2.42", Sine),
+        ("rllib-new-custom-episodes-2.42", Sine),
+        ("rllib-old-custom-model-2.10", Gated),
+        ("rllib-old-custom-episodes-2.10", Gated),
+    ],
+)
 def test_a_custom_network_is_refused_and_acts_once_it_is_brought(cli, name, network):
     weights_only, trust = commands_in(
         cli("extract-policy", case(name).source, "policy", exits=3).err
@@ -166,6 +171,8 @@ def test_a_space_is_parsed_as_gymnasium_prints_it():
     space = gym.Dict(
         a=gym.Tuple([gym.Discrete(3), gym.MultiBinary(2)]), b=gym.MultiDiscrete([2, 4]), c=box
     )
-    assert str(parse_space("observation_space", space)) == (
-        "Dict({'a': Tuple(Discrete(3), MultiBinary(2)), 'b': MultiDiscrete([2, 4]), 'c': Box([-1, -inf], [2.5, 3], (2,), float32)})"
+    assert (
+        str(parse_space("observation_space", space))
+        == "Dict({'a': Tuple(Discrete(3), MultiBinary(2)), 'b': MultiDiscrete([2, 4]), 'c':"
+        " Box([-1, -inf], [2.5, 3], (2,), float32)})"
     )

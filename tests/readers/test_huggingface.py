@@ -93,10 +93,16 @@ def test_json_saved_in_other_ways_gives_the_same_folder(cli, copy_of, way):
     models.assert_probe(models.loaded("out"), case("hf-sharded").models["model"]["probe"])
 
 
-@pytest.mark.parametrize(("text", "cause"), [
-    (b'{"a": 1,}', "line 1, column"), (b'// note\n{}', "line 1, column 1"), (b'{"a": "caf\xe9"}', "not UTF-8"),
-    (b"<!DOCTYPE html><html>", "HTML"), (b"[]", "JSON object"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b'{"a": 1,}', "line 1, column"),
+        (b"// note\n{}", "line 1, column 1"),
+        (b'{"a": "caf\xe9"}', "not UTF-8"),
+        (b"<!DOCTYPE html><html>", "HTML"),
+        (b"[]", "JSON object"),
+    ],
+)
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
 def test_json_that_is_not_json_names_the_cause(cli, copy_of, name, text, cause):
     (copy_of("hf-sharded") / name).write_bytes(text)

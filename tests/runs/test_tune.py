@@ -62,8 +62,15 @@ def indented(text):
 WAYS = [(name, way) for name in ("result.json", "progress.csv") for way in RESAVED.values()]
 
 
-@pytest.mark.parametrize(("log", "resave"), [*WAYS, ("progress.csv", as_a_spreadsheet), ("result.json", indented),
-                                             ("result.json", lambda text: (text + text[:500]).encode())])  # fmt: skip
+@pytest.mark.parametrize(
+    ("log", "resave"),
+    [
+        *WAYS,
+        ("progress.csv", as_a_spreadsheet),
+        ("result.json", indented),
+        ("result.json", lambda text: (text + text[:500]).encode()),
+    ],
+)
 def test_logs_saved_in_other_ways(copy_of, log, resave):
     remove(
         copy_of(PBT), "experiment_state*", "progress.csv" if log == "result.json" else "result.json"

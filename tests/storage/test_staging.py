@@ -39,7 +39,7 @@ CALLS = [
 
 @pytest.fixture
 def versions():
-    """Two checkpoints, and the bytes of each one's output. They have different numbers of shards."""
+    """Two checkpoints, and the bytes of each one's output, in different numbers of shards."""
     for name, count in (("old", 3), ("new", 2)):
         zero.write(name, zero.random_weights(*[(8, 8)] * count, seed=count))
         ckptconv.convert(name, f"wanted/{name}", **SHARDED)
@@ -247,10 +247,20 @@ def test_an_existing_output_needs_force_and_an_empty_folder_doesnt(cli, versions
     assert sorted(contents("out")) == ["README.md", "config.json", "model.safetensors"]
 
 
-@pytest.mark.parametrize(("source", "target"), [
-    ("in.pt", "in.pt"), ("in.pt", "link.pt"), ("wanted/old", "wanted/old"), ("wanted/old", "wanted"), ("in.pt", "."),
-    ("in.pt", "notes"), ("in.pt", "wanted/new"), ("in.pt", "new"), ("in.pt", "notes/README.md"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("in.pt", "in.pt"),
+        ("in.pt", "link.pt"),
+        ("wanted/old", "wanted/old"),
+        ("wanted/old", "wanted"),
+        ("in.pt", "."),
+        ("in.pt", "notes"),
+        ("in.pt", "wanted/new"),
+        ("in.pt", "new"),
+        ("in.pt", "notes/README.md"),
+    ],
+)
 def test_force_never_removes_an_input_or_what_is_not_a_model(cli, versions, source, target):
     torch.save({"a.w": torch.ones(1)}, "real.pt")
     os.symlink("real.pt", "in.pt")

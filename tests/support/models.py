@@ -7,8 +7,17 @@ IDS = torch.tensor([[1, 17, 30, 5, 22, 9]])
 
 
 def tiny(kind="llama", auto="AutoModelForCausalLM", **more):
-    sizes = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, vocab_size=40, max_position_embeddings=32,
-                 initializer_range=0.3, pad_token_id=0, bos_token_id=1, eos_token_id=2)  # fmt: skip
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "vocab_size": 40,
+        "max_position_embeddings": 32,
+        "initializer_range": 0.3,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
     if kind != "gpt2":
         sizes.update(intermediate_size=24, num_key_value_heads=1)
     if "gemma" in kind or kind == "qwen3":

@@ -167,7 +167,8 @@ def test_extract_policy_on_an_rlhf_run_writes_the_actor(cli):
 IN_VERSION_4 = """
 import sys, torch, transformers
 for folder in sys.argv[1:]:
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model, info = load(folder, output_loading_info=True)
     assert not any(info.values()), (folder, info)
     assert transformers.AutoTokenizer.from_pretrained(folder)("w5 w9").input_ids == [5, 9]
     ids, wanted = torch.load(folder + ".pt")

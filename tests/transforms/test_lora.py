@@ -38,19 +38,30 @@ def assert_same(folder_or_model, model):
 @pytest.mark.parametrize("name", cases.names(lambda case: "merged" in case.spec))
 def test_recorded_merges(name):
     one, merged = case(name), case(name).spec["merged"]
-    ckptconv.convert(one.source, "out", model=one.name_of(next(iter(one.models))), base=one.base,
-                     merge_lora=True, dtype="float32", lora_alpha=merged.get("lora_alpha"))  # fmt: skip
+    ckptconv.convert(
+        one.source,
+        "out",
+        model=one.name_of(next(iter(one.models))),
+        base=one.base,
+        merge_lora=True,
+        dtype="float32",
+        lora_alpha=merged.get("lora_alpha"),
+    )
     models.assert_probe(loaded("out"), merged["probe"])
 
 
-@pytest.mark.parametrize("options", [
-    {"kind": "gpt2"},
-    {"use_rslora": True},
-    {"rank_pattern": {"down_proj": 2}, "alpha_pattern": {r"layers\.1\..*q_proj": 20}},
-    {"target_modules": ["embed_tokens", "v_proj"]},
-    {"modules_to_save": ["lm_head"], "base": {"tie_word_embeddings": True}},
-    {"bias": "all", "base": {"attention_bias": True}},
-], ids=str)  # fmt: skip
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": "gpt2"},
+        {"use_rslora": True},
+        {"rank_pattern": {"down_proj": 2}, "alpha_pattern": {r"layers\.1\..*q_proj": 20}},
+        {"target_modules": ["embed_tokens", "v_proj"]},
+        {"modules_to_save": ["lm_head"], "base": {"tie_word_embeddings": True}},
+        {"bias": "all", "base": {"attention_bias": True}},
+    ],
+    ids=str,
+)
 def test_a_merge_computes_what_the_adapted_model_does(cli, options):
     model = adapted(**options)
     cli("convert", "adapter", "out", "--base", "base", "--merge-lora")
@@ -121,8 +132,17 @@ def test_an_adapter_that_lost_its_prefix_gets_it_back(cli):
     assert_same(peft.PeftModel.from_pretrained(loaded("base"), "out"), model)
 
 
-@pytest.mark.parametrize("change", [{"use_dora": True}, {"lora_bias": True}, {"use_something_new": True},
-                                    {"init_lora_weights": "pissa"}, {"alpha_pattern": {"(a+)+b": 1}}], ids=str)  # fmt: skip
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"use_dora": True},
+        {"lora_bias": True},
+        {"use_something_new": True},
+        {"init_lora_weights": "pissa"},
+        {"alpha_pattern": {"(a+)+b": 1}},
+    ],
+    ids=str,
+)
 def test_a_variant_that_is_not_implemented_is_refused(cli, change):
     adapted()
     path = Path("adapter/adapter_config.json")

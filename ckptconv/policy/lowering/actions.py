@@ -59,7 +59,8 @@ def choose(g: Graph, outputs: Outputs, space: Space) -> dict[Path, Value]:
     logits, distribution = outputs.dist_inputs, outputs.distribution
     if logits.shape != (width_of(space, distribution),):
         raise CannotRun(
-            f"its network gives {logits.size} values, and {space} needs {width_of(space, distribution)}"
+            f"its network gives {logits.size} values, and {space} needs"
+            f" {width_of(space, distribution)}"
         )
     chosen: dict[Path, Value] = {}
     for g.stage in ("greedy", "sample"):

@@ -215,7 +215,8 @@ def _warnings(observer: Observer, settings: Settings) -> list[str]:
         step.warning for step in observer.steps if isinstance(step, Normalize) and step.warning
     ]
     found += [
-        f"{key} is not recorded, so RLlib's default is assumed: {setting.value}. Change it with --set."
+        f"{key} is not recorded, so RLlib's default is assumed: {setting.value}. Change it with"
+        " --set."
         for key, setting in settings.used.items()
         if setting.origin == ASSUMED
     ]

@@ -1,4 +1,4 @@
-"""The old API's stock torch models: fully connected, vision, complex input, and the LSTM around them."""
+"""The old API's stock torch models: fully connected, vision, complex input, and their LSTM."""
 
 from __future__ import annotations
 
@@ -153,7 +153,7 @@ class Net:
         return dense(g, x, f"{self.prefix}logits_layer") if self._has("logits_layer.") else x
 
     def _unsaved(self, x: Value) -> Value:
-        """Ray 1.9 passes such a part on as it is. From 1.10 to 2.0 it has layers that aren't saved."""
+        """Ray 1.9 passes such a part on as it is. 1.10 to 2.0 have layers that aren't saved."""
         sizes, version = self.c.settings.peek("fcnet_hiddens"), self.c.settings.agent.version
         if version >= (1, 10) and not (sizes and sizes.value == []):
             raise CannotRun(
@@ -169,9 +169,11 @@ class Net:
                 return [
                     (
                         leaf,
-                        g.one_hot(seen.values[path], leaf.sizes)
-                        if leaf.sizes
-                        else seen.values[path],
+                        (
+                            g.one_hot(seen.values[path], leaf.sizes)
+                            if leaf.sizes
+                            else seen.values[path]
+                        ),
                     )
                     for path, leaf in seen.space.leaves()
                 ]

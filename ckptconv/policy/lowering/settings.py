@@ -17,7 +17,8 @@ KEYS = (
     "observation_space", "action_space", "algorithm", "agent", "connectors",
     "normalize_actions", "clip_actions", "fcnet_activation", "head_fcnet_activation",
     "post_fcnet_activation", "conv_activation", "conv_filters", "actor_hidden_activation",
-    "critic_hidden_activation", "q_activation", "fusionnet_activation", "activation_fn", "v_min", "v_max", "dueling",
+    "critic_hidden_activation", "q_activation", "fusionnet_activation", "activation_fn",
+    "v_min", "v_max", "dueling",
     "no_final_linear", "noisy_layers", "lstm_use_prev_action", "lstm_use_prev_reward",
     "clip_reward_inputs", "n_prev_actions", "n_prev_rewards", "custom_model",
 )  # fmt: skip

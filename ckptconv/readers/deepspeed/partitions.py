@@ -34,7 +34,7 @@ def from_flat_group(
 
 
 def from_stripes(shapes: Mapping[str, Shape], vectors: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Stage 3. Each parameter is padded and cut on its own, and a rank's vector has a piece of each:
+    """Stage 3. Each parameter is padded and cut on its own, and a rank has a piece of each:
 
     rank 0 | a a | b | c c |
     rank 1 | a a | b | c c |

@@ -85,9 +85,9 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
         first.count("global_steps"),
         assets_in(folder, folder.parent),
         absent=whole.absent,
-        trained=frozenset(whole.tensors.keys() - whole.frozen - first.buffers)
-        if whole.stage
-        else None,
+        trained=(
+            frozenset(whole.tensors.keys() - whole.frozen - first.buffers) if whole.stage else None
+        ),
         lacks_frozen=first.left_out_frozen and not without_frozen,
         warnings=tuple(_warnings(folder, whole)),
     )
@@ -230,7 +230,7 @@ def _assemble(
 
 
 def _out_of_step(trained: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> list[str]:
-    """A master weight rounds to its copy in the model file, unless the two are from different saves."""
+    """A master weight rounds to its copy in the model file, if both are from one save."""
     names = [name for name in trained if name in saved]
     sample = names[:: len(names) // _SAMPLED + 1] + names[-1:]
     return [

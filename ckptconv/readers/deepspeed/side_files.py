@@ -59,7 +59,7 @@ def pipeline_layers(folder: Folder) -> dict[str, Tensor]:
 def with_tied_layers(
     tensors: Mapping[str, Tensor], layers: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The optimizer calls a tied layer tied_modules.KEY, and only its values tell which one it is."""
+    """The optimizer calls a tied layer tied_modules.KEY, and only its values tell which."""
     tied = [
         (name.split(".", 2)[-1], t)
         for name, t in tensors.items()

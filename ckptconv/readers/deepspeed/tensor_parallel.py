@@ -120,7 +120,7 @@ class Joiner:
 def _tiles(
     shape: Shape, part: Tensor, size: Shape, source: tuple[int, Shape], dest: tuple[int, Shape]
 ) -> Iterator[Tile]:
-    """A piece of a fused projection is strided in the whole; cut it along its first axis into boxes."""
+    """A piece of a fused projection is strided in the whole, so cut it into boxes."""
     strides, spare = contiguous_strides(shape), len(shape) - len(size)
     if 0 in size or 0 in shape:
         return

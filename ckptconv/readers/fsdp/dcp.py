@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint: a pickled index, and each chunk a whole torch.save zip in a .distcp."""
+"""torch.distributed.checkpoint: a pickled index, and a torch.save zip for each chunk."""
 
 from __future__ import annotations
 
@@ -106,7 +106,8 @@ class _Index:
         )
         if found.skipped:
             return model.warned(
-                f"{self.label}: these entries are not tensors and are left out: {listing(found.skipped)}."
+                f"{self.label}: these entries are not tensors and are left out:"
+                f" {listing(found.skipped)}."
             )
         return model
 

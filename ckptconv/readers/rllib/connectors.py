@@ -139,9 +139,11 @@ class Pipeline:
             if agent is not None and isinstance(only, list | tuple | set) and agent not in only:
                 return None
             return Flatten(
-                without=tuple(k for k in without if isinstance(k, str))
-                if isinstance(without, list | tuple | set)
-                else ()
+                without=(
+                    tuple(k for k in without if isinstance(k, str))
+                    if isinstance(without, list | tuple | set)
+                    else ()
+                )
             )
         if name == "MeanStdFilter":
             return self._filter(agent)
@@ -162,7 +164,8 @@ class Pipeline:
         document = Document(file)
         if agent not in fields(document.root):
             return Unknown(
-                f"its MeanStdFilter has no statistics{'' if agent is None else f' for agent {agent}'}"
+                "its MeanStdFilter has no"
+                f" statistics{'' if agent is None else f' for agent {agent}'}"
             )
         return read_filter(document, dig(document.root, agent), f"MeanStdFilter/{file.name}")
 
@@ -175,5 +178,6 @@ def _connector(cls: Any, options: dict[Any, Any] | None) -> _Connector:
 
 def _unknown(connector: _Connector, what: str) -> Unknown:
     return Unknown(
-        f"the connector {connector.name or '(unnamed)'} may change the {what}, and is code that we don't run"
+        f"the connector {connector.name or '(unnamed)'} may change the {what}, and is code that we"
+        " don't run"
     )

@@ -49,8 +49,7 @@ def read_filter(document: Document, saved: Any, source: str) -> Normalize:
     if not moments:
         raise damaged(document.label, "its filter has no statistics")
     warning = (
-        problem
-        and f"the filter's statistics in {source} {problem}. RLlib would act the same way, but badly."
+        problem and f"the filter's statistics in {source} {problem}. RLlib would act as badly."
     )
     clip = document.number(_first(state, "clip_by_value", "clip"))
     return Normalize(tuple(moments), clip or None, source, not is_early, warning)

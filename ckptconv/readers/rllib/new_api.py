@@ -28,7 +28,8 @@ _STATE = ("module_state.pkl", "module_state.msgpack", "module_state.pt")
 _ALGORITHM_STATE = ("algorithm_state.pkl", "algorithm_state.msgpack")
 _METADATA_2_20 = "rl_module_metadata.json"
 _WAYS_DOWN = (("learner_group", "learner", "rl_module"), ("learner", "rl_module"), ("rl_module",),
-              ("learner", "module_state"), ("module_state",), ("env_runner", "rl_module"))  # fmt: skip
+              ("learner", "module_state"), ("module_state",),
+              ("env_runner", "rl_module"))  # fmt: skip
 _STOCK = re.compile(
     r"ray\.rllib\.algorithms\..*\.(?:Default)?(PPO|APPO|BC|DQN|SAC|CQL)(?:Rainbow)?TorchRLModule"
 )
@@ -89,7 +90,8 @@ def _algorithm_folder(module: Folder) -> Folder | None:
 def _read(holder: Folder, modules: dict[str, Folder], is_multi: bool) -> Checkpoint:
     if not modules:
         raise IncompleteError(
-            f"{holder.label} holds no module's folder. Copy the whole checkpoint, or wait until it is saved."
+            f"{holder.label} holds no module's folder. Copy the whole checkpoint, or wait until it"
+            " is saved."
         )
     root = _algorithm_folder(holder)
     version = recorded_version(
@@ -255,7 +257,8 @@ def _algorithm_config(root: Folder) -> Config:
 def _unsaved_connectors(config: Config, keys: list[str]) -> list[Step]:
     return [
         Unknown(
-            f"its config sets {key.lstrip('_')}, but those connectors and their state are not in the checkpoint"
+            f"its config sets {key.lstrip('_')}, but those connectors and their state are not in"
+            " the checkpoint"
         )
         for key in keys
         if config.values.get(key)

@@ -78,8 +78,8 @@ def _filter_of_algorithm(file: File, name: str, root: Folder | None, config: Con
     state = root.first(*ALGORITHM_STATE) if root else None
     if not state:
         raise IncompleteError(
-            f"{file.label} was trained with the filter {config.values['observation_filter']}, whose "
-            "statistics are in algorithm_state.pkl, two folders up. Pass the whole checkpoint."
+            f"{file.label} was trained with the filter {config.values['observation_filter']}, whose"
+            " statistics are in algorithm_state.pkl, two folders up. Pass the whole checkpoint."
         )
     document = Document(state)
     steps = _filter(document, dig(document.root, "worker", "filters", name), state.name)
@@ -243,11 +243,14 @@ def _is_rays(policy_class: Any) -> bool:
     return class_name(base) == "new_base" or qualified_name(base).startswith("ray.rllib.policy.")
 
 
-_ATARI = "RLlib wrapped this Atari environment (resizing and frame stacking). Feed the policy the wrapped observations."
+_ATARI = (
+    "RLlib wrapped this Atari environment (resizing and frame stacking). Feed the policy the"
+    " wrapped observations."
+)
 
 
 def _is_scaled_ram(flat: Space, values: dict[str, Any]) -> bool:
-    """Early versions keep no original space for it: only the bounds that the preprocessor made up."""
+    """Early versions keep no original space for it, only the preprocessor's made-up bounds."""
     is_made_up = flat.shape == (128,) and (flat.low == -1).all() and (flat.high == 1).all()
     return (
         bool(is_made_up)

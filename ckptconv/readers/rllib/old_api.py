@@ -46,8 +46,8 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
 
 def _refuse_without_weights(folder: Folder) -> Checkpoint:
     raise IncompleteError(
-        f"{folder.label} is an RLlib checkpoint without its weights (policies/, learner_group/ or a "
-        "checkpoint-N file). Copy the whole checkpoint, or wait until it is saved."
+        f"{folder.label} is an RLlib checkpoint without its weights (policies/, learner_group/ or a"
+        " checkpoint-N file). Copy the whole checkpoint, or wait until it is saved."
     )
 
 

@@ -37,8 +37,8 @@ def read_weights(document: Document, saved: Any) -> Model:
         for name, value in numbers.items()
     }
     return Model(tensors, document.label).warned(
-        f"{document.label} stores {listing(f'{name} ({tensors[name].dtype})' for name in numbers)} as "
-        "plain numbers, so their dtypes are assumed."
+        f"{document.label} stores {listing(f'{name} ({tensors[name].dtype})' for name in numbers)}"
+        " as plain numbers, so their dtypes are assumed."
     )
 
 

@@ -32,7 +32,7 @@ def drop_tied(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, An
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
-    """FSDP and safetensors save a tie as two copies. This is the one transform that reads weights."""
+    """FSDP and safetensors save a tie as two copies. No other transform reads weights."""
     if first is second or (first.dtype, first.shape) != (second.dtype, second.shape):
         return first is second
     step = 4 * CHUNK // first.dtype.size

@@ -29,7 +29,10 @@ def answer(request: dict[str, Any], folder: str) -> dict[str, Any]:
             importlib.import_module(module)
         except ImportError as error:
             return {
-                "environment": f"it lacks {module} ({error}). Install it there, or use --python to name the environment that trained this."
+                "environment": (
+                    f"it lacks {module} ({error}). Install it there, or use --python to name the"
+                    " environment that trained this."
+                )
             }
     import exporting  # type: ignore[import-not-found]
     import rebuilding  # type: ignore[import-not-found]
@@ -39,16 +42,28 @@ def answer(request: dict[str, Any], folder: str) -> dict[str, Any]:
         live = rebuilding.rebuild(request)
     except ModuleNotFoundError as error:
         return {
-            "environment": f"it needs the module {error.name}. Run this from the folder that has it, set PYTHONPATH, or use --python to name the environment that trained this."
+            "environment": (
+                f"it needs the module {error.name}. Run this from the folder that has it, set"
+                " PYTHONPATH, or use --python to name the environment that trained this."
+            )
         }
     except rebuilding.Unregistered as error:
         return {
-            "environment": f"its model was registered as {error} by the training script. Name its class with --set custom_model=package.module:Class."
+            "environment": (
+                f"its model was registered as {error} by the training script. Name its class with"
+                " --set custom_model=package.module:Class."
+            )
         }
     except Exception as error:
-        versions = f"Python {sys.version_info[0]}.{sys.version_info[1]} and Ray {sys.modules['ray'].__version__}"
+        versions = (
+            f"Python {sys.version_info[0]}.{sys.version_info[1]} and Ray"
+            f" {sys.modules['ray'].__version__}"
+        )
         return {
-            "environment": f"{_brief(error)}. It has {versions}, and the checkpoint needs those that wrote it. {_ADVICE}"
+            "environment": (
+                f"{_brief(error)}. It has {versions}, and the checkpoint needs those that wrote it."
+                f" {_ADVICE}"
+            )
         }
     try:
         return dict(exporting.export(live, folder, request["opset"]))

@@ -18,7 +18,7 @@ class Unregistered(Exception):
 
 
 def rebuild(request: dict[str, Any]) -> Any:
-    # A tensor in a plain pickle goes back to the device that it was on. This process is ours to patch.
+    # A pickled tensor goes back to the device that it was on. This process is ours to patch.
     torch.storage._load_from_bytes = lambda data: torch.load(
         io.BytesIO(data), "cpu", weights_only=False
     )

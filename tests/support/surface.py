@@ -1,0 +1,97 @@
+"""The public surface as a set of plain facts.
+
+At a release:  python -m tests.support.surface > fixtures/released/VERSION/surface.txt
+"""
+
+import contextlib
+import inspect
+import io
+import json
+import os
+import tempfile
+from unittest import mock
+
+import typer
+
+import ckptconv
+from ckptconv.cli.main import app, run
+from ckptconv.policy.runtime import policy
+from tests.support.cases import case
+
+BY_NAME = ("models", "tensors", "files", "failed")  # their keys are data
+
+
+def signature(name, function):
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else position
+        default = (
+            "" if parameter.default in (parameter.empty, policy.HERE) else f"={parameter.default!r}"
+        )
+        yield f"python {name}({place}: {parameter.name}{default})"
+
+
+def python_facts():
+    for name in ckptconv.__all__:
+        value = getattr(ckptconv, name)
+        yield f"python {name}"
+        if inspect.isfunction(value):
+            yield from signature(name, value)
+        elif hasattr(value, "exit_code"):
+            yield f"exit {value.exit_code} {name}"
+    checkpoint = ckptconv.open(case("hf-tied").source)
+    model = checkpoint.models["model"]
+    for value in (checkpoint, model, next(iter(model.values()))):
+        yield from (
+            f"python {type(value).__name__}.{name}" for name in dir(value) if name[0] != "_"
+        )
+    methods = [getattr(policy.Policy, name) for name in vars(policy.Policy) if name[0] != "_"]
+    for function in (policy.load, policy.load_weights, policy.Step, *methods):
+        yield from signature(f"policy.{function.__qualname__}", function)
+
+
+def flag_facts():
+    for name, command in typer.main.get_command(app).commands.items():
+        for parameter in command.params:
+            yield from (f"flag {name} {option}" for option in parameter.opts if option[0] == "-")
+
+
+def keys(value, path):
+    if isinstance(value, list):
+        yield from (fact for item in value for fact in keys(item, path))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            inner = f"{path}.{'*' if path.endswith(BY_NAME) else key}"
+            yield from (inner, *keys(item, inner))
+
+
+def json_facts():
+    tune, best = case("tune-pbt-2.10").source, ["--best", "episode_reward_mean", "--mode", "max"]
+    commands = [
+        ["inspect", tune, "--check", *best],
+        ["convert", tune, "a.pt", *best],
+        ["extract-policy", tune, "b", *best],
+        ["zero-to-fp32", case("zero-stage2-groups").source, "c"],
+        ["diff", "a.pt", "c"],
+        ["watch", tune, "d", "--once", "--interval", "0.01", *best],
+        ["push", "c", "org/name"],
+        ["convert", "nothing", "e"],
+    ]
+    for command in commands:
+        with (
+            mock.patch.multiple("ckptconv.hub", client=mock.DEFAULT, upload=lambda *_: ("url", [])),
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+        ):
+            failed = run([*map(str, command), "--json"]) > 1
+        yield from keys(
+            json.loads(printed.getvalue()), f"json {'failure' if failed else command[0]} "
+        )
+
+
+def facts():
+    return {*python_facts(), *flag_facts(), *json_facts()}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        print(*sorted(facts()), sep="\n")

@@ -1,0 +1,72 @@
+"""What each release promised still holds."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ckptconv
+from ckptconv.policy.runtime import policy
+from tests.support import surface
+from tests.support.cases import ROOT, assert_plays, case, runtime_of
+
+RELEASES = sorted((ROOT / "fixtures" / "released").iterdir())
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+
+def facts_of(release):
+    return set((release / "surface.txt").read_text().splitlines())
+
+
+def test_the_surface_keeps_all_that_was_released_and_grows_only_on_purpose():
+    assert surface.facts() == set().union(*map(facts_of, RELEASES))
+
+
+def test_every_json_key_is_documented():
+    words = set(
+        re.findall(
+            r"\w+", " ".join(re.findall("`([^`]*)`", (ROOT / "docs" / "json.md").read_text()))
+        )
+    )
+    keys = {fact.rpartition(".")[2] for fact in facts_of(RELEASES[-1]) if fact.startswith("json ")}
+    assert keys - words == {"*"}
+
+
+@each_release
+@pytest.mark.parametrize("backend", ["numpy", "torch", "onnx"])
+def test_a_released_policy_folder_acts_with_its_own_runtime_and_with_todays(release, backend):
+    folder = shutil.copytree(release / "policy", "policy")
+    episodes = case("rllib-new-ppo-lstm-prev-2.42").models["default_policy"]["episodes"]
+    for runtime in (runtime_of(folder), policy):
+        assert_plays(runtime.load(folder, backend=backend), episodes)
+    assert ckptconv.inspect(folder, check=True).check.checksums.verified
+
+
+@each_release
+def test_a_released_watch_destination_is_carried_on(cli, release):
+    shutil.copytree(release / "watch", "out")
+    command = [
+        "watch",
+        case("tune-pbt-2.10").source,
+        "out",
+        "--once",
+        "--interval",
+        0.01,
+        "--extract-policy",
+        "--best",
+        "episode_reward_mean",
+        "--mode",
+        "max",
+        "--json",
+    ]
+    assert cli(*command, "--keep", 2).json["exported"] == []
+    assert cli(*command).json["pruned"] == ["dc709_00001-step-6"]
+    assert [
+        export["state"] for export in json.loads(Path("out/watch.json").read_text())["exports"]
+    ] == ["done", "pruned"]
+    assert_plays(
+        policy.load("out/dc709_00001-step-8"),
+        case("tune-pbt-2.10").models["default_policy"]["episodes"],
+    )
