@@ -1,38 +1,35 @@
-from typing import Annotated
+"""Compare two checkpoints, in any two formats. Exit 1 if they differ.
+
+Examples:
+  ckptconv diff zero_run model.safetensors
+  ckptconv diff rlhf_run actor_bf16 --model actor --rtol 0.004
+"""
+
+from argparse import ArgumentParser
+from typing import Any
 
 from ckptconv.cli import options as o
 from ckptconv.cli import terminal
 from ckptconv.cli.terminal import plural, say
-from ckptconv.commands.diff import diff
-from ckptconv.commands.reports import Difference, DiffReport
+from ckptconv.commands.diff import Difference, DiffReport, diff
 
 _MOST_ROWS = 20
+_TOLERANCES = {
+    "--atol": o.value("X", "allow |a - b| up to this,", type=float, default=0.0),
+    "--rtol": o.value("X", "plus this times |b|", type=float, default=0.0),
+}
 
 
-def command(
-    a: Annotated[str, o.place("A", "A checkpoint, in any format.")],
-    b: Annotated[str, o.place("B", "Another.")],
-    atol: Annotated[float, o.flag("--atol", "Allow |a - b| up to this,", "X")] = 0.0,
-    rtol: Annotated[float, o.flag("--rtol", "plus this times |b|.", "X")] = 0.0,
-    model: o.Model = None,
-    tag: o.Tag = None,
-    trial: o.Trial = None,
-    iteration: o.Iteration = None,
-    best: o.Best = None,
-    mode: o.Mode = None,
-    as_json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> int:
-    """Compare two checkpoints. Exit 1 if they differ.
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("a", **o.value("A", "a checkpoint or a run"))
+    parser.add_argument("b", **o.value("B", "another"))
+    o.add(parser, "comparing", _TOLERANCES | o.PRINTING)
+    o.add(parser, "choosing", o.MODEL | o.CHOOSING)
 
-    \b
-    Examples:
-      ckptconv diff zero_run model.safetensors
-      ckptconv diff rlhf_run actor_bf16 --model actor --rtol 0.004
-    """
+
+def run(as_json: bool, quiet: bool, **options: Any) -> int:
     with terminal.progress_bar("comparing", quiet) as progress:
-        report = diff(a, b, atol=atol, rtol=rtol, model=model, tag=tag, trial=trial,
-                      iteration=iteration, best=best, mode=mode, progress=progress)  # fmt: skip
+        report = diff(**options, progress=progress)
     terminal.warn(*report.warnings)
     if as_json:
         terminal.say_json(report.as_dict())

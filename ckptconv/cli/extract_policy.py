@@ -1,59 +1,30 @@
-from functools import partial
-from typing import Annotated
+"""Write a policy that acts without its framework, on NumPy, torch or
+onnxruntime. From a language model's run, write the actor.
+
+Examples:
+  ckptconv extract-policy checkpoint_000010 policy --onnx
+  ckptconv extract-policy tune_run policy --best episode_reward_mean --mode max
+  ckptconv extract-policy rlhf_run models --with-value --base org/name
+"""
+
+from argparse import ArgumentParser
+from typing import Any
 
 from ckptconv.cli import options as o
 from ckptconv.cli import summary, terminal
 from ckptconv.commands.extract_policy import extract_policy
 
 
-def command(
-    src: o.Src,
-    dst: Annotated[str, o.place("DST", "The policy folder to write.")],
-    policy: o.Policy = None,
-    model: o.Model = None,
-    with_value: o.WithValue = False,
-    onnx: o.Onnx = False,
-    settings: o.Settings = None,
-    weights_only: o.WeightsOnly = False,
-    trust: o.Trust = False,
-    python: o.Python = None,
-    dtype: o.Dtype = None,
-    base: o.Base = None,
-    merge_lora: o.MergeLora = False,
-    lora_alpha: o.LoraAlpha = None,
-    max_shard_size: o.MaxShardSize = "5GB",
-    tag: o.Tag = None,
-    trial: o.Trial = None,
-    iteration: o.Iteration = None,
-    best: o.Best = None,
-    mode: o.Mode = None,
-    push: o.Push = None,
-    revision: o.Revision = None,
-    public: o.Public = False,
-    force: o.Force = False,
-    dry_run: o.DryRun = False,
-    no_sync: o.NoSync = False,
-    as_json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> None:
-    """Write a policy that acts without its framework.
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("src", **o.SRC)
+    parser.add_argument("dst", **o.value("DST", "the folder to write"))
+    o.add(parser, "choosing", o.POLICY | o.MODEL | o.CHOOSING)
+    o.add(parser, "extracting", o.WITH_VALUE | o.EXTRACTING)
+    o.add(parser, "for a language model", o.LANGUAGE)
+    o.add(parser, "writing", o.WRITING | o.PUSHING | o.PRINTING)
 
-    It runs on NumPy, torch or onnxruntime, with its filter and action scaling. From a language
-    model's RLHF run, this writes the actor as a Hugging Face folder.
 
-    \b
-    Examples:
-      ckptconv extract-policy checkpoint_000010 policy --onnx
-      ckptconv extract-policy tune_run policy --best METRIC --mode max
-      ckptconv extract-policy rlhf_run models --with-value --base org/name
-    """
-    if trust:
+def run(policy: str | None, model: str | None, **options: Any) -> None:
+    if options["trust"]:
         terminal.warn(summary.TRUST_WARNING)
-    work = partial(
-        extract_policy, src, dst, policy=policy or model, with_value=with_value, onnx=onnx,
-        settings=o.pairs("--set", settings), weights_only=weights_only, trust=trust, python=python,
-        dtype=dtype, base=base, merge_lora=merge_lora, lora_alpha=lora_alpha,
-        max_shard_size=max_shard_size, tag=tag, trial=trial, iteration=iteration, best=best,
-        mode=mode, force=force, dry_run=dry_run, sync=not no_sync,
-    )  # fmt: skip
-    summary.write(work, o.hub_target(push, revision, public, dst), as_json, quiet)
+    summary.write(extract_policy, policy=policy or model, **options)

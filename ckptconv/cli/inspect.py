@@ -1,42 +1,36 @@
-from typing import Annotated
+"""Say what a checkpoint or run is, and what to do with it.
+
+Examples:
+  ckptconv inspect checkpoint_000010 --tensors
+  ckptconv inspect tune_run --best episode_reward_mean --mode max
+  ckptconv inspect model.safetensors --check
+"""
+
+from argparse import ArgumentParser
+from typing import Any
 
 from ckptconv.cli import options as o
 from ckptconv.cli import run_view, summary, tensor_tree, terminal
 from ckptconv.cli.terminal import count, plural, say, size
 from ckptconv.commands.inspect import inspect
-from ckptconv.commands.reports import InspectReport, ModelInfo
+from ckptconv.commands.inspect_report import InspectReport, ModelInfo
 
 _MOST_PROBLEMS = 20
+_SHOWING = {
+    "--tensors": o.switch("list the tensors, folding repeated layers"),
+    "--check": o.switch("read every weight, and exit 1 if one is unsound"),
+}
 
 
-def command(
-    src: o.Src,
-    tensors: Annotated[
-        bool, o.flag("--tensors", "List the tensors, folding repeated layers.")
-    ] = False,
-    check: Annotated[
-        bool, o.flag("--check", "Read every weight, and exit 1 if one is unsound.")
-    ] = False,
-    model: o.Model = None,
-    tag: o.Tag = None,
-    trial: o.Trial = None,
-    iteration: o.Iteration = None,
-    best: o.Best = None,
-    mode: o.Mode = None,
-    as_json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> int:
-    """Say what a checkpoint or run is, and what to do with it.
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("src", **o.SRC)
+    o.add(parser, "showing", _SHOWING | o.PRINTING)
+    o.add(parser, "choosing", o.MODEL | o.CHOOSING)
 
-    \b
-    Examples:
-      ckptconv inspect checkpoint_000010 --tensors
-      ckptconv inspect tune_run --best episode_reward_mean --mode max
-      ckptconv inspect model.safetensors --check
-    """
-    with terminal.progress_bar("checking", quiet or not check) as progress:
-        report = inspect(src, model=model, check=check, tag=tag, trial=trial,
-                         iteration=iteration, best=best, mode=mode, progress=progress)  # fmt: skip
+
+def run(tensors: bool, as_json: bool, quiet: bool, **options: Any) -> int:
+    with terminal.progress_bar("checking", quiet or not options["check"]) as progress:
+        report = inspect(**options, progress=progress)
     if as_json:
         terminal.say_json(report.as_dict())
     elif not quiet:

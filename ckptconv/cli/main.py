@@ -1,88 +1,97 @@
+"""Parsing is argparse's: importing typer takes as long as converting a gigabyte."""
+
 from __future__ import annotations
 
+import argparse
+import gc
+import importlib
 import os
-import re
 import signal
 import sys
-from typing import Annotated
+from typing import Any, NoReturn
 
-import typer
-
-from ckptconv.cli import convert, diff, extract_policy, inspect, push, terminal, watch, zero_to_fp32
-from ckptconv.errors import CkptconvError
+from ckptconv.cli import terminal
+from ckptconv.errors import CkptconvError, UsageError
 from ckptconv.version import __version__
 
-app = typer.Typer(
-    name="ckptconv",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for module in (inspect, convert, extract_policy, diff, watch, push, zero_to_fp32):
-    app.command(module.__name__.rpartition(".")[2].replace("_", "-"))(module.command)
+# Each is a module here, with add_arguments() and run(). Only the one that is used is imported.
+COMMANDS = {
+    "inspect": "say what a checkpoint or run is, and what to do with it",
+    "convert": "write weights as .pt, safetensors or a Hugging Face folder",
+    "extract-policy": "write a policy that acts without its framework",
+    "diff": "compare two checkpoints",
+    "watch": "export each new checkpoint of a run while it trains",
+    "push": "upload a folder to the Hugging Face Hub",
+    "zero-to-fp32": "stand in for DeepSpeed's zero_to_fp32.py",
+}
+_ABOUT = """Free a trained model from the framework that trained it.
+
+Start with:
+  ckptconv inspect CHECKPOINT"""
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        terminal.say(f"ckptconv {__version__}")
-        raise typer.Exit
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        options |= {"allow_abbrev": False, "formatter_class": argparse.RawDescriptionHelpFormatter}
+        super().__init__(**options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. Try `{self.prog} --help`.")
 
 
-@app.callback()
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Free a trained model from the framework that trained it.
-
-    \b
-    Start with:
-      ckptconv inspect CHECKPOINT
-    """
-
-
-def _with_ray_address(arguments: list[str]) -> list[str]:
-    """typer has no flag whose value is optional. An address has a colon, or is a word of Ray's."""
-    following = [*arguments[1:], ""]
-    return [
-        "--ray=auto"
-        if word == "--ray" and not re.fullmatch(r"auto|local|\S+:[0-9]+", after)
-        else word
-        for word, after in zip(arguments, following, strict=False)
-    ]
+def build_parser(wanted: list[str]) -> argparse.ArgumentParser:
+    parser = _Parser(prog="ckptconv", description=_ABOUT)
+    parser.add_argument("--version", action="version", version=f"ckptconv {__version__}")
+    parser.add_argument(
+        "--completion",
+        choices=["bash", "zsh", "fish"],
+        metavar="SHELL",
+        help='print the script for bash, zsh or fish, as in eval "$(ckptconv --completion bash)"',
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", prog="ckptconv")
+    for name, summary in COMMANDS.items():
+        if name not in wanted:
+            commands.add_parser(name, help=summary)
+            continue
+        module = importlib.import_module(f"ckptconv.cli.{name.replace('-', '_')}")
+        one = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(one)
+        places = (action.metavar for action in one._actions if not action.option_strings)
+        one.usage = f"ckptconv {name} {' '.join(map(str, places))} [options]"
+        one.set_defaults(run=module.run)
+    return parser
 
 
 def run(arguments: list[str]) -> int:
     """The exit code of one command line."""
     try:
-        return int(
-            app(
-                _with_ray_address(arguments) or ["--help"],
-                prog_name="ckptconv",
-                standalone_mode=False,
-            )
-            or 0
-        )
+        parser = build_parser(arguments[:1])
+        options = vars(parser.parse_args(arguments))
+        if shell := options.pop("completion"):
+            import argcomplete
+
+            sys.stdout.write(argcomplete.shellcode(["ckptconv"], shell=shell))
+            return 0
+        if "run" not in options:
+            parser.print_help()
+            return 0
+        return int(options.pop("run")(**options) or 0)
+    except SystemExit:  # after --help or --version
+        return 0
     except CkptconvError as error:
         terminal.fail(str(error), error.exit_code, as_json="--json" in arguments)
         return error.exit_code
-    except typer.TyperException as error:
-        words = [
-            word for word in arguments[:1] if any(c.name == word for c in app.registered_commands)
-        ]
-        advice = f"Try `{' '.join(['ckptconv', *words])} --help`."
-        terminal.fail(
-            f"{error.format_message().rstrip('.')}. {advice}", 2, as_json="--json" in arguments
-        )
-        return 2
 
 
 def main() -> None:
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(build_parser(list(COMMANDS)))
     # The engine has its own threads, and BLAS's would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(200_000)  # parsing makes many objects, and hardly any cycles
     signal.signal(signal.SIGTERM, terminal.stop)
     signal.signal(signal.SIGINT, terminal.stop)
     try:
@@ -93,4 +102,5 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 128 + signal.SIGPIPE
+    gc.freeze()  # so that exiting doesn't walk them all once more
     sys.exit(code)

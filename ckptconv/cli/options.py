@@ -1,117 +1,104 @@
-"""Flags that several commands have, defined once so that they mean the same in each."""
+"""Flags that several commands have, defined once so that they mean the same in each.
+
+A flag's value reaches the command's function as the keyword argument of the same name.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated, Any
-
-from typer import Argument, Option
-
-from ckptconv.commands.push import Target
-from ckptconv.errors import UsageError
+import argparse
+from typing import Any
 
 
-def flag(name: str, help: str, metavar: str | None = None, **more: Any) -> Any:
-    return Option(name, help=help, metavar=metavar, show_default=False, **more)
+class _Pairs(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
+        key, equals, value = text.partition("=")
+        if not equals:
+            parser.error(f"{flag} {text} is not of the form {self.metavar}")
+        setattr(namespace, self.dest, {**getattr(namespace, self.dest), key: value})
 
 
-def place(metavar: str, help: str) -> Any:
-    return Argument(metavar=metavar, help=help, show_default=False)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
 
 
-Src = Annotated[
-    str, place("SRC", "A run, a checkpoint or a file in one: a path, s3://... or hf://org/name.")
-]
-
-Model = Annotated[
-    str | None, flag("--model", "One model of several, such as actor or a policy's id.", "NAME")
-]
-Policy = Annotated[str | None, flag("--policy", "One policy of several.", "ID")]
-Tag = Annotated[
-    str | None, flag("--tag", "From a run, the checkpoint with this folder name.", "TAG")
-]
-Trial = Annotated[str | None, flag("--trial", "From a Tune run, this trial.", "ID")]
-Iteration = Annotated[
-    int | None, flag("--iteration", "From a run, the checkpoint of this iteration or step.", "N")
-]
-Best = Annotated[
-    str | None, flag("--best", "From a run, the best checkpoint by this metric.", "METRIC")
-]
-Mode = Annotated[str | None, flag("--mode", "Which end of the metric is best.", "max|min")]
-
-To = Annotated[
-    str | None,
-    flag("--to", "A folder's layout: hf (the default), or bare shards.", "pt|safetensors|hf"),
-]
-Dtype = Annotated[
-    str | None,
-    flag("--dtype", "Cast floating tensors: float32, bfloat16, float16 or float64.", "DTYPE"),
-]
-Base = Annotated[
-    str | None, flag("--base", "The model that training started from: a folder or a Hub id.", "DIR")
-]
-MergeLora = Annotated[bool, flag("--merge-lora", "Add a LoRA adapter into the weights.")]
-LoraAlpha = Annotated[
-    float | None, flag("--lora-alpha", "LoRA's alpha, where the checkpoint doesn't record it.", "N")
-]
-Include = Annotated[
-    list[str] | None, flag("--include", "Keep only tensors with such a name. Repeatable.", "GLOB")
-]
-Exclude = Annotated[
-    list[str] | None, flag("--exclude", "Leave out tensors with such a name. Repeatable.", "GLOB")
-]
-Rename = Annotated[
-    list[str] | None, flag("--rename", "Replace the first OLD in each name. Repeatable.", "OLD=NEW")
-]
-Unwrap = Annotated[bool, flag("--unwrap", "Remove module., _orig_mod. and the like from names.")]
-MaxShardSize = Annotated[
-    str, flag("--max-shard-size", "The most in one file of a folder (5GB).", "SIZE")
-]
-
-WithValue = Annotated[
-    bool, flag("--with-value", "Also write the value function, Q-networks or critic.")
-]
-Onnx = Annotated[bool, flag("--onnx", "Also write the whole policy as policy.onnx.")]
-Settings = Annotated[
-    list[str] | None,
-    flag("--set", "Give a setting that the checkpoint lacks. Repeatable.", "KEY=VALUE"),
-]
-WeightsOnly = Annotated[
-    bool, flag("--weights-only", "For a custom network: write all but its code.")
-]
-Trust = Annotated[
-    bool, flag("--trust", "For a custom network: RUN the checkpoint's code, and export it.")
-]
-Python = Annotated[
-    str | None, flag("--python", "With --trust, the training environment's interpreter.", "PATH")
-]
-
-Push = Annotated[
-    str | None, flag("--push", "Then upload the output to this Hub repository.", "REPO")
-]
-Revision = Annotated[str | None, flag("--revision", "The branch to upload to.", "BRANCH")]
-Public = Annotated[bool, flag("--public", "Make a new repository public.")]
-
-Force = Annotated[bool, flag("--force", "Replace an existing output.")]
-DryRun = Annotated[bool, flag("--dry-run", "Show what would be written, and write nothing.")]
-NoSync = Annotated[
-    bool, flag("--no-sync", "Don't wait for the disk. A power cut may then lose the output.")
-]
-Json = Annotated[bool, flag("--json", "Print one JSON object, and nothing else.")]
-Quiet = Annotated[bool, flag("--quiet", "Print only warnings and errors.")]
+def switch(help: str, **more: Any) -> dict[str, Any]:
+    return {"help": help, "action": "store_true", **more}
 
 
-def pairs(name: str, given: list[str] | None) -> dict[str, str]:
-    if wrong := [text for text in given or () if "=" not in text]:
-        raise UsageError(f"{name} {wrong[0]} lacks an equals sign. Write it as {name} NAME=VALUE.")
-    return dict(text.split("=", 1) for text in given or ())
+def value(metavar: str, help: str, **more: Any) -> dict[str, Any]:
+    return {"metavar": metavar, "help": help, **more}
 
 
-def hub_target(repo: str | None, revision: str | None, public: bool, dst: str) -> Target | None:
-    """Checked now, so that a missing token is found before the conversion and not after it."""
-    if repo is None:
-        if revision or public:
-            raise UsageError("--revision and --public are only for --push.")
-        return None
-    target = Target(repo, revision, public)
-    target.check(dst)
-    return target
+SRC = value("SRC", "a run, a checkpoint or a file in one: a path, s3://... or hf://org/name")
+MODEL = {"--model": value("NAME", "one model of several, such as actor or a policy's id")}
+POLICY = {"--policy": value("ID", "one policy of several")}
+RANKING = {
+    "--trial": value("ID", "this trial of a Tune run"),
+    "--best": value("METRIC", "the best checkpoint by this metric"),
+    "--mode": value("max|min", "which end of the metric is best", choices=["max", "min"]),
+}
+CHOOSING = {
+    "--tag": value("TAG", "the checkpoint with this folder name"),
+    "--iteration": value("N", "the checkpoint of this iteration or step", type=int),
+    **RANKING,
+}
+LANGUAGE = {
+    "--dtype": value("DTYPE", "cast floating tensors to float32, bfloat16, float16 or float64"),
+    "--base": value("DIR", "the model that training started from: a folder or a Hub id"),
+    "--merge-lora": switch("add a LoRA adapter into the weights"),
+    "--lora-alpha": value("N", "LoRA's alpha, where the checkpoint doesn't record it", type=float),
+    "--max-shard-size": value("SIZE", "the most in one file of a folder (5GB)", default="5GB"),
+}
+TENSORS = {
+    "--to": value("pt|safetensors|hf", "a folder's layout: bare shards, or hf (the default)"),
+    "--include": value(
+        "GLOB", "keep only tensors with such a name (repeatable)", action="append", default=[]
+    ),
+    "--exclude": value(
+        "GLOB", "leave out tensors with such a name (repeatable)", action="append", default=[]
+    ),
+    "--rename": value(
+        "OLD=NEW", "replace the first OLD in each name (repeatable)", action=_Pairs, default={}
+    ),
+    "--unwrap": switch("remove module., _orig_mod. and the like from names"),
+}
+WITH_VALUE = {"--with-value": switch("also write the value function, Q-networks or critic")}
+EXTRACTING = {
+    "--onnx": switch("also write the whole policy as policy.onnx"),
+    "--set": value(
+        "KEY=VALUE",
+        "give a setting that the checkpoint lacks (repeatable)",
+        action=_Pairs,
+        default={},
+        dest="settings",
+    ),
+    "--weights-only": switch("for a custom network: write all but its code"),
+    "--trust": switch("for a custom network: RUN the checkpoint's code, and export it"),
+    "--python": value("PATH", "with --trust, the training environment's interpreter"),
+}
+REPOSITORY = {
+    "--revision": value("BRANCH", "the branch to upload to"),
+    "--public": switch("make a new repository public"),
+}
+PUSHING = {"--push": value("REPO", "then upload the output to this Hub repository"), **REPOSITORY}
+NO_SYNC = {
+    "--no-sync": switch(
+        "don't wait for the disk: a power cut may then lose the output",
+        action="store_false",
+        dest="sync",
+    )
+}
+DRY_RUN = {"--dry-run": switch("show what would be written, and write nothing")}
+WRITING = {"--force": switch("replace an existing output"), **DRY_RUN, **NO_SYNC}
+PRINTING = {
+    "--json": switch("print one JSON object, and nothing else", dest="as_json"),
+    "--quiet": switch("print only warnings and errors"),
+}
+
+
+def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Any]) -> None:
+    group = parser.add_argument_group(title)
+    for names, options in flags.items():
+        group.add_argument(*names.split(), **options)

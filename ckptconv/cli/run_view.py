@@ -6,7 +6,7 @@ import math
 
 from ckptconv.cli import terminal
 from ckptconv.cli.terminal import say, size
-from ckptconv.commands.reports import Best, RunInfo, TrialInfo
+from ckptconv.commands.inspect_report import Best, RunInfo, TrialInfo
 
 _WIDTH = 24
 _MOST_CHECKPOINTS = 10

@@ -4,44 +4,42 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from ckptconv.cli import terminal
 from ckptconv.cli.terminal import count, plural, say, size
-from ckptconv.commands.push import PushReport, Target, push
-from ckptconv.commands.reports import Checksums, OutputReport, Selected
+from ckptconv.commands.output import OutputReport
+from ckptconv.commands.reports import Checksums, Selected
 from ckptconv.errors import listing
 
 TRUST_WARNING = "--trust runs the checkpoint's code, with your permissions, in a child process."
 
 
 def write(
-    work: Callable[..., OutputReport], target: Target | None, as_json: bool, quiet: bool
+    command: Callable[..., OutputReport],
+    as_json: bool,
+    quiet: bool,
+    push: str | None = None,
+    revision: str | None = None,
+    public: bool = False,
+    **options: Any,
 ) -> None:
+    target = None
+    if push or revision or public:
+        from ckptconv.cli.push import checked_target, upload
+
+        target = checked_target(push, revision, public, options["dst"])
     started = time.monotonic()
     with terminal.progress_bar("writing", quiet) as progress:
-        report = work(progress=progress)
+        report = command(**options, progress=progress)
     terminal.warn(*report.warnings)
     if not as_json and not quiet:
         _show(report, time.monotonic() - started)
-    pushed = (
-        upload(report.destination, target, as_json or quiet, quiet)
-        if target and not report.dry_run
-        else None
-    )
+    pushed = {}
+    if target and not report.dry_run:
+        pushed["commits"] = upload(report.destination, target, as_json, quiet).as_dict()["commits"]
     if as_json:
-        terminal.say_json(
-            report.as_dict() | ({"commits": pushed.as_dict()["commits"]} if pushed else {})
-        )
-
-
-def upload(folder: str, target: Target, silent: bool, quiet: bool) -> PushReport:
-    with terminal.progress_bar("uploading", quiet, stays=True) as progress:
-        report = push(folder, target, progress=progress)
-    for commit in () if silent else report.commits:
-        removed = f", and removed {listing(commit.removed, 3)}" if commit.removed else ""
-        say(("Pushed ", "green"), f"{plural(len(commit.files), 'file')} to {commit.repo}{removed}")
-        say("  ", commit.url)
-    return report
+        terminal.say_json(report.as_dict() | pushed)
 
 
 def selection(selected: Selected) -> str:

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from ckptconv.cli import terminal
-from ckptconv.commands.reports import TensorInfo
+from ckptconv.commands.inspect_report import TensorInfo
 
 _MOST_DEPTH = 20
 

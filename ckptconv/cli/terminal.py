@@ -11,11 +11,9 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
-
-from ckptconv.commands.output import Progress
 
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _OUR_LINE_BREAK = re.compile(
@@ -125,7 +123,9 @@ def plural(amount: int, noun: str) -> str:
 
 
 @contextmanager
-def progress_bar(what: str, quiet: bool, stays: bool = False) -> Iterator[Progress | None]:
+def progress_bar(
+    what: str, quiet: bool, stays: bool = False
+) -> Iterator[Callable[[int, int], None] | None]:
     if quiet or not sys.stderr.isatty():
         yield None
         return

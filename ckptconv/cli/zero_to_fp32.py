@@ -1,52 +1,32 @@
-from functools import partial
-from typing import Annotated
+"""Stand in for DeepSpeed's zero_to_fp32.py. As that script does, this replaces
+the weights in OUTPUT_DIR without asking.
 
-from typer import Option
+Example:
+  ckptconv zero-to-fp32 checkpoint-500 checkpoint-500 --safe_serialization
+"""
+
+from argparse import ArgumentParser
+from typing import Any
 
 from ckptconv.cli import options as o
 from ckptconv.cli import summary
 from ckptconv.commands.zero_to_fp32 import zero_to_fp32
 
+_THE_SCRIPTS = {
+    "--max_shard_size": o.LANGUAGE["--max-shard-size"],
+    "--safe_serialization": o.switch("write safetensors, not .bin"),
+    "-t --tag": o.value("TAG", "instead of the one in `latest`"),
+    "--exclude_frozen_parameters": o.switch("leave frozen parameters out"),
+    "-d --debug": o.switch("accepted, and does nothing"),
+}
 
-def command(
-    checkpoint_dir: Annotated[
-        str, o.place("CHECKPOINT_DIR", "The folder that has `latest` in it.")
-    ],
-    output_dir: Annotated[str, o.place("OUTPUT_DIR", "A folder, which may exist; or one file.")],
-    max_shard_size: Annotated[
-        str,
-        Option(
-            "--max_shard_size", "--max-shard-size", metavar="SIZE", help="The most in one file."
-        ),
-    ] = "5GB",
-    safe_serialization: Annotated[
-        bool, o.flag("--safe_serialization", "Write safetensors, not .bin.")
-    ] = False,
-    tag: Annotated[
-        str | None, Option("-t", "--tag", metavar="TAG", help="Instead of the one in `latest`.")
-    ] = None,
-    exclude_frozen_parameters: Annotated[
-        bool, o.flag("--exclude_frozen_parameters", "Leave frozen parameters out.")
-    ] = False,
-    debug: Annotated[
-        bool, Option("-d", "--debug", help="Accepted for the script's sake. It does nothing.")
-    ] = False,
-    dry_run: o.DryRun = False,
-    no_sync: o.NoSync = False,
-    as_json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> None:
-    """Stand in for DeepSpeed's zero_to_fp32.py.
 
-    As that script does, it replaces the weights in OUTPUT_DIR without asking.
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("src", **o.value("CHECKPOINT_DIR", "the folder that has `latest` in it"))
+    parser.add_argument("dst", **o.value("OUTPUT_DIR", "a folder, which may exist; or one file"))
+    o.add(parser, "the script's flags", _THE_SCRIPTS)
+    o.add(parser, "writing", o.WRITING | o.PRINTING)
 
-    \b
-    Example:
-      ckptconv zero-to-fp32 checkpoint-500 checkpoint-500 --safe_serialization
-    """
-    work = partial(
-        zero_to_fp32, checkpoint_dir, output_dir, max_shard_size=max_shard_size,
-        safe_serialization=safe_serialization, tag=tag,
-        exclude_frozen_parameters=exclude_frozen_parameters, dry_run=dry_run, sync=not no_sync,
-    )  # fmt: skip
-    summary.write(work, None, as_json, quiet)
+
+def run(debug: bool, force: bool, **options: Any) -> None:
+    summary.write(zero_to_fp32, **options)

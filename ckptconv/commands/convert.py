@@ -1,16 +1,13 @@
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 
-from ckptconv.commands.output import Progress, Writing, publish
-from ckptconv.commands.recipe import Recipe, format_for, parse_size, plan_models
-from ckptconv.commands.reports import OutputReport
+from ckptconv.commands.output import OutputReport, Progress, Writing, publish
+from ckptconv.commands.recipe import Recipe, plan_models
 from ckptconv.commands.source import open_source
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.destination import Rules
 from ckptconv.storage.locate import PathLike
-from ckptconv.transforms.cast import parse_dtype
 
 
 def convert(
@@ -45,19 +42,10 @@ def convert(
     The arguments are the flags of `ckptconv convert`. `progress` is called with the bytes done
     and the bytes in all, from several threads but never at once.
     """
-    recipe = Recipe(
-        *format_for(os.fspath(dst), to),
-        dtype=None if dtype is None else parse_dtype(dtype),
-        base=base,
-        merge_lora=merge_lora,
-        lora_alpha=lora_alpha,
-        with_value=with_value,
-        include=[include] if isinstance(include, str) else include,
-        exclude=[exclude] if isinstance(exclude, str) else exclude,
-        rename=rename or {},
-        unwrap=unwrap,
-        max_shard_size=parse_size(max_shard_size),
-    )
+    recipe = Recipe.parse(
+        dst, to, dtype, max_shard_size, include, exclude, base=base, merge_lora=merge_lora,
+        lora_alpha=lora_alpha, with_value=with_value, rename=rename or {}, unwrap=unwrap,
+    )  # fmt: skip
     source = open_source(src, Choice(tag, trial, iteration, best, mode))
     writing = Writing(Rules(force, sync), dry_run, ray, progress)
     return publish(plan_models(source, model, recipe), dst, writing)

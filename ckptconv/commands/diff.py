@@ -7,13 +7,36 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptconv.commands.output import Progress
-from ckptconv.commands.reports import Difference, DiffReport
+from ckptconv.commands.reports import Report
 from ckptconv.commands.scanning import scan
 from ckptconv.commands.source import Source, find, opened
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UsageError, listing
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.locate import PathLike
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    kind: str  # only_in_a, only_in_b, shape, dtype or values
+    a: str | None  # dtype and shape
+    b: str | None
+    elements: int | None = None  # how many are outside the tolerance
+    max_abs: float | None = None
+    max_rel: float | None = None
+
+
+@dataclass(frozen=True)
+class DiffReport(Report):
+    a: str
+    b: str
+    equal: bool
+    compared: int
+    max_abs: float
+    max_rel: float
+    differences: list[Difference]  # worst first
+    warnings: list[str]
 
 
 @dataclass

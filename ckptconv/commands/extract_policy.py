@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptconv.commands.output import Output, Progress, Writing, publish
-from ckptconv.commands.recipe import Recipe, format_for, parse_size, plan_models
-from ckptconv.commands.reports import OutputReport
+from ckptconv.commands.output import Output, OutputReport, Progress, Writing, publish
+from ckptconv.commands.recipe import Recipe, plan_models
 from ckptconv.commands.source import Source, open_source
 from ckptconv.core import ties
 from ckptconv.core.model import Model
@@ -15,7 +14,6 @@ from ckptconv.errors import UnsupportedError, UsageError
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.destination import Rules
 from ckptconv.storage.locate import PathLike
-from ckptconv.transforms.cast import parse_dtype
 
 _LANGUAGE_FOLDERS = {"actor": "policy_model", "critic": "value_model"}
 
@@ -68,20 +66,16 @@ def extract_policy(
     The arguments are the flags of `ckptconv extract-policy`, with `settings` for --set.
     `trust=True` runs the checkpoint's code, in a child process.
     """
-    if format_for(os.fspath(dst), None)[1]:
+    recipe = Recipe.parse(
+        dst, None, dtype, max_shard_size, base=base, merge_lora=merge_lora, lora_alpha=lora_alpha,
+        with_value=with_value,
+    )  # fmt: skip
+    if recipe.is_one_file:
         raise UsageError(
             f"{os.fspath(dst)} names a file, and a policy is a folder. For the weights alone, use"
             " `ckptconv convert`."
         )
     extraction = Extraction(onnx, settings or {}, weights_only, trust, python)
-    recipe = Recipe(
-        dtype=None if dtype is None else parse_dtype(dtype),
-        base=base,
-        merge_lora=merge_lora,
-        lora_alpha=lora_alpha,
-        with_value=with_value,
-        max_shard_size=parse_size(max_shard_size),
-    )
     choice = Choice(tag, trial, iteration, best, mode)
     source = open_source(src, choice)
     command = ["ckptconv", "extract-policy", source.given, os.fspath(dst), *choice.flags]

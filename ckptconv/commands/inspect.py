@@ -6,8 +6,7 @@ from collections.abc import Mapping
 
 from ckptconv.commands import run_listing
 from ckptconv.commands.extract_policy import is_language_model
-from ckptconv.commands.output import Progress
-from ckptconv.commands.reports import (
+from ckptconv.commands.inspect_report import (
     InspectReport,
     ModelInfo,
     PolicyInfo,
@@ -15,6 +14,7 @@ from ckptconv.commands.reports import (
     Statistics,
     TensorInfo,
 )
+from ckptconv.commands.output import Progress
 from ckptconv.commands.source import Source, find, opened
 from ckptconv.core import hf_names
 from ckptconv.core.model import Model

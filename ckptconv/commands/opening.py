@@ -18,7 +18,6 @@ from ckptconv.errors import UsageError, listing
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.checksums import Ledger
 from ckptconv.storage.locate import PathLike
-from ckptconv.transforms.cast import parse_dtype
 
 
 class Tensor:
@@ -121,7 +120,7 @@ def load_state_dict(
             f"{source.place.label} holds several models ({listing(models, 20)}). Choose one with"
             " model=."
         )
-    recipe = Recipe("pt", dtype=None if dtype is None else parse_dtype(dtype), unwrap=unwrap)
+    recipe = Recipe.parse("", "pt", dtype, unwrap=unwrap)
     opened_base, store = open_base(base) if base else (None, source.place.store)
     whole, ledger = (
         transformed(next(iter(models.values())), recipe, opened_base, source),

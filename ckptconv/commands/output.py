@@ -9,11 +9,11 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ckptconv.commands.reports import Checksums, OutputReport, WrittenModel
+from ckptconv.commands.reports import Checksums, Report, Selected
 from ckptconv.commands.source import Source, settled, unless_changing
 from ckptconv.core.model import Model
 from ckptconv.core.plan import FilePlan
-from ckptconv.engine import local, on_ray
+from ckptconv.engine import local
 from ckptconv.engine.threads import pace_for
 from ckptconv.errors import UsageError
 from ckptconv.storage.destination import Rules
@@ -21,6 +21,31 @@ from ckptconv.storage.locate import PathLike, destination
 from ckptconv.storage.tree import Store
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
+
+
+@dataclass(frozen=True)
+class WrittenModel:
+    path: str
+    tensors: int
+    parameters: int
+    dtypes: list[str]
+
+
+@dataclass(frozen=True)
+class OutputReport(Report):
+    """From `convert` and `extract_policy`."""
+
+    source: str
+    destination: str
+    format: str  # the source's
+    layout: str  # pt, safetensors, hf or policy
+    dry_run: bool
+    selected: Selected | None
+    models: dict[str, WrittenModel]
+    files: dict[str, int]  # each with its size in bytes
+    checksums: Checksums
+    notes: list[str]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -96,6 +121,8 @@ def publish(output: Output, dst: PathLike, writing: Writing) -> OutputReport:
         pace, advance = pace_for(*stores), counting(sum(sizes.values()), writing.progress)
         with target.staged(list(sizes), writing.rules) as stage, unless_changing(*stores):
             if writing.ray:
+                from ckptconv.engine import on_ray
+
                 ledger = on_ray.write_all(output.plans, stage, pace, advance, writing.ray)
             else:
                 ledger = local.write_all(output.plans, stage, pace, advance)

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ckptconv.commands.inspect_report import PolicyInfo
 from ckptconv.commands.output import Output, folder_names
-from ckptconv.commands.reports import PolicyInfo
 from ckptconv.commands.source import unless_changing
 from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan

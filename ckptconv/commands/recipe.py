@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ckptconv.commands.base import open_base
 from ckptconv.commands.output import Output, folder_names
@@ -16,7 +18,7 @@ from ckptconv.core.plan import FilePlan
 from ckptconv.errors import UsageError, listing
 from ckptconv.storage.locate import PathLike
 from ckptconv.transforms import completeness, lora, lora_names, names
-from ckptconv.transforms.cast import cast
+from ckptconv.transforms.cast import cast, parse_dtype
 from ckptconv.transforms.hf import critic, layout
 from ckptconv.writers import hf_folder, shards
 
@@ -48,8 +50,30 @@ class Recipe:
     unwrap: bool = False
     max_shard_size: int = 5 * 10**9
 
+    @classmethod
+    def parse(
+        cls,
+        dst: PathLike,
+        to: str | None = None,
+        dtype: object = None,
+        max_shard_size: str | int = "5GB",
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        **others: Any,
+    ) -> Recipe:
+        """From the arguments as a user gives them."""
+        globs = ((one,) if isinstance(one, str) else tuple(one) for one in (include, exclude))
+        return cls(
+            *_format_for(os.fspath(dst), to),
+            dtype=None if dtype is None else parse_dtype(dtype),
+            include=next(globs),
+            exclude=next(globs),
+            max_shard_size=_parse_size(max_shard_size),
+            **others,
+        )
 
-def format_for(dst: str, to: str | None) -> tuple[str, bool]:
+
+def _format_for(dst: str, to: str | None) -> tuple[str, bool]:
     """The format, and whether it is one file."""
     suffix = posixpath.splitext(dst)[1].lower()
     if to not in (None, "pt", "safetensors", "hf"):
@@ -70,7 +94,7 @@ def format_for(dst: str, to: str | None) -> tuple[str, bool]:
     return _FILE_FORMATS[suffix], True
 
 
-def parse_size(size: str | int) -> int:
+def _parse_size(size: str | int) -> int:
     """As transformers reads it: 1 GB is 10^9 bytes, and 1 GiB is 2^30."""
     match = re.fullmatch(
         r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckptconv.commands.reports import Best, Exploit, RunInfo, SavedInfo, TrialInfo
+from ckptconv.commands.inspect_report import Best, Exploit, RunInfo, SavedInfo, TrialInfo
 from ckptconv.errors import CkptconvError
 from ckptconv.runs.choose import Choice, trials_of
 from ckptconv.runs.run import USUAL_METRICS, Curve, Run, Saved, Trial, is_rankable

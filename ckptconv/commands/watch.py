@@ -33,6 +33,10 @@ class Schedule:
     interval: float = 10.0
     once: bool = False
 
+    def __post_init__(self) -> None:
+        if not 0 < self.interval < 1e9:
+            raise UsageError("--interval takes a number of seconds above 0.")
+
 
 @dataclass(frozen=True)
 class WatchReport(Report):

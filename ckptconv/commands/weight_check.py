@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ckptconv.commands.inspect_report import Check, Statistics
 from ckptconv.commands.output import Progress
-from ckptconv.commands.reports import Check, Checksums, Statistics
+from ckptconv.commands.reports import Checksums
 from ckptconv.commands.scanning import scan
 from ckptconv.commands.source import Source
 from ckptconv.core.arrays import values

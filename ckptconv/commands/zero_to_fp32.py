@@ -5,11 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckptconv.commands.output import Progress, Writing, publish
-from ckptconv.commands.recipe import Recipe, format_for, parse_size, plan_models
-from ckptconv.commands.reports import OutputReport
+from ckptconv.commands.output import OutputReport, Progress, Writing, publish
+from ckptconv.commands.recipe import Recipe, plan_models
 from ckptconv.commands.source import Source, find
-from ckptconv.core import dtypes
 from ckptconv.errors import UnsupportedError
 from ckptconv.readers.deepspeed import reader as deepspeed
 from ckptconv.runs.choose import Choice, choose
@@ -23,8 +21,8 @@ _WEIGHTS = re.compile(
 
 
 def zero_to_fp32(
-    checkpoint_dir: str,
-    output: str,
+    src: str,
+    dst: str,
     *,
     max_shard_size: str = "5GB",
     safe_serialization: bool = False,
@@ -35,21 +33,20 @@ def zero_to_fp32(
     progress: Progress | None = None,
 ) -> OutputReport:
     """Names stay as DeepSpeed has them, so an RLHF role's prefix is not removed."""
-    format, is_one_file = format_for(output, None)
-    if not is_one_file:
-        format = "safetensors" if safe_serialization else "pt"
-    place, run = find(checkpoint_dir)
+    recipe = Recipe.parse(dst, None, "float32", max_shard_size)
+    if not recipe.is_one_file:
+        recipe = replace(recipe, format="safetensors" if safe_serialization else "pt")
+    place, run = find(src)
     folder = choose(run, Choice(tag)).folders[0] if run and run.kind == "deepspeed" else place
     if not isinstance(folder, Folder) or not deepspeed.find(folder):
         raise UnsupportedError(
             f"{place.label} is not a DeepSpeed checkpoint. Pass the folder that has `latest` in it,"
             " or use `ckptconv convert`."
         )
-    source = Source(checkpoint_dir, place, deepspeed.read(folder, exclude_frozen_parameters), run)
-    recipe = Recipe(format, is_one_file, dtypes.FLOAT32, max_shard_size=parse_size(max_shard_size))
+    source = Source(src, place, deepspeed.read(folder, exclude_frozen_parameters), run)
     if source.load(None)["model"].lacks_frozen:  # the script writes what is there, and so do we
         recipe = replace(recipe, include=["*"])
-    rules = Rules(True, sync, None if is_one_file else _WEIGHTS)
+    rules = Rules(True, sync, None if recipe.is_one_file else _WEIGHTS)
     return publish(
-        plan_models(source, None, recipe), output, Writing(rules, dry_run, progress=progress)
+        plan_models(source, None, recipe), dst, Writing(rules, dry_run, progress=progress)
     )

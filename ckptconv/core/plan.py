@@ -24,7 +24,6 @@ class FilePlan:
     name: str  # relative to the output folder; "" where the output is this one file
     parts: tuple[bytes | Tensor, ...]
     checksums: tuple[Checksum, ...] = ()  # in order, and never overlapping
-    is_safetensors: bool = False
 
     @cached_property
     def size(self) -> int:

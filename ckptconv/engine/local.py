@@ -11,7 +11,6 @@ from zlib_ng.zlib_ng import crc32
 from ckptconv.core.plan import Checksum, FilePlan
 from ckptconv.engine.jobs import Job, cut
 from ckptconv.engine.threads import Pace, for_each
-from ckptconv.errors import OutputError
 from ckptconv.storage import output_file
 from ckptconv.storage.checksums import Ledger, Spans
 from ckptconv.storage.destination import Stage
@@ -27,30 +26,27 @@ def write_all(plans: list[FilePlan], stage: Stage, pace: Pace, advance: Advance)
 
 
 def write(plan: FilePlan, stage: Stage, pace: Pace, ledger: Ledger, advance: Advance) -> None:
-    with stage.file(plan.name) as path:
-        with output_file.create(path, plan.size, stage.sync) as file:
-            checksums = _Checksums(plan.checksums)
+    with stage.file(plan.name) as path, output_file.create(path, plan.size, stage.sync) as file:
+        checksums = _Checksums(plan.checksums)
 
-            def make_worker() -> Callable[[Job], None]:
-                buffer = memoryview(b"")
+        def make_worker() -> Callable[[Job], None]:
+            buffer = memoryview(b"")
 
-                def run(job: Job) -> None:
-                    nonlocal buffer
-                    if len(buffer) < job.size:
-                        buffer = memoryview(bytearray(job.size + 16))
-                    data = buffer[: job.size]
-                    job.read_into(data, ledger)
-                    checksums.add(job.offset, data)
-                    file.write(job.offset, data)
-                    advance(job.size)
+            def run(job: Job) -> None:
+                nonlocal buffer
+                if len(buffer) < job.size:
+                    buffer = memoryview(bytearray(job.size + 16))
+                data = buffer[: job.size]
+                job.read_into(data, ledger)
+                checksums.add(job.offset, data)
+                file.write(job.offset, data)
+                advance(job.size)
 
-                return run
+            return run
 
-            threads = min(pace.threads, 1 + plan.size // pace.chunk)
-            for_each(cut(plan.parts, pace.chunk), make_worker, threads)
-            checksums.stamp(file)
-        if plan.is_safetensors:
-            _reopen(path, plan.name)
+        threads = min(pace.threads, 1 + plan.size // pace.chunk)
+        for_each(cut(plan.parts, pace.chunk), make_worker, threads)
+        checksums.stamp(file)
 
 
 class _Checksums:
@@ -86,17 +82,3 @@ class _Checksums:
             data = b"%08x" % crc if checksum.as_text else crc.to_bytes(4, "little")
             for slot in checksum.slots:
                 file.write(slot, memoryview(data))
-
-
-def _reopen(path: str, name: str) -> None:
-    """A second opinion on our header, from the library that will have to read it."""
-    import safetensors
-
-    try:
-        with safetensors.safe_open(path, "numpy"):
-            pass
-    except safetensors.SafetensorError as error:
-        raise OutputError(
-            f"the safetensors library cannot open {name or 'the output'} ({error}). "
-            "Upgrade that library, or write a .pt file."
-        ) from error

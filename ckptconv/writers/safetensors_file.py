@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 
 from ckptconv import limits
@@ -16,6 +17,8 @@ from ckptconv.formats.safetensors_file import (
     SOURCE_KEY,
 )
 
+_BAD_NAME = re.compile(r"^__metadata__$|[\ud800-\udfff]")
+
 
 def plan(name: str, tensors: Mapping[str, Tensor], source: str) -> FilePlan:
     """Tied names each get a copy, since the format cannot share bytes."""
@@ -23,7 +26,7 @@ def plan(name: str, tensors: Mapping[str, Tensor], source: str) -> FilePlan:
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.size)
     entries, end = [], 0
     for key, tensor in ordered:
-        if tensor.dtype.safetensors is None or key == "__metadata__":
+        if tensor.dtype.safetensors is None or _BAD_NAME.search(key):
             raise UnsupportedError(
                 f"safetensors cannot hold {key} ({tensor.dtype}). Write a .pt file, or leave it "
                 "out with --exclude."
@@ -42,4 +45,4 @@ def plan(name: str, tensors: Mapping[str, Tensor], source: str) -> FilePlan:
         *(tensor for _, tensor in ordered),
     )
     checksum = Checksum(CHECKED_FROM, 8 + len(header) + end, (CHECKSUM_SLOT,), as_text=True)
-    return FilePlan(name, parts, (checksum,), is_safetensors=True)
+    return FilePlan(name, parts, (checksum,))

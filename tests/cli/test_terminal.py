@@ -83,12 +83,11 @@ def test_a_usage_error_is_one_line_and_one_object(cli, arguments):
     assert result.err == f"error: {result.json['error']}\n" and result.json["exit_code"] == 2
 
 
-def test_completion_offers_flags():
-    request = {
-        "_CKPTCONV_COMPLETE": "complete_bash",
-        "COMP_WORDS": "ckptconv convert --mer",
-        "COMP_CWORD": "2",
-    }
-    assert subprocess.check_output(
-        [sys.executable, "-m", "ckptconv"], env=os.environ | request
-    ).split() == [b"--merge-lora"]
+def test_completion_offers_flags_in_bash():
+    script = """eval "$(ckptconv --completion bash)"
+        COMP_LINE="ckptconv convert --mer" COMP_POINT=22 COMP_TYPE=9
+        _python_argcomplete ckptconv; echo "${COMPREPLY[@]}" """
+    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    assert subprocess.check_output(["bash", "-c", script], env=os.environ | path).split() == [
+        b"--merge-lora"
+    ]

@@ -8,13 +8,12 @@ import inspect
 import io
 import json
 import os
+import re
 import tempfile
 from unittest import mock
 
-import typer
-
 import ckptconv
-from ckptconv.cli.main import app, run
+from ckptconv.cli.main import COMMANDS, run
 from ckptconv.policy.runtime import policy
 from tests.support.cases import case
 
@@ -50,9 +49,11 @@ def python_facts():
 
 
 def flag_facts():
-    for name, command in typer.main.get_command(app).commands.items():
-        for parameter in command.params:
-            yield from (f"flag {name} {option}" for option in parameter.opts if option[0] == "-")
+    for name in ("", *COMMANDS):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            run([*name.split(), "--help"])
+        for line in re.findall(r"^  (-.*?)(?:  |$)", printed.getvalue(), re.MULTILINE):
+            yield from (f"flag {name} {flag}" for flag in re.findall(r"(?<!\S)-[\w-]+", line))
 
 
 def keys(value, path):

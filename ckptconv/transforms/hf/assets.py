@@ -33,6 +33,8 @@ def with_assets(model: Model, config: dict[str, Any], base: Base | None) -> Mode
         files |= json_asset(_GENERATION, read_json(generation))
     if model.role == "critic" and config.get("pad_token_id") is None:
         config = config | {"pad_token_id": _padding(config, files)}
+    if config["model_type"].startswith("qwen") and "num_local_experts" in config:
+        config = config | {"num_experts": config["num_local_experts"]}  # its name in version 4
     config = _with_dtype(_with_old_rope(config), model)
     if not hf_names.is_hub_id(config.get("_name_or_path")):
         config.pop("_name_or_path", None)

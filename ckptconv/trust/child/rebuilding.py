@@ -33,13 +33,12 @@ def rebuild(request: dict[str, Any]) -> Any:
 
 
 def _policy(path: str, custom_model: str | None) -> Any:
-    from ray.rllib.policy.policy import Policy
+    from ray.rllib.policy.policy import PolicySpec
 
     with open(path, "rb") as file:
         state = cloudpickle.load(file)
     config = state["policy_spec"]["config"]
     config.update(num_gpus=0, num_gpus_per_worker=0, num_gpus_per_env_runner=0, _fake_gpus=False)
-    state.pop("_optimizer_variables", None)
     for model in filter(None, (config["model"], config.get("policy_model_config"))):
         name = model.get("custom_model")
         if name and custom_model:
@@ -47,7 +46,13 @@ def _policy(path: str, custom_model: str | None) -> Any:
             model["custom_model"] = getattr(importlib.import_module(module), cls)
         elif isinstance(name, str) and "." not in name:
             raise Unregistered(name)
-    return Policy.from_state(state)
+    # Not Policy.from_state, which also restores the optimizer and the connectors.
+    spec = PolicySpec.deserialize(state["policy_spec"])
+    if type(spec.action_space).__name__ == "Discrete":
+        spec.action_space.n = int(spec.action_space.n)  # a recent nn.LSTM refuses NumPy's integers
+    policy = spec.policy_class(spec.observation_space, spec.action_space, spec.config)
+    policy.set_weights(state["weights"])
+    return policy
 
 
 def _columns(actions: Any, rows: int) -> Any:
