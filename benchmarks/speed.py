@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks.measure import (
     OURS,
+    REPEATS,
     build,
     cost,
     evict,
@@ -21,7 +22,7 @@ from tests.support.environments import python_of
 
 def race(work, ours, peer, tolerance=0):
     """Each side is (command, output)."""
-    show_ratio(work, *medians(ours, peer))
+    show_ratio(work, *medians(ours, peer, repeats=min(3, REPEATS)))
     cost(script("peers", "agree", ours[1], peer[1], tolerance))
     remove(ours[1], peer[1])
 
@@ -58,7 +59,7 @@ def conversions():
         )
         show_ratio(f"ZeRO-{stage} to fp32, against cp", *medians(ours, (copy, "copy"), repeats=9))
         synced = (ours[0][:-1], ours[1]), (["sh", "-c", " ".join(copy) + " && sync"], "copy")
-        show_ratio(f"ZeRO-{stage} synced, against cp and sync", *medians(*synced, repeats=9))
+        show_ratio(f"ZeRO-{stage} synced, against cp and sync", *medians(*synced))
         race(f"ZeRO-{stage} to fp32, against zero_to_fp32.py", ours, deepspeed("zero_to_fp32"))
     for dtype in ("bf16", "fp16"):
         ours = convert("zero", "ours.safetensors", "--dtype", dtype)
@@ -109,12 +110,13 @@ def conversions():
 def startup():
     (torch,) = medians(([sys.executable, "-c", "import torch"], None))
     costs = {
-        name: medians(([OURS, "inspect", cases.case(name).source], None), repeats=3)[0]
+        name: medians(([OURS, "inspect", cases.case(name).source], None), repeats=1)[0]
         for name in cases.names()
     }
     ordered = sorted(costs, key=costs.get)
     for label, name in (("median", ordered[len(ordered) // 2]), ("slowest", ordered[-1])):
-        show_ratio(f"inspect, {label} fixture, against import torch", costs[name], torch)
+        (again,) = medians(([OURS, "inspect", cases.case(name).source], None))
+        show_ratio(f"inspect, {label} fixture, against import torch", again, torch)
     build("blank_zero_run", "large", 3, 8, 1000, 2_500_000)
     show_ratio("inspect of 10 GB", medians(([OURS, "inspect", "large"], None))[0], torch)
 

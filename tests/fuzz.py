@@ -59,7 +59,8 @@ def fuzz(name, arguments):
     one, corpus = case(TARGETS[name][0].partition("/")[0]), ROOT / "build" / "fuzz" / name
     corpus.mkdir(parents=True, exist_ok=True)
     for index, seed in enumerate(seeds):
-        shutil.copy(seed, corpus / f"seed{index}")
+        data = seed.read_bytes()
+        (corpus / f"seed{index}").write_bytes(data[:6000] if name == "logs" else data)
     scratch = Path(shutil.copytree(one.folder, Path(os.environ["TMPDIR"], "case")))
     targets = [
         scratch / seed.relative_to(one.folder) for seed in (seeds if name == "logs" else seeds[:1])
@@ -67,6 +68,8 @@ def fuzz(name, arguments):
     source = targets[0].parent if name == "logs" else scratch / one.spec["source"]
     for records in scratch.glob("input/experiment_state*"):
         records.unlink()
+    for checkpoint in source.glob("checkpoint_*") if name == "logs" else ():
+        shutil.rmtree(checkpoint)
 
     def attempt(data):
         for target in targets:

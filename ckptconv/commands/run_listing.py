@@ -8,7 +8,7 @@ from ckptconv.runs.choose import Choice, trials_of
 from ckptconv.runs.run import USUAL_METRICS, Curve, Run, Saved, Trial, is_rankable
 
 _MOST_POINTS = 100
-_MOST_OPENED = 50  # past this many checkpoints, only each trial's newest is opened
+_MOST_OPENED = 50  # past this many checkpoints, only an unfinished trial's newest is opened
 
 
 def describe(run: Run, choice: Choice) -> RunInfo:
@@ -19,7 +19,8 @@ def describe(run: Run, choice: Choice) -> RunInfo:
     infos, on_disk, ever = [], list[Best](), list[Best]()
     for trial in trials:
         curve = [point for point in trial.curve(metric) if is_rankable(point[1])] if metric else []
-        saved = [_saved_info(s, metric, opens_all or s is trial.saved[-1]) for s in trial.saved]
+        in_doubt = trial.saved[-1:] if trial.status != "TERMINATED" else []
+        saved = [_saved_info(s, metric, opens_all or s in in_doubt) for s in trial.saved]
         exploits = [Exploit(*exploit) for exploit in trial.exploits]
         infos.append(
             TrialInfo(

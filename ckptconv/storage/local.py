@@ -6,10 +6,13 @@ import os
 import resource
 import stat
 import threading
+from functools import lru_cache
 from typing import Any
 
 from ckptconv.errors import CkptconvError, DamagedError, UnsupportedError, UsageError
 from ckptconv.storage.tree import File, Folder, Stamp, Store
+
+_relative = lru_cache(maxsize=4096)(os.path.relpath)  # asked for with every tensor
 
 
 class _Descriptor:
@@ -38,7 +41,7 @@ class LocalStore(Store):
         return LocalStore, (), {"pinned": self.pinned, "_label_root": self._label_root}
 
     def label(self, path: str) -> str:
-        return os.path.relpath(path, self._label_root) if self._label_root else path
+        return _relative(path, self._label_root) if self._label_root else path
 
     def entries(self, path: str) -> dict[str, bool]:
         try:

@@ -10,8 +10,6 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
 ROOT = Path(__file__).parents[2]
 CHECKPOINTS = ROOT / "fixtures" / "checkpoints"
 
@@ -83,10 +81,14 @@ def numbers(value):
         return [number for key in sorted(value) for number in numbers(value[key])]
     if isinstance(value, list | tuple):
         return [number for item in value for number in numbers(item)]
+    import numpy as np  # not above: the benchmarks import this, and must stay small
+
     return np.asarray(value, np.float64).ravel().tolist()
 
 
 def assert_close(got, wanted):
+    import numpy as np
+
     np.testing.assert_allclose(numbers(got), numbers(wanted), rtol=1e-4, atol=5e-5, strict=True)
 
 

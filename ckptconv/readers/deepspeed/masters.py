@@ -44,7 +44,8 @@ def master_weights(
     try:
         if optimizers[0].stage == 3:
             shapes = {name: shape for group in groups for name, shape in group.items()}
-            return from_stripes(shapes, [Joined(optimizer.vectors) for optimizer in optimizers])
+            vectors = (optimizer.vectors for optimizer in optimizers)
+            return from_stripes(shapes, [Joined(v) if len(v) > 1 else v[0] for v in vectors])
         return _below_stage_3(model, groups, optimizers)
     except LayoutError as error:
         raise DamagedError(
