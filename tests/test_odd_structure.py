@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import random
+import traceback
 import warnings
 
 import pytest
@@ -30,7 +31,7 @@ def spoil(value, rng, depth=0):
     if isinstance(value, Record) and rng.random() < 0.95:
         field = "state" if value.state is not None and rng.random() < 0.7 else "args"
         inner = spoil(getattr(value, field), rng, depth + 1)
-        is_ours = value.callee in (PERSISTENT, msgpack_file.ARRAY)  # these always have one argument
+        is_ours = value.callee in (PERSISTENT, msgpack_file.ARRAY)  # always one argument
         if field == "state" or (isinstance(inner, tuple) and not is_ours):
             setattr(value, field, inner)
         return value
@@ -85,5 +86,5 @@ def test_only_our_own_errors_are_raised(name, monkeypatch):
                 for entry in pytest.ExceptionInfo.from_exception(error).traceback
                 if "ckptconv/" in str(entry.path)
             ][-1]
-            failures[f"{place.path.name}:{place.lineno + 1}"] = repr(error)[:100]
+            failures[f"{place.filename}:{place.lineno}"] = repr(error)[:100]
     assert not failures, failures

@@ -43,15 +43,14 @@ class HubStore(RemoteStore):
 
     @cached_property
     def _stamps(self) -> dict[str, Stamp]:
-        api = self.hub.HfApi()
-        info = self.retrying(
-            self.root,
-            lambda: api.model_info(self.repo, revision=self.revision, files_metadata=True),
-        )
-        return {
-            f"{self.root}/{file.rfilename}": Stamp(file.size or 0, info.sha)
-            for file in info.siblings
-        }
+        def listed() -> dict[str, Stamp]:
+            api = self.hub.HfApi()
+            commit = api.model_info(self.repo, revision=self.revision).sha
+            entries = api.list_repo_tree(self.repo, recursive=True, revision=commit)
+            files = (entry for entry in entries if isinstance(entry, self.hub.RepoFile))
+            return {f"{self.root}/{file.path}": Stamp(file.size, commit) for file in files}
+
+        return self.retrying(self.root, listed)
 
     def entries(self, path: str) -> dict[str, bool]:
         if not path.startswith(self.root):

@@ -71,9 +71,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({})
 
     def info(self, repo, revision):
-        files = self.server.files(repo, revision := revision or "main")
-        siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-        self.reply({"id": repo, "sha": revision.ljust(20).encode().hex(), "siblings": siblings})
+        self.server.files(repo, revision := revision or "main")
+        self.reply({"id": repo, "sha": revision.ljust(20).encode().hex()})
 
     def tree(self, repo, revision):
         files = self.server.files(repo, revision)
