@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import random
-import traceback
 import warnings
 
 import pytest

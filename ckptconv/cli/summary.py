@@ -51,7 +51,7 @@ def selection(selected: Selected) -> str:
 
 def checked(checksums: Checksums) -> str:
     parts = [f"verified in {plural(len(checksums.verified), 'file')}"] * bool(checksums.verified)
-    names = [name.rpartition("/")[2] for name in checksums.unchecked]
+    names = list(dict.fromkeys(name.rpartition("/")[2] for name in checksums.unchecked))
     return "; ".join(parts + [f"none to verify in {listing(names, 2)}"] * bool(names))
 
 

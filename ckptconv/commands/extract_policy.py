@@ -112,7 +112,8 @@ def plan_policies(
     if strangers := [model for model in models.values() if not model.agent]:
         raise UnsupportedError(
             f"{strangers[0].label} is not a policy that ckptconv knows: its tensors aren't named as"
-            " RLlib's are. `ckptconv convert` gives its weights."
+            " RLlib's are. `ckptconv convert` gives its weights, and its --rename can remove a"
+            " prefix."
         )
     from ckptconv.commands import policy_folders  # this imports NumPy
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ckptconv.commands.inspect_report import PolicyInfo
 from ckptconv.commands.output import Output, folder_names
 from ckptconv.commands.source import unless_changing
+from ckptconv.core.agent import Agent
 from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan
 from ckptconv.errors import CkptconvError, UnsupportedError, UsageError
@@ -90,6 +91,10 @@ def next_commands(refusal: CannotRun, words: list[str], can_trust: bool) -> list
     return [shlex.join([*words, way]) for way in ways]
 
 
+def _can_trust(agent: Agent) -> bool:
+    return bool(agent.code) and agent.framework == "torch"
+
+
 def _error(
     model: Model, refusal: CannotRun, words: list[str], extraction: Extraction
 ) -> CkptconvError:
@@ -99,7 +104,7 @@ def _error(
         return UsageError(
             f"{problem} Say what is meant; the values here are only examples:\n  {command}"
         )
-    first, *second = next_commands(refusal, words, bool(model.agent and model.agent().code))
+    first, *second = next_commands(refusal, words, bool(model.agent and _can_trust(model.agent())))
     if not isinstance(refusal, CustomNetwork):
         return UnsupportedError(f"{problem} To get its weights alone:\n  {first}")
     message = f"{problem} To bring the network yourself, as a plain nn.Module:\n  {first}"
@@ -131,7 +136,7 @@ def assess(model: Model, words: list[str]) -> tuple[PolicyInfo, list[str], list[
             info,
             [],
             (
-                next_commands(refusal, words, bool(agent.code))
+                next_commands(refusal, words, _can_trust(agent))
                 if isinstance(refusal, CannotRun)
                 else []
             ),

@@ -7,7 +7,7 @@ from ckptconv import hub
 from ckptconv.commands.output import Progress, counting
 from ckptconv.commands.reports import Report
 from ckptconv.errors import UsageError
-from ckptconv.storage.destination import is_weights
+from ckptconv.storage.destination import is_keystone, is_weights
 from ckptconv.storage.locate import is_url, locate
 from ckptconv.storage.tree import File, Folder
 
@@ -60,7 +60,7 @@ def push(
         groups = {
             target.repo.replace(_EACH_MODEL, name): _files(part) for name, part in parts.items()
         }
-    if not all(any(map(is_weights, files)) for files in groups.values()):
+    if not all(any(map(is_keystone, files)) for files in groups.values()):
         raise UsageError(
             f"{folder} holds no model. Push what `ckptconv convert` or `extract-policy` wrote."
         )

@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ckptconv.commands.base import open_base
@@ -141,8 +142,10 @@ def plan_models(
 
 def transformed(model: Model, recipe: Recipe, base: Base | None, source: Source) -> Model:
     is_hf = recipe.format == "hf"
-    if recipe.include or recipe.exclude:
-        model = names.select(completeness.fill_from(model, base), recipe.include, recipe.exclude)
+    # In a merge, a glob means the merged tensors, unless it names one of several adapters.
+    early = [g for g in recipe.exclude if not recipe.merge_lora or _is_for_adapter(model, g)]
+    late = [glob for glob in recipe.exclude if glob not in early]
+    model = _selected(model, () if recipe.merge_lora else recipe.include, early, base)
     if wrappers := " and ".join(names.wrappers_in(model.tensors)):
         if (
             recipe.unwrap
@@ -154,6 +157,7 @@ def transformed(model: Model, recipe: Recipe, base: Base | None, source: Source)
             model = model.noted(f"the names have {wrappers} in them, which --unwrap removes")
     if recipe.merge_lora:
         model = lora.merge(model, base, recipe.lora_alpha, recipe.dtype)
+        model = _selected(model, recipe.include, late, base)
     if is_hf and lora_names.has_lora(model.tensors):  # an adapter needs nothing that was frozen
         model = model.but(absent={}, lacks_frozen=False)
     model = completeness.fill_from(model, base)
@@ -163,6 +167,25 @@ def transformed(model: Model, recipe: Recipe, base: Base | None, source: Source)
     if recipe.dtype:
         model = cast(model, recipe.dtype)
     return layout.for_hf(model, base, recipe.lora_alpha) if is_hf else model
+
+
+def _selected(
+    model: Model, include: Sequence[str], exclude: Sequence[str], base: Base | None
+) -> Model:
+    if not include and not exclude:
+        return model
+    is_adapter = lora_names.has_lora(model.tensors)
+    return names.select(
+        model if is_adapter else completeness.fill_from(model, base), include, exclude
+    )
+
+
+def _is_for_adapter(model: Model, glob: str) -> bool:
+    matched = [name for name in model.tensors if fnmatchcase(name, glob)]
+    adapters = (
+        f".{match['adapter']}." for n in matched if (match := lora_names.FACTOR.fullmatch(n))
+    )
+    return any(name in glob for name in adapters)
 
 
 def _laid_out(model: Model, recipe: Recipe, provenance: Provenance) -> list[FilePlan]:

@@ -15,9 +15,10 @@ from ckptconv.commands.source import Source, find, from_run
 from ckptconv.commands.watch_state import Export, State
 from ckptconv.errors import CkptconvError, DamagedError, IncompleteError, OutputError, UsageError
 from ckptconv.readers import detect
-from ckptconv.runs.choose import Choice, require_metric
+from ckptconv.runs.choose import Choice, require_metric, trials_of
 from ckptconv.runs.run import Run, Saved, Trial
-from ckptconv.storage.destination import Rules
+from ckptconv.runs.trainers import number_in
+from ckptconv.storage.destination import is_litter
 from ckptconv.storage.locate import destination
 from ckptconv.storage.tree import File, Stamp
 
@@ -80,6 +81,8 @@ class Watcher:
             )
         with target.held():
             self.state = State(self.report.destination, self.writing.rules.sync)
+            if self.state.exports:
+                self.tell("resuming", f"after {len(self.state.exports):,} earlier exports")
             self._look(run)  # a checkpoint counts as still when two looks agree
             time.sleep(min(_SETTLE_SECONDS, self.schedule.interval))
             while True:
@@ -103,6 +106,8 @@ class Watcher:
         self.report.waiting.clear()
         before, self.seen = self.seen, {}
         if not run:
+            if self.schedule.once:
+                self._warn(f"{self.report.source} has no checkpoint folders of a known kind yet.")
             return
         candidates = self._candidates(run)
         self.seen = {export.checkpoint: _signature(saved) for export, saved, _ in candidates}
@@ -119,12 +124,15 @@ class Watcher:
         """The new ones, each with whether it is its trial's last. With --keep, best first."""
         known, metric = {e.checkpoint for e in self.state.exports}, self.schedule.choice.best
         found, blocks = [], set()
-        for trial in filter(self._is_watched, run.trials):
+        for trial in self._watched(run):
             for saved in trial.saved:
                 if saved.path in known and self._is_same_save(saved):
                     continue
                 value = saved.value(metric) if metric else None
-                export = Export(saved.path, "", trial.id or None, saved.step, metric, value)
+                step = number_in(saved.name) if saved.step is None else saved.step
+                export = Export(
+                    saved.path, "", trial.id or None, step, metric, value, len(saved.folders)
+                )
                 block = self._block(export)
                 if (
                     not metric or (value is not None and math.isfinite(value))
@@ -134,24 +142,37 @@ class Watcher:
         if metric and not found and not self.state.exports and any(t.saved for t in run.trials):
             try:
                 require_metric(run, metric)
-            except UsageError as error:  # it may yet be logged
-                if self.schedule.once:
-                    raise
-                self._warn(str(error))
+            except UsageError as error:
+                if self.schedule.once or any(trial.metric_names() for trial in run.trials):
+                    self._not_yet(error)
         return (
             sorted(found, key=lambda entry: self._rank(entry[0]), reverse=True)
             if self.keep
             else found
         )
 
-    def _is_watched(self, trial: Trial) -> bool:
-        wanted = self.schedule.choice.trial
-        return wanted is None or trial.id.endswith(wanted) or wanted == trial.folder.name
+    def _watched(self, run: Run) -> list[Trial]:
+        try:
+            return trials_of(run, self.schedule.choice.trial)
+        except UsageError as error:
+            self._not_yet(error)
+            return []
+
+    def _not_yet(self, error: UsageError) -> None:
+        """A trial may yet start, and a metric may yet be logged."""
+        if self.schedule.once:
+            raise error
+        self._warn(str(error))
 
     def _is_same_save(self, saved: Saved) -> bool:
         """A tag such as `last` is written over. Any name with a number in it is for good."""
-        steps = (e.step for e in self.state.exports if e.checkpoint == saved.path)
-        return any(map(str.isdigit, saved.name)) or saved.step is None or saved.step in steps
+        earlier = [export for export in self.state.exports if export.checkpoint == saved.path]
+        if earlier[-1].parts < len(saved.folders):
+            self._warn(
+                f"{saved.path} got its critic after it was exported. Use `ckptconv convert`."
+            )
+        has_number = any(map(str.isdigit, saved.name))
+        return has_number or saved.step is None or saved.step in (e.step for e in earlier)
 
     def _block(self, export: Export) -> tuple[str | None, int] | None:
         """--every N takes the first checkpoint at or after each multiple of N."""
@@ -219,6 +240,7 @@ class Watcher:
     def _write(self, output: Output, export: Export, saved: Saved) -> None:
         state = self.state
         export.folder = state.free_name(export.trial, export.step, saved.name.strip(".") or "final")
+        export.files = [plan.name for plan in output.plans]
         state.exports.append(export)
         try:
             state.save()
@@ -240,9 +262,7 @@ class Watcher:
         surplus = self._kept()[self.keep :] if self.keep else []
         for export in [*surplus, *(e for e in self.state.exports if e.state == "pruning")]:
             place = self.state.place(export.folder)
-            try:
-                place.check_replaceable(["folder"], Rules(force=True), ())
-            except UsageError:
+            if any(name not in export.files and not is_litter(name) for name in place.existing()):
                 self._warn(f"{place.label} is not pruned, since other files have been put in it.")
                 continue
             export.state = "pruning"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckptconv.commands.output import safe_name
 from ckptconv.core.plan import text_file
@@ -26,6 +26,8 @@ class Export:
     step: int | None
     metric: str | None
     value: float | None
+    parts: int = 1  # the folders that it was saved in: OpenRLHF's critic has its own
+    files: list[str] = field(default_factory=list)
     state: str = "writing"  # then "done", and perhaps "pruning" and "pruned"
     pushed: bool = False
 
@@ -81,6 +83,7 @@ class State:
 def _is_sound(export: Export) -> bool:
     """The folder's name is what pruning removes, so it must not lead anywhere else."""
     has_numbers = all(type(n) in (int, float, type(None)) for n in (export.step, export.value))
+    has_numbers = has_numbers and type(export.parts) is int and isinstance(export.files, list)
     return (
         has_numbers
         and isinstance(export.checkpoint, str)

@@ -33,7 +33,7 @@ _OWN_NETWORK = """\
 The network was custom code, which was not run. Write it again as a plain module with the
 tensors below: `load` fills it strictly. It takes {inputs} and returns
 `dist_inputs` of the shape `[batch, {width}]`. A function on NumPy arrays works too, with the
-arrays from `load_weights()`.
+arrays from `load_weights()`, and suits TensorFlow's names and layouts better.
 """
 _NEEDS = {"numpy": "NumPy", "torch": "torch", "onnx": "onnxruntime"}
 

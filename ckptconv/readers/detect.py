@@ -52,7 +52,7 @@ def read(place: File | Folder) -> Checkpoint:
         holds = listing([*(f"{name}/" for name in place.folders), *place.files]) or "nothing"
         raise UnsupportedError(
             f"{place.label} holds no checkpoint that ckptconv knows (it holds {holds}). "
-            "Pass a run folder, a checkpoint folder or a weights file."
+            "Pass a run folder, a checkpoint folder or a weights file, which may be further in."
         )
     if len(parts) == 1:
         return read(*parts.values())

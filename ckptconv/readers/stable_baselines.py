@@ -130,6 +130,8 @@ def _normalization(file: File, data: dict[str, Any], is_on_policy: bool) -> list
         last.array(last.root),
         Normalize((Moments(mean, scale),), clip, found[0].name, False),
     )
+    if is_on_policy:  # its raw observation is the first, so there is nothing to compare
+        return [step]
     if seen.shape[1:] == mean.shape and raw.array(raw.root).shape == seen.shape:
         gap = abs(
             ((raw.array(raw.root) - mean) / scale).clip(-(clip or 1e9), clip or 1e9) - seen

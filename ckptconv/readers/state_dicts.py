@@ -10,11 +10,16 @@ from typing import Any
 from ckptconv import limits
 from ckptconv.formats.records import Record, fields
 
+# Keys beside a model that are never one themselves.
 _TRAINING_STATE = re.compile(
-    r"(.*[_.])?(optim\w*|opt|opt_state|\w*scheduler\w*|sched|rng\w*|random_states?|\w*scaler\w*|amp"
-    r"|callbacks|loops|hyper_parameters|hparams|args|config|cfg|metrics|\w*history|loss(es)?"
-    r"|dataloader\w*|train_state|replay_buffer)([_.].*)?",
+    r"(.*[_.])?(optim(s|i[sz]ers?)?|opt_state|\w*schedulers?|rng|random_states?)([_.].*)?"
+    r"|(.*[_.])?(opt|sched|args|config|cfg|hparams|hyper_parameters|replay_buffer)"
+    r"|opt_.{1,3}|callbacks|loops|dataloader\w*|train_state|amp|(grad_|loss_)?scaler",
     re.IGNORECASE,
+)
+# These are a model only if they hold layers, as a history_encoder or a loss_head does.
+_BOOKKEEPING = re.compile(
+    r"(.*[_.])?(\w*scaler\w*|amp|metrics|\w*history|loss(es)?)([_.].*)?", re.IGNORECASE
 )
 Members = Callable[[Record], dict[str, Any] | None]
 
@@ -57,8 +62,13 @@ class Finder:
             return {}
         direct = [name for name, value in entries.items() if self.is_array(value)]
         is_wrapper = not path or len(entries) == 1 or any(map(_TRAINING_STATE.fullmatch, entries))
-        if len(direct) * 2 > len(entries) and any("." in name for name in direct):
-            return {".".join(path): self.flatten(root)}
+        has_state_dict = any("." in str(key) for value in entries.values() for key in fields(value))
+        is_mostly_tensors = len(direct) * 2 > len(entries)
+        if is_mostly_tensors and (any("." in name for name in direct) or not has_state_dict):
+            kept = {
+                n: v for n, v in entries.items() if n in direct or not _TRAINING_STATE.fullmatch(n)
+            }
+            return {".".join(path): self.flatten(kept)}
         if (
             not is_wrapper
             and (found := self.flatten(root)).arrays
@@ -68,12 +78,22 @@ class Finder:
         inner: dict[str, Found] = {}
         for name, value in entries.items():
             if not self.is_array(value) and not _TRAINING_STATE.fullmatch(name):
-                inner |= self.models(value, (*path, name))
+                inner |= self._unless_bookkeeping(name, self.models(value, (*path, name)))
         if inner:
-            self.loose += [name for name in direct if not _TRAINING_STATE.fullmatch(name)]
+            is_usual = (_TRAINING_STATE.fullmatch, _BOOKKEEPING.fullmatch)
+            self.loose += [name for name in direct if not any(test(name) for test in is_usual)]
             return inner
         others = [name for name, value in entries.items() if not self.is_array(value)]
         return {".".join(path): Found({n: entries[n] for n in direct}, others)} if direct else {}
+
+    def _unless_bookkeeping(self, name: str, models: dict[str, Found]) -> dict[str, Found]:
+        names = (key for found in models.values() for key in found.arrays)
+        if not _BOOKKEEPING.fullmatch(name) or any(
+            key.endswith(("weight", "bias")) for key in names
+        ):
+            return models
+        self.loose += list(models)
+        return {}
 
     def flatten(self, root: Any) -> Found:
         found = Found()

@@ -46,7 +46,9 @@ def needs_a_choice(run: Run, choice: Choice) -> bool:
 
 
 def _is_unordered(trial: Trial) -> bool:
-    has_numbers = all(any(map(str.isdigit, saved.name)) for saved in trial.saved)
+    has_numbers = all(
+        saved.path == "." or any(map(str.isdigit, saved.name)) for saved in trial.saved
+    )
     return len(trial.saved) > 1 and not trial.default and not has_numbers
 
 
@@ -80,7 +82,7 @@ def choose(run: Run, choice: Choice) -> Saved:
             f"{label} has several trials ({listing(t.id for t in trials)}). Choose with --trial ID,"
             " or with --best METRIC --mode max|min; `ckptconv inspect` lists them."
         )
-    if trial.default in candidates:
+    if trial.default in candidates and not trial.default.awaits:
         return trial.default
     if not is_narrowed and _is_unordered(trial):
         raise UsageError(
@@ -133,12 +135,16 @@ def require_metric(run: Run, metric: str) -> None:
 
 def _first_whole(run: Run, candidates: list[Saved]) -> Saved:
     """A crash leaves an unfinished save behind. A damaged one is still an error."""
-    skipped: list[IncompleteError] = []
+    skipped: list[object] = []
     for saved in candidates if len(candidates) > 1 else ():
-        if not isinstance(problem := saved.problem(), IncompleteError):
-            run.warnings += [
-                f"{saved.path} is used instead of one that is unfinished: {p}" for p in skipped
-            ]
+        problem = saved.problem()
+        if not isinstance(problem, IncompleteError) and not saved.awaits:
+            instead = f"{saved.path} is used instead of one that is unfinished"
+            run.warnings += [f"{instead}: {why}" for why in skipped]
             return saved
-        skipped.append(problem)
+        skipped.append(problem or f"{saved.path} lacks {saved.awaits}.")
+    if awaited := candidates[0].awaits:
+        run.warnings.append(
+            f"{candidates[0].path} may be unfinished: there is no {awaited} for it."
+        )
     return candidates[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,7 +31,7 @@ def find(folder: Folder) -> Run | None:
     return None
 
 
-def _number_in(name: str) -> int | None:
+def number_in(name: str) -> int | None:
     match = re.search(r"([0-9]{1,18})(_universal)?$", name)
     return int(match[1]) if match else None
 
@@ -50,7 +51,7 @@ def tags_in(folder: Folder) -> dict[str, Folder]:
         for n, f in folder.folders.items()
         if deepspeed.find(f) or (_TAG.fullmatch(n) and not f.files)
     }
-    return dict(sorted(found.items(), key=lambda item: _number_in(item[0]) or 0))
+    return dict(sorted(found.items(), key=lambda item: number_in(item[0]) or 0))
 
 
 def _read(folder: Folder) -> Checkpoint:
@@ -61,7 +62,7 @@ def _read(folder: Folder) -> Checkpoint:
 
 def _tag_step(tag: Folder) -> int | None:
     if _TAG.match(tag.name):
-        return _number_in(tag.name)
+        return number_in(tag.name)
     try:
         return next(iter(deepspeed.read(tag).models.values()))().step
     except CkptconvError:
@@ -133,7 +134,7 @@ def _openrlhf(folder: Folder) -> Run | None:
     for name, actor in tags["actor"].items():
         parts = {role: found[name] for role, found in tags.items() if name in found}
         entry = Saved(f"_actor/{name}", [*parts.values()], partial(detect.read_roles, parts),
-                      partial(_number_in, name), partial(_tag_metric, actor))  # fmt: skip
+                      partial(number_in, name), partial(_tag_metric, actor))  # fmt: skip
         saved.append(replace(entry, awaits=f"_critic/{name}") if len(parts) < len(tags) else entry)
     trial = Trial("", folder, saved, metric_names=partial(_metric_keys, [*tags["actor"].values()]))
     run = _with_latest(
@@ -151,13 +152,13 @@ def _verl(folder: Folder) -> Run | None:
     if not steps:
         return None
     latest = _latest(folder, _VERL_LATEST)
-    done = _number_in(latest or "") or 0
+    done = number_in(latest or "") or 0
     has_marker = latest or all(
         "actor" in inner.folders or not inner.files for inner in steps.values()
     )
     saved = [
-        Saved(name, [inner], partial(_read, inner), partial(_number_in, name),
-              awaits=_VERL_LATEST if has_marker and (_number_in(name) or 0) > done else None)
+        Saved(name, [inner], partial(_read, inner), partial(number_in, name),
+              awaits=_VERL_LATEST if has_marker and (number_in(name) or 0) > done else None)
         for name, inner in steps.items()
     ]  # fmt: skip
     return _with_latest(
@@ -170,17 +171,21 @@ def _trainer(folder: Folder) -> Run | None:
     if not found:
         return None
     saved = [
-        Saved(name, [inner], partial(_read_step, inner), partial(_number_in, name),
+        Saved(name, [inner], partial(_read_step, inner), partial(number_in, name),
               partial(_logged_value, inner),
               awaits=None if "trainer_state.json" in inner.files else "trainer_state.json")
         for name, inner in found.items()
     ]  # fmt: skip
-    logged = [f for f in (*found.values(), folder) if "trainer_state.json" in f.files] or [folder]
-    trial = Trial("", folder, saved, *_history(logged[-1]))
+    logged = [f for f in found.values() if "trainer_state.json" in f.files][-1:]
+    newest = max([folder, *logged], key=lambda one: trainer_step(one) or 0)
+    trial = Trial("", folder, saved, *_history(newest))
     if final := huggingface.find(folder) and detect.find(folder):
         trial.default = Saved(".", [folder.without_folders()], final, partial(trainer_step, folder),
                               partial(_logged_value, folder))  # fmt: skip
         saved.append(trial.default)
+        if (trial.default.step or math.inf) < (saved[-2].step or 0):  # training was resumed
+            saved.sort(key=lambda one: one.step or 0)
+            trial.default = None
     return Run("trainer", folder, [trial])
 
 

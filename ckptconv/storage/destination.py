@@ -13,12 +13,22 @@ from ckptconv.errors import OutputError, UsageError, listing
 
 _WEIGHTS = r"[^/]*\.(safetensors|bin|pt|pth|ckpt)"
 _KEYSTONE = re.compile(rf"(?!.*-of-[0-9]+\.){_WEIGHTS}|.*\.index\.json|policy\.json")
-_HOLDS_A_MODEL = re.compile(rf"{_WEIGHTS}(\.index\.json)?|policy\.json")
-_GOES_WITH_A_MODEL = re.compile(
-    r"README\.md|policy\w*\.(py|onnx|pt2)|policy\w*\.cpython-\w+\.pyc|\.DS_Store|\._.*"
-    r"|(\w*config|tokenizer|special_tokens_map|added_tokens|vocab|chat_template|normalizer|tekken)"
-    r"\.json|(merges|vocab)\.txt|[\w-]+\.jinja|[\w.]+\.(model|tiktoken|spm)"
+# Only the names that we or save_pretrained write. An epoch3.pt is somebody's own.
+_HOLDS_A_MODEL = re.compile(
+    r"((pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?|value_head)\.(safetensors|bin)(\.index\.json)?"
+    r"|policy\.json"
 )
+_GOES_WITH_A_MODEL = re.compile(
+    r"README\.md|policy\.(py|onnx|pt2)|(merges|vocab)\.txt|[\w-]+\.(jinja|tiktoken|spm)"
+    r"|((adapter_|generation_|tokenizer_|(video_)?(pre)?processor_)?config|tokenizer|vocab|tekken"
+    r"|special_tokens_map|added_tokens|chat_template|normalizer)\.json"
+    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model"
+)
+_LITTER = re.compile(r"(.*/)?(__pycache__/policy\.[\w-]+\.pyc|\.DS_Store|\._[^/]*)")
+
+
+def is_litter(name: str) -> bool:
+    return bool(_LITTER.fullmatch(name))
 
 
 def is_keystone(name: str) -> bool:
@@ -122,8 +132,5 @@ def _strangers(names: list[str]) -> list[str]:
         return []
     if not any(map(is_weights, names)):
         return names
-    return [
-        name
-        for name in names
-        if not is_weights(name) and not _GOES_WITH_A_MODEL.fullmatch(posixpath.basename(name))
-    ]
+    own = (name for name in names if not is_weights(name) and not is_litter(name))
+    return [name for name in own if not _GOES_WITH_A_MODEL.fullmatch(posixpath.basename(name))]

@@ -27,6 +27,12 @@ def parse_dtype(text: object) -> dtypes.DType:
 
 
 def cast(model: Model, dtype: dtypes.DType) -> Model:
+    is_float8 = any(t.dtype.is_floating and t.dtype.size == 1 for t in model.tensors.values())
+    if is_float8 and (scale := next((n for n in model.tensors if "_scale" in n), None)):
+        raise UnsupportedError(
+            f"{model.label} is quantized to float8 with scales ({scale}), which a cast would not "
+            "apply. Leave out --dtype, or dequantize it first."
+        )
     done: dict[Tensor, Tensor] = {}  # so that ties stay ties
     for name, tensor in model.tensors.items():
         if tensor.dtype.is_floating and tensor.dtype != dtype and tensor not in done:

@@ -69,6 +69,8 @@ def settings_of(model: Model, alpha: float | None) -> dict[str, Any]:
     """adapter_config.json, or what verl keeps of it."""
     asset = model.assets.get(hf_names.ADAPTER_CONFIG) or model.assets.get(hf_names.VERL_LORA)
     settings = read_json(asset) if asset else {}
+    if alpha is not None and not _is_number(alpha):
+        raise UsageError(f"--lora-alpha {alpha} is not a number that alpha can be.")
     if alpha is not None:
         return settings | {"lora_alpha": alpha, "alpha_pattern": {}}
     if settings.get("peft_type", "LORA") == "LORA" and not _is_number(settings.get("lora_alpha")):

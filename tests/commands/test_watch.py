@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import ckptconv
+from ckptconv.engine import local
 from tests.support import zero
 from tests.support.cases import assert_plays, case, contents, runtime_of
 
@@ -108,7 +110,7 @@ def test_it_prunes_only_what_it_wrote(once):
         save("run", step)
         once("--keep", 1)
         if step == 20:
-            Path("out/step-20/notes.txt").write_text("mine too")
+            Path("out/step-20/pytorch_model.bin").write_text("mine too")
     assert exports() == ["step-10", "step-20", "step-30"]
     assert Path("out/step-10/model.safetensors").read_text() == "mine"
 
@@ -126,7 +128,7 @@ def test_a_save_that_has_only_its_model_file_is_waited_for(once):
 
 
 def test_a_checkpoint_deleted_in_mid_read_is_survived(once, monkeypatch):
-    doomed, real = save("run", 10), ckptconv.engine.local.write_all
+    doomed, real = save("run", 10), local.write_all
 
     def delete_first(plans, *arguments):
         for path in doomed.iterdir() if len(plans) > 1 else ():
@@ -134,7 +136,7 @@ def test_a_checkpoint_deleted_in_mid_read_is_survived(once, monkeypatch):
         return real(plans, *arguments)
 
     save("run", 20)
-    monkeypatch.setattr(ckptconv.engine.local, "write_all", delete_first)
+    monkeypatch.setattr(local, "write_all", delete_first)
     assert once()["failed"] == {} and exports() == ["step-20"]
 
 
@@ -160,3 +162,24 @@ def test_it_never_writes_in_the_run_or_follows_its_state_file_elsewhere(cli, onc
     state = Path("out/watch.json")
     state.write_text(state.read_text().replace('"step-10"', '"../run"'))
     assert "watch.json" in once(exits=4)["error"]
+
+
+def test_without_steps_the_folders_numbers_order_the_saves(once):
+    for number in (0, 1):
+        shutil.copytree(case("hf-tied").source, f"run/checkpoint_{number}")
+    assert [export["checkpoint"] for export in once("--keep", 1)["exported"]] == ["checkpoint_1"]
+
+
+def test_what_can_never_be_exported_is_said(once):
+    Path("run").mkdir()
+    assert "no checkpoint folders" in once()["warnings"][0]
+    assert (
+        "dc709_00001" in once("--trial", "nope", run=case("tune-pbt-2.10").source, exits=2)["error"]
+    )
+
+
+def test_a_critic_that_came_after_the_export_is_warned_of(once, copy_of):
+    (copy_of("rlhf-openrlhf-ppo", "run") / "_critic").rename("late")
+    once("--to", "pt")
+    Path("late").rename("run/_critic")
+    assert "got its critic after" in once("--to", "pt")["warnings"][0]

@@ -103,3 +103,34 @@ def test_several_models_need_a_choice_for_one_file(cli):
     assert "--model" in cli("convert", "in.pt", "out.pt", exits=2).err
     cli("convert", "in.pt", "out")
     assert sorted(path.name for path in Path("out").iterdir()) == ["_._critic", "generator"]
+
+
+def test_a_network_with_a_name_like_bookkeeping_is_kept_and_other_tensors_are_reported():
+    scaler = {"mean": torch.ones(3), "var": torch.ones(3)}
+    saved = {"actor": STATE, "history_encoder": STATE, "obs_scaler": scaler, "loss": torch.ones(())}
+    torch.save(saved | {"optimizer": {"state": {0: STATE}}}, "in.pt")
+    report = ckptconv.inspect("in.pt")
+    assert list(report.models) == ["actor", "history_encoder"]
+    assert report.warnings[0].endswith("left out: obs_scaler.")
+
+
+@pytest.mark.parametrize(
+    ("saved", "names"),
+    [
+        ({"model": {"a": {"w": 1}, "loss_head": {"w": 1}}, "epoch": 3}, ["a.w", "loss_head.w"]),
+        ({"W1": 1, "W2": 1, "norm": {"mean": 1}}, ["W1", "W2", "norm.mean"]),
+        ({"net": {"a.w": 1}, "loss": 1, "accuracy": 1}, ["a.w"]),
+    ],
+)
+def test_nested_dicts(saved, names):
+    def filled(node):
+        return (
+            {k: filled(v) for k, v in node.items()}
+            if isinstance(node, dict)
+            else torch.rand(2)
+            if node == 1
+            else node
+        )
+
+    torch.save(filled(saved), "in.pt")
+    assert list(ckptconv.open("in.pt").models["model"]) == names

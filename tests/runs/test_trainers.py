@@ -53,3 +53,18 @@ def test_an_openrlhf_step_is_incomplete_until_its_critic_is_there(copy_of):
     report = ckptconv.inspect(run)
     assert [c.complete for c in report.run.trials[0].checkpoints] == [True, False]
     assert list(report.models) == ["actor", "critic"]
+
+
+def test_a_crash_between_the_actors_save_and_the_critics_falls_back(copy_of):
+    run = copy_of("rlhf-openrlhf-ppo")
+    shutil.copytree(run / "_actor/global_step2", run / "_actor/global_step4")
+    (run / "_actor/latest").write_text("global_step4")
+    report = ckptconv.convert(run, "out", to="pt")
+    assert (
+        list(report.models) == ["actor", "critic"] and "_critic/global_step4" in report.warnings[0]
+    )
+
+
+def test_a_final_model_from_before_a_resume_is_not_the_latest(trainer_run):
+    shutil.copytree("run/checkpoint-20", "run", dirs_exist_ok=True)
+    assert ckptconv.inspect("run").selected.checkpoint == "checkpoint-100"

@@ -17,6 +17,7 @@ import torch
 
 import ckptconv
 from ckptconv.storage import renames
+from ckptconv.storage.locate import destination
 from tests.support import zero
 from tests.support.cases import contents
 
@@ -121,7 +122,7 @@ def test_a_kill_at_each_io_call_in_turn(versions, way):
         was_killed = os.waitpid(child, 0)[1]
         if way == "exchange" or Path("out/model.safetensors.index.json").exists():
             assert visible("out") in versions.values(), at
-        ckptconv.storage.locate.destination("out").sweep()
+        destination("out").sweep()
         assert visible("out") in versions.values(), at
         if not was_killed:
             break
@@ -291,3 +292,12 @@ def test_a_dry_run_lists_the_files_and_writes_nothing(cli, versions):
     ).json
     assert planned["files"] == {name: len(data) for name, data in versions["new"].items()}
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["epoch3.pt", "policy_server.py", "my_config.json", "old/best.ckpt"]
+)
+def test_force_spares_a_users_file_that_looks_like_a_models(cli, versions, name):
+    Path("wanted/old", name).parent.mkdir(exist_ok=True)
+    Path("wanted/old", name).touch()
+    assert name in cli("convert", "new", "wanted/old", "--force", exits=2).err

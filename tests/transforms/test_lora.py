@@ -156,3 +156,22 @@ def test_a_variant_that_is_not_implemented_is_refused(cli, change):
 def test_a_merge_without_the_base_asks_for_it(cli):
     adapted()
     assert "--base" in cli("convert", "adapter", "out.pt", "--merge-lora", exits=2).err
+
+
+def test_in_a_merge_globs_choose_among_the_merged_tensors(cli):
+    wanted = adapted().merge_and_unload().state_dict()
+    flags = ["--base", "base", "--merge-lora"]
+    cli("convert", "adapter", "out.pt", *flags, "--include", "*layers.0.*", "--exclude", "*mlp*")
+    kept = {n: t for n, t in wanted.items() if "layers.0." in n and "mlp" not in n}
+    torch.testing.assert_close(torch.load("out.pt"), kept)
+    cli("convert", "adapter", "nan.pt", *flags, "--lora-alpha", "nan", exits=2)
+
+
+def test_a_classifier_trained_from_a_language_model(cli):
+    tiny().save_pretrained("base")
+    auto = models.transformers.AutoModelForSequenceClassification
+    config = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    model = peft.get_peft_model(auto.from_pretrained("base", num_labels=3), config).eval()
+    model.save_pretrained("adapter")
+    cli("convert", "adapter", "out", "--base", "base", "--merge-lora")
+    assert_same(loaded("out", auto.__name__), model)

@@ -28,6 +28,7 @@ _NETWORKS = {
 }
 _HEAD = re.compile(
     r"(pi|af|_pi_head)\.net\.mlp\.\d+\.weight|(.*\.)?(_logits\w*|A|action_out)\._model\.\d\.weight"
+    r"|.*/fc_out/kernel"
 )
 
 # Stands in for a network that isn't ours to lower. It is told the width of dist_inputs.
@@ -170,7 +171,13 @@ def _lower_for(
 
 def _spaces(model: Model, observer: Observer, settings: Settings) -> tuple[Space, Space]:
     """For a missing one, an example that fits the weights lets the other gaps be found too."""
-    matrices = {name: t.shape for name, t in model.tensors.items() if len(t.shape) == 2 and t.numel}
+    matrices = {
+        name: t.shape[:: -1 if name.endswith("/kernel") else 1]  # TensorFlow's are [in, out]
+        for name, t in model.tensors.items()
+        if len(t.shape) == 2 and t.numel
+    }
+    if len(model.tensors) == 1 and not matrices:
+        raise CannotRun("its weights are one flat vector, whose layers are not recorded")
     heads = [shape[0] for name, shape in matrices.items() if _HEAD.fullmatch(name)] or [2]
     inputs = next(iter(matrices.values()), (1, 1))[1]
     examples = {

@@ -41,7 +41,8 @@ def _distribution(algorithm: str, settings: Settings) -> Distribution:
 def _lower(c: Context) -> Outputs:
     if c.settings.is_set("use_attention"):
         raise CustomNetwork("its attention network is not implemented")
-    if c.settings.agent.framework == "tf":
+    has_kernels = any(name.endswith("/kernel") for name in c.graph.available)
+    if has_kernels or c.settings.agent.framework == "tf":
         if c.algorithm not in _ACTOR_CRITIC:
             raise CannotRun(f"{c.algorithm} on TensorFlow is not implemented")
         return model_v2_tf.fully_connected(c)

@@ -23,7 +23,7 @@ def json_asset(name: str, value: Any) -> dict[str, Source]:
 def with_assets(model: Model, config: dict[str, Any], base: Base | None) -> Model:
     files = tokenizer_files(model, base)
     if not files and ("vocab_size" in config or "text_config" in config):
-        model = model.warned(f"{model.label} has no tokenizer. Pass --base to add one.")
+        model = model.warned(f"{model.label} has no tokenizer. Pass a --base that has one.")
     if "auto_map" in config:
         model = model.warned(
             f"{model.label} has a config that names custom code, which is not copied."

@@ -62,7 +62,7 @@ def recognise(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, An
                 f"{model.label} is a critic with no value head of one output. "
                 "Write its weights as they are with --to safetensors."
             )
-        return model, config
+        return model, _as_classifier(model, config)
     # Only transformers' token classifiers have a bias.
     kind = "Token" if f"{head}.bias" in model.tensors else "Sequence"
     name = "classifier" if kind == "Token" and config["model_type"] in _SAYS_CLASSIFIER else "score"
@@ -72,6 +72,22 @@ def recognise(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, An
     model = model.renamed(lambda key: None if key in unused else renames.get(key, key))
     config = {key: value for key, value in config.items() if key != "num_labels"}
     config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "value_head_prefix": name}
+    return model.but(role="critic"), config | _class(config, kind)
+
+
+def _class(config: dict[str, Any], kind: str) -> dict[str, Any]:
     family = _CLASS_SUFFIX.sub("", ties.architecture(config)) or config["model_type"].title()
-    config["architectures"] = [f"{family}For{kind}Classification"]
-    return model.but(role="critic"), config
+    return {"architectures": [f"{family}For{kind}Classification"]}
+
+
+def _as_classifier(model: Model, config: dict[str, Any]) -> dict[str, Any]:
+    """A classifier of several labels, trained from a base that is a language model."""
+    score = model.tensors.get("score.weight")
+    is_replaced = ties.has_language_head(config) and not any(
+        map(LANGUAGE_HEAD.fullmatch, model.tensors)
+    )
+    if not is_replaced or not score or len(score.shape) != 2 or "score.bias" in model.tensors:
+        return config
+    labels = {f"LABEL_{index}": index for index in range(min(score.shape[0], 100_000))}
+    names = {"id2label": {str(index): label for label, index in labels.items()}, "label2id": labels}
+    return config | names | _class(config, "Sequence")
