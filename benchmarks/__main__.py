@@ -1,4 +1,4 @@
-"""python -m benchmarks [speed] [startup] [memory] [scale] [limits] [huge]
+"""python -m benchmarks [cp] [speed] [startup] [memory] [scale] [limits] [bucket] [huge]
 
 With no names, all but `huge`, which needs 65 GB of disk. BENCH_DIR says where the files go.
 """
@@ -8,15 +8,17 @@ import os
 import sys
 import tempfile
 
-from benchmarks import scale, speed
+from benchmarks import bucket, scale, speed
 from tests.support.cases import ROOT
 
 GROUPS = {
+    "cp": speed.against_cp,
     "speed": speed.conversions,
     "startup": speed.startup,
     "memory": scale.memory,
     "scale": scale.counts,
     "limits": scale.limits,
+    "bucket": bucket.convert_in_a_bucket,  # after the others, since it makes this process large
     "huge": scale.huge,
 }
 

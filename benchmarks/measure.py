@@ -20,6 +20,7 @@ class Cost(NamedTuple):
     seconds: float
     megabytes: float
     read: int  # bytes that came from the disk
+    cpu_seconds: float
 
 
 def remove(*paths):
@@ -39,7 +40,12 @@ def cost(command, exits=0):
         seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
         errors.seek(0)
         assert process.returncode == exits, (command, errors.read()[-2000:])
-    return Cost(seconds, usage.ru_maxrss * 1024 / 1e6, usage.ru_inblock * 512)
+    return Cost(
+        seconds,
+        usage.ru_maxrss * 1024 / 1e6,
+        usage.ru_inblock * 512,
+        usage.ru_utime + usage.ru_stime,
+    )
 
 
 def medians(*sides, repeats=REPEATS):

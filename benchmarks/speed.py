@@ -48,18 +48,23 @@ def deepspeed(module, *flags):
     )
 
 
-def conversions():
+def against_cp():
     for stage in (2, 3):
         remove("zero", "plain.safetensors")
         build("zero_run", "zero", stage)
         cost(convert("zero", "plain.safetensors")[0])
-        ours, copy = (
-            convert("zero", "ours.safetensors"),
-            ["cp", "--reflink=never", "plain.safetensors", "copy"],
-        )
-        show_ratio(f"ZeRO-{stage} to fp32, against cp", *medians(ours, (copy, "copy"), repeats=9))
+        ours = convert("zero", "ours.safetensors")
+        copy = ["cp", "--reflink=never", "plain.safetensors", "copy"]
+        show_ratio(f"ZeRO-{stage} to fp32", *medians(ours, (copy, "copy"), repeats=3 * REPEATS))
         synced = (ours[0][:-1], ours[1]), (["sh", "-c", " ".join(copy) + " && sync"], "copy")
-        show_ratio(f"ZeRO-{stage} synced, against cp and sync", *medians(*synced))
+        show_ratio(f"ZeRO-{stage} to fp32, both synced", *medians(*synced))
+
+
+def conversions():
+    for stage in (2, 3):
+        remove("zero")
+        build("zero_run", "zero", stage)
+        ours = convert("zero", "ours.safetensors")
         race(f"ZeRO-{stage} to fp32, against zero_to_fp32.py", ours, deepspeed("zero_to_fp32"))
     for dtype in ("bf16", "fp16"):
         ours = convert("zero", "ours.safetensors", "--dtype", dtype)
@@ -77,7 +82,8 @@ def conversions():
         "ZeRO-3 from a cold cache",
         f"{cold.seconds:6.2f} s, reading {cold.read / size:.1%} of its bytes",
     )
-    remove("zero", "copy", "ours.safetensors")
+    Path("ours.safetensors").rename("plain.safetensors")
+    remove("zero")
 
     build("torch_file", "plain.bin", 16)
     race(

@@ -34,15 +34,12 @@ def value(metavar: str, help: str, **more: Any) -> dict[str, Any]:
 SRC = value("SRC", "a run, a checkpoint or a file in one: a path, s3://... or hf://org/name")
 MODEL = {"--model": value("NAME", "one model of several, such as actor or a policy's id")}
 POLICY = {"--policy": value("ID", "one policy of several")}
-RANKING = {
-    "--trial": value("ID", "this trial of a Tune run"),
-    "--best": value("METRIC", "the best checkpoint by this metric"),
-    "--mode": value("max|min", "which end of the metric is best", choices=["max", "min"]),
-}
 CHOOSING = {
     "--tag": value("TAG", "the checkpoint with this folder name"),
     "--iteration": value("N", "the checkpoint of this iteration or step", type=int),
-    **RANKING,
+    "--trial": value("ID", "this trial of a Tune run"),
+    "--best": value("METRIC", "the best checkpoint by this metric"),
+    "--mode": value("max|min", "which end of the metric is best", choices=["max", "min"]),
 }
 LANGUAGE = {
     "--dtype": value("DTYPE", "cast floating tensors to float32, bfloat16, float16 or float64"),
@@ -83,15 +80,15 @@ REPOSITORY = {
     "--public": switch("make a new repository public"),
 }
 PUSHING = {"--push": value("REPO", "then upload the output to this Hub repository"), **REPOSITORY}
-NO_SYNC = {
+WRITING = {
+    "--force": switch("replace an existing output"),
+    "--dry-run": switch("show what would be written, and write nothing"),
     "--no-sync": switch(
         "don't wait for the disk: a power cut may then lose the output",
         action="store_false",
         dest="sync",
-    )
+    ),
 }
-DRY_RUN = {"--dry-run": switch("show what would be written, and write nothing")}
-WRITING = {"--force": switch("replace an existing output"), **DRY_RUN, **NO_SYNC}
 PRINTING = {
     "--json": switch("print one JSON object, and nothing else", dest="as_json"),
     "--quiet": switch("print only warnings and errors"),

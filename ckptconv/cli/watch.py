@@ -37,20 +37,22 @@ _WATCHING = {
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("src", **o.value("RUN", "a run's folder, which may still be training"))
     parser.add_argument("dst", **o.value("DST", "a folder that gets a sub-folder for each export"))
-    o.add(parser, "watching", _WATCHING | o.RANKING)
+    o.add(parser, "watching", _WATCHING | o.CHOOSING)
     o.add(parser, "as for convert", o.MODEL | o.TENSORS | o.LANGUAGE | o.WITH_VALUE)
     o.add(parser, "as for extract-policy", o.POLICY | o.EXTRACTING)
-    o.add(parser, "writing", o.NO_SYNC | o.PUSHING | o.PRINTING)
+    o.add(parser, "writing", o.WRITING | o.PUSHING | o.PRINTING)
 
 
 def run(src: str, dst: str, as_json: bool, quiet: bool, **options: Any) -> int:
     def take(*names: str) -> list[Any]:
         return [options.pop(name) for name in names]
 
-    choice = Choice(None, options.pop("trial"), None, *take("best", "mode"))
+    choice = Choice(*take("tag", "trial", "iteration", "best", "mode"))
+    writing = Writing(Rules(*take("force", "sync")), *take("dry_run"))
+    options["once"] |= writing.dry_run
     schedule = Schedule(choice, *take("every", "keep", "interval", "once"))
     extraction = Extraction(*take("onnx", "settings", "weights_only", "trust", "python"))
-    extracts, policy, model, sync = take("extract_policy", "policy", "model", "sync")
+    extracts, policy, model = take("extract_policy", "policy", "model")
     extracts = extracts or policy is not None or extraction != Extraction()
     repo, revision, public = take("push", "revision", "public")
     target = checked_target(repo, revision, public, dst) if repo or revision or public else None
@@ -77,10 +79,10 @@ def run(src: str, dst: str, as_json: bool, quiet: bool, **options: Any) -> int:
         tell("watching", f"{src}; Ctrl-C stops")
     report = WatchReport(src, dst)
     with suppress(terminal.Stopped):
-        Watcher(report, schedule, plan, Writing(Rules(sync=sync)), target, tell).run()
+        Watcher(report, schedule, plan, writing, None if writing.dry_run else target, tell).run()
     if as_json:
         terminal.say_json(report.as_dict())
-    elif not quiet:
+    elif not quiet and not writing.dry_run:
         waiting = f", {len(report.waiting):,} not complete yet" if report.waiting else ""
         terminal.say(f"{len(report.exported):,} exported, {len(report.pruned):,} pruned{waiting}")
     return max(report.failed.values(), default=0) if schedule.once else 0

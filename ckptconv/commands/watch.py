@@ -6,6 +6,7 @@ import math
 import posixpath
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from ckptconv.commands.output import Output, Writing, publish
@@ -18,7 +19,6 @@ from ckptconv.readers import detect
 from ckptconv.runs.choose import Choice, require_metric, trials_of
 from ckptconv.runs.run import Run, Saved, Trial
 from ckptconv.runs.trainers import number_in
-from ckptconv.storage.destination import is_litter
 from ckptconv.storage.locate import destination
 from ckptconv.storage.tree import File, Stamp
 
@@ -79,8 +79,8 @@ class Watcher:
                 f"{place.label} is one checkpoint. Pass the run's folder, or use `ckptconv"
                 " convert`."
             )
-        with target.held():
-            self.state = State(self.report.destination, self.writing.rules.sync)
+        with nullcontext() if self.writing.dry_run else target.held():
+            self.state = State(self.report.destination, self.writing)
             if self.state.exports:
                 self.tell("resuming", f"after {len(self.state.exports):,} earlier exports")
             self._look(run)  # a checkpoint counts as still when two looks agree
@@ -126,7 +126,8 @@ class Watcher:
         found, blocks = [], set()
         for trial in self._watched(run):
             for saved in trial.saved:
-                if saved.path in known and self._is_same_save(saved):
+                is_new = saved.path not in known or not self._is_same_save(saved)
+                if not is_new or not self.schedule.choice.admits(saved):
                     continue
                 value = saved.value(metric) if metric else None
                 step = number_in(saved.name) if saved.step is None else saved.step
@@ -253,7 +254,10 @@ class Watcher:
         self.report.failed.pop(export.checkpoint, None)
         self.report.exported.append(export)
         value = f" ({export.metric} {export.value:.6g})" if export.metric else ""
-        self.tell("exported", f"{export.checkpoint} to {written.destination}{value}")
+        self.tell(
+            "would export" if written.dry_run else "exported",
+            f"{export.checkpoint} to {written.destination}{value}",
+        )
         for warning in written.warnings:
             self._warn(warning)
         self._prune()
@@ -262,16 +266,16 @@ class Watcher:
         surplus = self._kept()[self.keep :] if self.keep else []
         for export in [*surplus, *(e for e in self.state.exports if e.state == "pruning")]:
             place = self.state.place(export.folder)
-            if any(name not in export.files and not is_litter(name) for name in place.existing()):
+            if self.state.has_others_files(export):
                 self._warn(f"{place.label} is not pruned, since other files have been put in it.")
                 continue
             export.state = "pruning"
             self.state.save()
-            place.remove()
+            self.state.remove(export)
             export.state = "pruned"
             self.state.save()
             self.report.pruned.append(export.folder)
-            self.tell("pruned", place.label)
+            self.tell("would prune" if self.writing.dry_run else "pruned", place.label)
 
     def _push(self) -> None:
         for export in self.state.exports:

@@ -21,6 +21,10 @@ class Choice:
         if self.mode not in (None, "max", "min") or bool(self.best) != bool(self.mode):
             raise UsageError("--best METRIC and --mode max|min go together.")
 
+    def admits(self, saved: Saved) -> bool:
+        is_tag = self.tag in (None, saved.name, saved.path)
+        return is_tag and (self.iteration is None or saved.step == self.iteration)
+
     @property
     def flags(self) -> list[str]:
         return [word for k, v in vars(self).items() if v is not None for word in (f"--{k}", str(v))]

@@ -183,3 +183,13 @@ def test_a_critic_that_came_after_the_export_is_warned_of(once, copy_of):
     once("--to", "pt")
     Path("late").rename("run/_critic")
     assert "got its critic after" in once("--to", "pt")["warnings"][0]
+
+
+def test_a_dry_run_changes_nothing_and_an_iteration_can_be_named(once):
+    for step in (10, 20):
+        save("run", step)
+    assert len(once("--dry-run")["exported"]) == 2 and not Path("out").exists()
+    once("--iteration", 10)
+    before = contents("out")
+    assert once("--keep", 1, "--dry-run")["pruned"] == ["step-10"]
+    assert contents("out") == before and exports() == ["step-10"]
