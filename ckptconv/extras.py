@@ -12,7 +12,6 @@ def require(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
-            f"{purpose} needs {module}, which cannot be imported ({error}). Install it with "
-            f'"pip install {module.partition(".")[0]}", or install ckptconv with its '
-            f'extra: pip install ".[{extra}]" in a clone.'
+            f"{purpose} needs the extra {extra}, which is not installed ({error}). "
+            f'In a clone of ckptconv, run: pip install ".[{extra}]"'
         ) from error

@@ -54,12 +54,6 @@ def is_array(record: Record) -> bool:
     return parts is not None and dtype_code(parts[0])[1:] in dtypes.BY_NUMPY
 
 
-def is_scalar(record: Record) -> bool:
-    if record.callee is ARRAY:
-        return not record.args[0].get(b"nd")
-    return isinstance(record.callee, Global) and record.callee.name == "scalar"
-
-
 def array_tensor(record: Record, label: str) -> Tensor:
     code, sizes, order, data = _parts(record) or (None,) * 4
     code, shape = dtype_code(code), as_shape(sizes, label)

@@ -170,9 +170,6 @@ class Folder:
         for folder in self.folders.values() if depth else ():
             yield from folder.walk(depth - 1)
 
-    def total_size(self) -> int:
-        return sum(self.store.listed_size(file.path) for file in self.walk())
-
 
 def natural_order(name: str) -> list[tuple[int, str]]:
     """A sort key that puts checkpoint_20 before checkpoint_100."""

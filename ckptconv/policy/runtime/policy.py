@@ -17,7 +17,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -85,7 +85,7 @@ class Policy:
         self._values, self._state, self._size = arrays, dict[str, Any](), 0
         self._inputs = _leaves(spec["observation"])
 
-        operations = NUMPY | _random_operations(np.random.default_rng(seed))
+        operations = NUMPY | _random_operations(seed)
         stages = {name: _plan(nodes, operations) for name, nodes in spec["stages"].items()}
         if network is not None:
             stages["network"] = self._own_network(network)
@@ -268,10 +268,11 @@ def _one_hot(x: Any, sizes: list[int]) -> Any:
     return (np.repeat(x, sizes, axis=1) == choices).astype(np.float32)
 
 
-def _random_operations(rng: Any) -> Values:
+def _random_operations(seed: Any) -> Values:
+    rng = cache(lambda: np.random.default_rng(seed))  # acting greedily never imports np.random
     return {
-        "normal": lambda like: rng.standard_normal(like.shape, np.float32),
-        "categorical": lambda logits: (logits + rng.gumbel(size=logits.shape)).argmax(-1),
+        "normal": lambda like: rng().standard_normal(like.shape, np.float32),
+        "categorical": lambda logits: (logits + rng().gumbel(size=logits.shape)).argmax(-1),
     }
 
 
