@@ -231,7 +231,7 @@ def _agent(
         custom_network=f"the model {str(custom).strip('<>')}" if custom else None,
         framework="tf" if match and match[2] != "Torch" else "torch",
         version=version_numbers(version),
-        warnings=(_ATARI,) if is_atari else (),
+        warnings=(_ATARI,) * bool(is_atari) + (_UNSORTED,) * _is_unsorted(original),
     )
 
 
@@ -247,6 +247,16 @@ _ATARI = (
     "RLlib wrapped this Atari environment (resizing and frame stacking). Feed the policy the"
     " wrapped observations."
 )
+
+
+_UNSORTED = (
+    "its Dict observation is flattened in the space's own order, as RLlib does for an OrderedDict. "
+    "If the environment returned plain dicts, RLlib sorted their keys instead."
+)
+
+
+def _is_unsorted(space: Space | None) -> bool:
+    return space is not None and list(space.leaves()) != list(space.leaves(sort_keys=False))
 
 
 def _is_scaled_ram(flat: Space, values: dict[str, Any]) -> bool:
