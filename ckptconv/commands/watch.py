@@ -200,12 +200,10 @@ class Watcher:
             not block[1] or block in map(self._block, self.state.exports)
         ):
             return False
+        if not self.keep:
+            return True
         kept = self._kept()
-        return (
-            not self.keep
-            or len(kept) < self.keep
-            or self._rank(export) > self._rank(kept[self.keep - 1])
-        )
+        return len(kept) < self.keep or self._rank(export) > self._rank(kept[self.keep - 1])
 
     def _export(
         self, run: Run, saved: Saved, export: Export, signature: Signature, is_last: bool

@@ -38,6 +38,10 @@ def network_ports(lowered: Lowered) -> Ports:
     )
 
 
+def onnx_inputs(g: Graph, ports: Ports) -> list[Value]:
+    return [*g.observation.values(), *([REWARD] if uses_reward(g, ports) else []), *g.state]
+
+
 def onnx_outputs(lowered: Lowered) -> dict[str, Value]:
     g, names = lowered.graph, port_names("action", lowered.actions)
     outputs = {names[path]: value for path, value in g.action.items()}

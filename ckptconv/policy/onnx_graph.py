@@ -8,9 +8,9 @@ import numpy as np
 
 from ckptconv import extras, limits
 from ckptconv.core.arrays import to_numpy
-from ckptconv.policy.graph import REWARD, Node, Value
+from ckptconv.policy.graph import Node, Value
 from ckptconv.policy.lowering.lower import Lowered
-from ckptconv.policy.manifest import Ports, onnx_outputs, uses_reward
+from ckptconv.policy.manifest import Ports, onnx_inputs, onnx_outputs
 
 OPSET = 18
 _IR_VERSION = 9  # what onnxruntime 1.16 reads; the onnx package would write its newest
@@ -43,7 +43,7 @@ def build(lowered: Lowered, ports: Ports, label: str, exported: bytes | None = N
     builder.arrays += [
         onnx.numpy_helper.from_array(to_numpy(t), name) for name, t in tensors.items()
     ]
-    inputs = [*g.observation.values(), *([REWARD] if uses_reward(g, ports) else []), *g.state]
+    inputs = onnx_inputs(g, ports)
     graph = onnx.helper.make_graph(
         builder.nodes,
         "policy",

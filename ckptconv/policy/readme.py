@@ -9,9 +9,9 @@ from typing import Any
 from ckptconv.core.model import Provenance
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.markdown import code, front_matter, table
-from ckptconv.policy.graph import REWARD, Value
+from ckptconv.policy.graph import Value
 from ckptconv.policy.lowering.lower import Lowered
-from ckptconv.policy.manifest import Ports, onnx_outputs, uses_reward
+from ckptconv.policy.manifest import Ports, onnx_inputs, onnx_outputs
 
 _LOOP = """```python
 from policy import load
@@ -117,7 +117,7 @@ def _layers(lowered: Lowered, ports: Ports) -> str:
 
 def _onnx(lowered: Lowered, ports: Ports) -> str:
     g = lowered.graph
-    inputs = [*g.observation.values(), *([REWARD] if uses_reward(g, ports) else []), *g.state]
+    inputs = onnx_inputs(g, ports)
     rows = [("in", code(value.name), _shape(value), value.dtype) for value in inputs]
     rows += [("out", code(name), _shape(v), v.dtype) for name, v in onnx_outputs(lowered).items()]
     state = (

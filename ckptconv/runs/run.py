@@ -10,7 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from ckptconv.core.model import Checkpoint
-from ckptconv.errors import CkptconvError
+from ckptconv.errors import CkptconvError, IncompleteError
+from ckptconv.readers import detect
 from ckptconv.storage.tree import Folder
 
 Curve = list[tuple[int, float]]  # in the order of logging; PBT can set the iteration back
@@ -78,6 +79,15 @@ class Run:
     trials: list[Trial]
     metric: str | None = None  # the one that the run itself optimised
     warnings: list[str] = field(default_factory=list)  # grows as its files are read
+
+
+def read_saved(folder: Folder) -> Checkpoint:
+    """In a run, a checkpoint's folder without weights is unfinished, not unknown."""
+    if not detect.find(folder) and not detect.loose_parts(folder):
+        raise IncompleteError(
+            f"{folder.label} holds no weights yet. Wait until the save has finished."
+        )
+    return detect.read(folder)
 
 
 def as_metric(value: Any) -> float | None:

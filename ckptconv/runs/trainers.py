@@ -15,7 +15,7 @@ from ckptconv.readers import detect, huggingface
 from ckptconv.readers.deepspeed import reader as deepspeed
 from ckptconv.readers.hf_assets import trainer_state, trainer_step
 from ckptconv.readers.rlhf import OPENRLHF_FOLDERS
-from ckptconv.runs.run import Curve, Run, Saved, Trial, as_metric
+from ckptconv.runs.run import Curve, Run, Saved, Trial, as_metric, read_saved
 from ckptconv.storage.tree import Folder
 
 _TRAINER = re.compile(r"checkpoint-[0-9]{1,18}")
@@ -193,11 +193,7 @@ def _read_step(folder: Folder) -> Checkpoint:
     """Its ZeRO shards come first: they have the fp32 weights, and TRL's critic."""
     if run := _deepspeed(folder):
         return (run.trials[0].default or run.trials[0].saved[-1]).open()
-    if not detect.find(folder) and not detect.loose_parts(folder):
-        raise IncompleteError(
-            f"{folder.label} holds no weights yet. Wait until the save has finished."
-        )
-    return detect.read(folder)
+    return read_saved(folder)
 
 
 def _rows(folder: Folder) -> list[dict[str, object]]:

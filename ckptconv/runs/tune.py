@@ -6,8 +6,7 @@ import re
 from functools import partial
 from typing import Any
 
-from ckptconv.core.model import Checkpoint
-from ckptconv.errors import CkptconvError, IncompleteError
+from ckptconv.errors import CkptconvError
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import dig, fields
 from ckptconv.formats.text import read_log
@@ -15,7 +14,7 @@ from ckptconv.readers import detect
 from ckptconv.readers.rllib.old_api import SINGLE_FILE
 from ckptconv.readers.rllib.weights import recorded_iteration
 from ckptconv.runs import tune_records
-from ckptconv.runs.run import Run, Saved, Trial, as_metric
+from ckptconv.runs.run import Run, Saved, Trial, as_metric, read_saved
 from ckptconv.runs.tune_logs import ITERATION, Logs, lookup
 from ckptconv.runs.tune_records import Record
 from ckptconv.storage.tree import File, Folder
@@ -59,14 +58,6 @@ def find(folder: Folder) -> Run | None:
     return run
 
 
-def _read(folder: Folder) -> Checkpoint:
-    if not detect.find(folder) and not detect.loose_parts(folder):
-        raise IncompleteError(
-            f"{folder.label} holds no weights yet. Wait until the save has finished."
-        )
-    return detect.read(folder)
-
-
 def _state_file(checkpoint: Folder) -> File | None:
     return checkpoint.first(
         "algorithm_state.pkl", "algorithm_state.msgpack", "algorithm_state.msgpck"
@@ -82,7 +73,7 @@ class _TrialReader:
         for name, inner in self.folder.folders.items():
             if _CHECKPOINT.fullmatch(name):
                 saved = Saved(
-                    prefix + name, [inner], partial(_read, inner), partial(self._step, inner)
+                    prefix + name, [inner], partial(read_saved, inner), partial(self._step, inner)
                 )
                 saved.value = partial(self._value, saved)
                 self.saved.append(saved)
@@ -162,4 +153,5 @@ class _TrialReader:
                 type(v) is float and own.get(k) == v for k, v in fields(row.get("config")).items()
             )
 
-        return [row for row in rows if agreement(row) == max(map(agreement, rows))]
+        most = max(map(agreement, rows), default=0)
+        return [row for row in rows if agreement(row) == most]
