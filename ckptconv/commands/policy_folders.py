@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptconv.commands.inspect_report import PolicyInfo
@@ -66,14 +67,16 @@ def _plan(
         notes.append(note)
     elif extraction.weights_only:
         try:
-            lowered = lower(model, model.agent(), overrides, outsider=folder.left_to_the_user)
+            lowered = lower(
+                model, model.agent(), overrides, external_network=folder.left_to_the_user
+            )
         except (CannotRun, UnsupportedError) as why:
             warning = f"{model.label}: only the weights were written, since {str(why).rstrip('.')}."
             return model.warned(warning), folder.plan_weights(model, provenance, str(why))
         notes.append("bring the network yourself, with load(network=MyNet()); README.md shows how")
     else:
         lowered = lower(model, model.agent(), overrides, with_value)
-    written = model.but(tensors=lowered.graph.weights).noted(*notes)
+    written = replace(model, tensors=lowered.graph.weights).noted(*notes)
     written = written.warned(*(f"{model.label}: {warning}" for warning in lowered.warnings))
     return written, folder.plan(lowered, model.label, provenance, extraction.onnx, exported)
 

@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -159,7 +159,7 @@ def transformed(model: Model, recipe: Recipe, base: Base | None, source: Source)
         model = lora.merge(model, base, recipe.lora_alpha, recipe.dtype)
         model = _selected(model, recipe.include, late, base)
     if is_hf and lora_names.has_lora(model.tensors):  # an adapter needs nothing that was frozen
-        model = model.but(absent={}, lacks_frozen=False)
+        model = replace(model, absent={}, lacks_frozen=False)
     model = completeness.fill_from(model, base)
     model = completeness.require_whole(model, source.shards_beside, bool(recipe.include))
     if recipe.rename:

@@ -88,7 +88,7 @@ class Source:
 
 
 def find(path: PathLike) -> tuple[File | Folder, Run | None]:
-    place = discover.settle(locate(path))
+    place = discover.place_meant_by(locate(path))
     return place, discover.find_run(place)
 
 
@@ -132,7 +132,7 @@ def unless_changing(*stores: Store) -> Iterator[None]:
 
 def settled(ledger: Ledger, *stores: Store) -> Checksums:
     """The last step of any read: finish the checksums, and see that no input has changed."""
-    ledger.settle()
+    ledger.finish()
     for store in stores:
         store.check_unchanged()
     return Checksums(sorted(ledger.verified), sorted(ledger.unchecked - ledger.verified))

@@ -52,7 +52,7 @@ class Unknown:
     why: str
 
 
-Step = Flatten | Normalize | StackFrames | AddHistory | Unknown
+ObservationStep = Flatten | Normalize | StackFrames | AddHistory | Unknown
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,10 @@ class Observer:
     """The way from the environment's observation to the network's input."""
 
     space: Space | None
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ObservationStep, ...] = ()
 
 
-class Config(NamedTuple):
+class SavedConfig(NamedTuple):
     source: str  # a file's name, never a path: it is quoted in the output
     values: Mapping[str, Any]
 
@@ -75,7 +75,7 @@ class Agent:
     action_space: Space | None
     # By agent id, where several agents with their own spaces or filters may feed this model.
     observers: Mapping[Any, Observer]
-    configs: tuple[Config, ...] = ()  # the first that has a key wins
+    configs: tuple[SavedConfig, ...] = ()  # the first that has a key wins
     network_space: Space | None = None  # what the network was built for, if that is recorded
     unknown_class: str | None = None  # a policy or module class that isn't the framework's own
     custom_network: str | None = None

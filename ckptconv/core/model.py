@@ -28,9 +28,6 @@ class Model:
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
-    def but(self, **changes: Any) -> Model:
-        return replace(self, **changes)
-
     def renamed(self, new_name: Callable[[str], str | None]) -> Model:
         """None drops a tensor. Two names that become one are an error."""
         origins: dict[str, str] = {}
@@ -40,7 +37,8 @@ class Model:
                     f"{self.label}: {origins[new]} and {old} would both be named {new}. "
                     "Leave one out with --exclude, or rename it."
                 )
-        return self.but(
+        return replace(
+            self,
             tensors={new: self.tensors[old] for new, old in origins.items() if old in self.tensors},
             absent={new: self.absent[old] for new, old in origins.items() if old in self.absent},
             trained=self.trained and frozenset(n for n, o in origins.items() if o in self.trained),

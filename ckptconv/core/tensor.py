@@ -52,14 +52,14 @@ class Tensor(ABC):
         return out
 
     def load(self, ledger: Ledger | None = None) -> bytearray:
-        """Every byte. Without a ledger to settle later, the checksums are checked now."""
+        """Every byte. Without a ledger to finish later, the checksums are checked now."""
         own = Ledger()
         out = bytearray(self.nbytes)
         step = self.best_read
         for offset in range(0, len(out), step):
             piece = memoryview(out)[offset : offset + step]
             self.read_into(offset // self.dtype.size, piece, ledger or own)
-        own.settle()
+        own.finish()
         return out
 
 
@@ -77,7 +77,7 @@ class Stored(Tensor):
         self.source.read_into(self.offset + start * self.dtype.size, out, ledger)
 
 
-class Run(Tensor):
+class Segment(Tensor):
     """Consecutive elements of another tensor, under a new shape."""
 
     __slots__ = ("base", "start")

@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ckptconv.core.tensor import Joined, Run, Shape, Tensor
+from ckptconv.core.tensor import Joined, Segment, Shape, Tensor
 from ckptconv.storage.checksums import Ledger
 from ckptconv.storage.sources import CHUNK
 
@@ -36,7 +36,7 @@ def is_contiguous(shape: Shape, strides: Shape) -> bool:
 def view(base: Tensor, offset: int, shape: Shape, strides: Shape) -> Tensor:
     """What torch calls `as_strided`. The caller has checked that it lies within `base`."""
     if is_contiguous(shape, strides):
-        return Run(base, offset, shape)
+        return Segment(base, offset, shape)
     return Strided(base, offset, shape, strides)
 
 
@@ -153,7 +153,7 @@ def tiled(shape: Shape, tiles: Sequence[Tile]) -> Tensor:
     """One tensor from tiles that cover it exactly."""
     filled = sorted((tile for tile in tiles if tile.tensor.numel), key=lambda tile: tile.origin)
     if all(tile.tensor.shape[1:] == shape[1:] for tile in filled):
-        return Run(Joined([tile.tensor for tile in filled or tiles]), 0, shape)
+        return Segment(Joined([tile.tensor for tile in filled or tiles]), 0, shape)
     return Tiled(shape, filled)
 
 

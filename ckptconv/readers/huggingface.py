@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from ckptconv.core import hf_names, ties
@@ -167,7 +168,7 @@ def _with_ties(model: Model) -> Model:
     tensors |= {
         n: tensors[owner] for n, owner in tied.items() if n not in tensors and owner in tensors
     }
-    return model.but(tensors=tensors)
+    return replace(model, tensors=tensors)
 
 
 def _has_output_layer(tensors: Mapping[str, Tensor]) -> bool:

@@ -48,7 +48,7 @@ def with_roles(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
         role = "actor"
         if "latest" not in folder.files:
             checkpoint = replace(checkpoint, never_saved={"critic": _TRL_NO_CRITIC})
-    return replace(checkpoint, models={role or "model": partial(model.but, role=role)})
+    return replace(checkpoint, models={role or "model": partial(replace, model, role=role)})
 
 
 def _is_trl_ppo(folder: Folder) -> bool:
@@ -70,4 +70,4 @@ def _split_trl(model: Model) -> dict[str, partial[Model]]:
 def _role_of(model: Model, role: str) -> Model:
     prefix = _TRL_PREFIXES[role]
     part = model.renamed(lambda name: name[len(prefix) :] if name.startswith(prefix) else None)
-    return part.but(role=role)
+    return replace(part, role=role)

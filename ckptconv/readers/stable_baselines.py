@@ -10,7 +10,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ckptconv.core.agent import Agent, Config, Flatten, Moments, Normalize, Observer, Step, Unknown
+from ckptconv.core.agent import (
+    Agent,
+    Flatten,
+    Moments,
+    Normalize,
+    ObservationStep,
+    Observer,
+    SavedConfig,
+    Unknown,
+)
 from ckptconv.core.model import Checkpoint, Model, single
 from ckptconv.core.spaces import Space
 from ckptconv.errors import damaged, listing
@@ -84,7 +93,7 @@ def _agent(file: File, data: dict[str, Any]) -> Agent:
         "PPO" if algorithm == "A2C" and "clip_range" in data else algorithm,
         actions,
         {None: Observer(observations, (*(normalization or ()), _flattening(observations)))},
-        (Config("the zip's data", values),),
+        (SavedConfig("the zip's data", values),),
         warnings=(_UNTOLD,) if normalization is None else (),
         unknown_class=None if algorithm else cls.rpartition(".")[2],
         custom_network=(
@@ -93,7 +102,7 @@ def _agent(file: File, data: dict[str, Any]) -> Agent:
     )
 
 
-def _flattening(space: Space | None) -> Step:
+def _flattening(space: Space | None) -> ObservationStep:
     if space and any(len(leaf.shape) == 3 and leaf.dtype == "uint8" for _, leaf in space.leaves()):
         return Unknown(
             "Stable-Baselines3 rescales and transposes its images, which is not implemented"
@@ -101,7 +110,9 @@ def _flattening(space: Space | None) -> Step:
     return Flatten(sort_keys=False)
 
 
-def _normalization(file: File, data: dict[str, Any], is_on_policy: bool) -> list[Step] | None:
+def _normalization(
+    file: File, data: dict[str, Any], is_on_policy: bool
+) -> list[ObservationStep] | None:
     """A VecNormalize is saved apart. None where nothing tells whether there was one.
 
     Only an on-policy zip shows it, by having a raw observation beside the last one.

@@ -21,7 +21,7 @@ _RLLIB_COMPONENT = re.compile(
 )
 
 
-def settle(place: File | Folder) -> File | Folder:
+def place_meant_by(place: File | Folder) -> File | Folder:
     if isinstance(place, File):
         if not _COMPANION.fullmatch(place.name):
             return place

@@ -16,7 +16,7 @@ from ckptconv.readers.rllib.weights import recorded_iteration
 from ckptconv.runs import tune_records
 from ckptconv.runs.run import Run, Saved, Trial, as_metric, read_saved
 from ckptconv.runs.tune_logs import ITERATION, Logs, lookup
-from ckptconv.runs.tune_records import Record
+from ckptconv.runs.tune_records import TrialRecord
 from ckptconv.storage.tree import File, Folder
 
 _CHECKPOINT = re.compile(r"checkpoint_[0-9]{1,18}")
@@ -65,7 +65,7 @@ def _state_file(checkpoint: Folder) -> File | None:
 
 
 class _TrialReader:
-    def __init__(self, folder: Folder, record: Record | None, warnings: list[str]) -> None:
+    def __init__(self, folder: Folder, record: TrialRecord | None, warnings: list[str]) -> None:
         self.folder, self.record, self.warnings = folder, record, warnings
         self.logs, self.saved = Logs(folder, warnings), list[Saved]()
 

@@ -26,7 +26,7 @@ def _last_part(path: Any) -> str:
 
 
 @dataclass
-class Record:
+class TrialRecord:
     label: str
     values: dict[str, Any]
     warnings: list[str]
@@ -62,7 +62,7 @@ class Record:
         return as_metric(document.number(lookup(results.get(checkpoint), metric)))
 
 
-def read_records(folder: Folder, warnings: list[str]) -> tuple[dict[str, Record], str | None]:
+def read_records(folder: Folder, warnings: list[str]) -> tuple[dict[str, TrialRecord], str | None]:
     """By the trial's folder name, and the run's metric. A later file wins, but may know fewer."""
     records, metric = {}, None
     for _, file in folder.matching(STATE_FILE):
@@ -76,7 +76,7 @@ def read_records(folder: Folder, warnings: list[str]) -> tuple[dict[str, Record]
                     values |= part if isinstance(part, dict) else {}
                 kept = {key: value for key, value in values.items() if key in _KEPT}
                 name = _last_part(values.get("relative_logdir") or values.get("logdir"))
-                records[name] = Record(file.label, kept, warnings)
+                records[name] = TrialRecord(file.label, kept, warnings)
         except CkptconvError:
             warnings.append(f"{file.label} cannot be read, so the trials' own logs are used.")
             continue

@@ -70,7 +70,7 @@ class Spans:
 
 
 class Ledger:
-    """What one job has read. `settle` must follow before the result is trusted."""
+    """What one job has read. `finish` must follow before the result is trusted."""
 
     def __init__(self) -> None:
         self.verified: set[str] = set()
@@ -101,7 +101,7 @@ class Ledger:
             for start, (length, crc) in spans.by_start.items():
                 self.record(source, start, length, crc)
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         """Finish each checksum, reading the padding and whatever else the job passed over."""
         while self._open:
             source, spans = self._open.popitem()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ckptconv.core import dtypes
@@ -37,7 +38,7 @@ def cast(model: Model, dtype: dtypes.DType) -> Model:
     for name, tensor in model.tensors.items():
         if tensor.dtype.is_floating and tensor.dtype != dtype and tensor not in done:
             done[tensor] = Cast(tensor, dtype, f"{model.label}: {name}")
-    return model.but(tensors={name: done.get(t, t) for name, t in model.tensors.items()})
+    return replace(model, tensors={name: done.get(t, t) for name, t in model.tensors.items()})
 
 
 class Cast(Tensor):

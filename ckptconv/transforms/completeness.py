@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
@@ -63,7 +64,8 @@ def fill_from(model: Model, base: Base | None) -> Model:
             raise UsageError(
                 f"{base.label} is not the base of {model.label}: its {name} has another shape."
             )
-    filled = model.but(
+    filled = replace(
+        model,
         tensors={**model.tensors, **{name: trained.get(t, t) for name, t in wanted.items()}},
         absent={name: shape for name, shape in model.absent.items() if name not in wanted},
         lacks_frozen=False,

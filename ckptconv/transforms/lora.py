@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptconv.core import dtypes, hf_names
@@ -125,7 +125,9 @@ def merge(
         for n, a in model.assets.items()
         if n not in (hf_names.ADAPTER_CONFIG, hf_names.VERL_LORA)
     }
-    merged = model.but(tensors=tensors, assets=assets, absent={}, trained=None, lacks_frozen=False)
+    merged = replace(
+        model, tensors=tensors, assets=assets, absent={}, trained=None, lacks_frozen=False
+    )
     return merged.noted(
         f"merged LoRA into {len(factors):,} weights, with alpha {settings['lora_alpha']:g}"
     )

@@ -66,7 +66,7 @@ def run(
         ports[dist_inputs] = _connect(c, answer, dist_inputs)
         return Outputs(dist_inputs)
 
-    lowered = lower(model, agent, overrides, outsider=network)
+    lowered = lower(model, agent, overrides, external_network=network)
     _require_same_actions(lowered, answer)
     note = (
         f"the export and the live network differ by at most {answer['difference']:.2g} on "

@@ -32,7 +32,7 @@ _HEAD = re.compile(
 )
 
 # Stands in for a network that isn't ours to lower. It is told the width of dist_inputs.
-Outsider = Callable[[Context, int], Outputs]
+ExternalNetwork = Callable[[Context, int], Outputs]
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,15 @@ def lower(
     agent: Agent,
     overrides: Mapping[str, Any],
     with_value: bool = False,
-    outsider: Outsider | None = None,
+    external_network: ExternalNetwork | None = None,
 ) -> Lowered:
     size = sum(tensor.nbytes for tensor in model.distinct)
     limits.check(model.label, "bytes in a policy", size, limits.POLICY_BYTES)
-    if not outsider and agent.custom_network:
+    if not external_network and agent.custom_network:
         raise CustomNetwork(
             f"its network is {agent.custom_network}, which is code that we don't run"
         )
-    if not outsider and agent.unknown_class and "algorithm" not in overrides:
+    if not external_network and agent.unknown_class and "algorithm" not in overrides:
         raise CustomNetwork(
             f"it is the class {agent.unknown_class}, which is code that we don't run"
         )
@@ -70,7 +70,10 @@ def lower(
     for name, observer in _candidates(agent, overrides).items():
         settings = Settings(agent, overrides)
         try:
-            done[name] = observer, _lower_for(model, observer, settings, with_value, outsider)
+            done[name] = (
+                observer,
+                _lower_for(model, observer, settings, with_value, external_network),
+            )
         except CannotRun as refusal:
             if not settings.missing:
                 refusals.append(refusal)
@@ -106,7 +109,7 @@ def _lower_for(
     observer: Observer,
     settings: Settings,
     with_value: bool,
-    outsider: Outsider | None,
+    external_network: ExternalNetwork | None,
 ) -> Lowered:
     agent, g = settings.agent, Graph(model.tensors)
     networks = _NETWORKS[agent.api]
@@ -125,7 +128,7 @@ def _lower_for(
         if is_told
         else "the weights' names"
     )
-    if is_told or not outsider:
+    if is_told or not external_network:
         settings.record("algorithm", algorithm, origin)
     space, action_space = _spaces(model, observer, settings)
     observer = _with_connectors(observer, space, settings)
@@ -133,7 +136,7 @@ def _lower_for(
     seen = observations.observe(g, observer, space, action_space, settings)
     built_for = None if "observation_space" in settings.overrides else agent.network_space
     if (
-        outsider
+        external_network
         and built_for
         and observations.flat_size(built_for) != observations.flat_size(seen.space)
     ):
@@ -143,9 +146,9 @@ def _lower_for(
     g.stage = "network"
     context = Context(g, settings, algorithm, seen, action_space, with_value)
     distribution = networks.distribution(algorithm, settings)
-    if outsider:
+    if external_network:
         outputs = replace(
-            outsider(context, actions.width_of(action_space, distribution)),
+            external_network(context, actions.width_of(action_space, distribution)),
             distribution=distribution,
         )
         g.weights = dict(model.tensors)
@@ -165,7 +168,7 @@ def _lower_for(
     warnings = _warnings(observer, settings)
     if with_value and not outputs.value and algorithm != "DQN":
         warnings.append("--with-value adds nothing: no value function of it can be run.")
-    name = algorithm if is_told or not outsider else None
+    name = algorithm if is_told or not external_network else None
     return Lowered(g, name, seen, action_space, outputs, chosen, settings.used, tuple(warnings))
 
 

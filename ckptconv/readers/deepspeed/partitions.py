@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ckptconv.core.tensor import Joined, Run, Shape, Striped, Tensor
+from ckptconv.core.tensor import Joined, Segment, Shape, Striped, Tensor
 
 
 class LayoutError(Exception):
@@ -22,7 +22,7 @@ def from_flat_group(
     """
     vector, offset, tensors = Joined(pieces), 0, {}
     for index, (name, shape) in enumerate(shapes.items()):
-        tensors[name] = Run(vector, offset, shape)
+        tensors[name] = Segment(vector, offset, shape)
         offset += math.prod(shape) + (gaps[index] if index < len(gaps) else 0)
     needed = offset - (gaps[len(shapes) - 1] if 0 < len(shapes) <= len(gaps) else 0)
     padding = (16 if any(gaps) else 2) * len(pieces)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ckptconv.core.model import Checkpoint, Model
-from ckptconv.core.tensor import Run, Shape, Tensor
+from ckptconv.core.tensor import Segment, Shape, Tensor
 from ckptconv.errors import IncompleteError, UnsupportedError, damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import dig
@@ -292,7 +292,7 @@ def _universal(
         document = Document(place.files["fp32.pt"])
         tensor = document.tensor(dig(document.root, "param") or document.root, name)
         if len(models) == 1 and tensor.shape != shape:  # stage 3 leaves it flat
-            flat, tensor = tensor, Run(tensor, 0, shape)
+            flat, tensor = tensor, Segment(tensor, 0, shape)
             if flat.numel != tensor.numel:
                 raise damaged(document.label, f"it doesn't have the shape {list(shape)}")
         trained[name] = tensor

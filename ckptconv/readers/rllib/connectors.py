@@ -5,7 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ckptconv.core.agent import AddHistory, Config, Flatten, Observer, StackFrames, Step, Unknown
+from ckptconv.core.agent import (
+    AddHistory,
+    Flatten,
+    ObservationStep,
+    Observer,
+    SavedConfig,
+    StackFrames,
+    Unknown,
+)
 from ckptconv.core.spaces import Space
 from ckptconv.errors import IncompleteError, damaged
 from ckptconv.formats.document import Document
@@ -74,16 +82,16 @@ class Pipeline:
             key=lambda f: order.index(f.name) if f.name in order else 9,
         )
 
-    def action_scaling(self) -> tuple[Config | None, list[Step]]:
+    def action_scaling(self) -> tuple[SavedConfig | None, list[ObservationStep]]:
         """For the pipeline from module to environment: its settings, and what we cannot run."""
         values: dict[str, Any] | None = {"normalize_actions": False, "clip_actions": False}
-        problems: list[Step] = []
+        problems: list[ObservationStep] = []
         for connector in self.connectors:
             if connector.is_rays and connector.name == "NormalizeAndClipActions":
                 values = connector.options and self.ctor.document.plain(connector.options, 1)
             elif not connector.is_rays or connector.name not in _ONLY_MOVE_DATA:
                 problems.append(_unknown(connector, "action"))
-        return Config(f"{self.folder.name}/{CTOR}", values) if values else None, problems
+        return SavedConfig(f"{self.folder.name}/{CTOR}", values) if values else None, problems
 
     def observers(
         self, module_id: str, module_space: Space | None, actions: Space | None
@@ -107,8 +115,8 @@ class Pipeline:
         agents = [a for a in fitting if str(a) == module_id] or fitting or list(raw.children)
         return {agent: Observer(raw.children[agent], self._steps(agent)) for agent in agents}
 
-    def _steps(self, agent: Any) -> tuple[Step, ...]:
-        steps: list[Step] = []
+    def _steps(self, agent: Any) -> tuple[ObservationStep, ...]:
+        steps: list[ObservationStep] = []
         in_batch = False  # from here on, a change to the episode no longer reaches the module
         for index, connector in enumerate(self.connectors):
             if connector.is_rays and connector.name in _ONLY_MOVE_DATA:
@@ -126,7 +134,7 @@ class Pipeline:
                 in_batch |= isinstance(step, StackFrames)
         return tuple(steps)
 
-    def _step(self, connector: _Connector, agent: Any) -> Step | None:
+    def _step(self, connector: _Connector, agent: Any) -> ObservationStep | None:
         options = connector.options or {}
 
         def count(key: str) -> int | None:
@@ -153,7 +161,7 @@ class Pipeline:
             return StackFrames(count("num_frames"))
         return _unknown(connector, "observation")
 
-    def _filter(self, agent: Any) -> Step:
+    def _filter(self, agent: Any) -> ObservationStep:
         folder = self.folder.folders.get("MeanStdFilter")
         file = folder and folder.first("state.pkl", "state.msgpack")
         if not file:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ckptconv.core.agent import Agent, Config, Observer, Step, Unknown
+from ckptconv.core.agent import Agent, ObservationStep, Observer, SavedConfig, Unknown
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.errors import CkptconvError, IncompleteError, damaged, listing
 from ckptconv.formats.document import Document
@@ -139,7 +139,7 @@ def _model(
     if not isinstance(document.root, dict):
         raise damaged(file.label, "it should hold a state dict, and does not")
     model = read_weights(document, document.root)
-    return model.but(step=step, agent=partial(_agent, name, folder, root, version))
+    return replace(model, step=step, agent=partial(_agent, name, folder, root, version))
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ def _module_agent(spec: _ModuleSpec) -> Agent:
         stock[1] if stock else "PPO with action masking" if is_masking else None,
         actions,
         {None: Observer(observations)},
-        (Config(spec.source, config),),
+        (SavedConfig(spec.source, config),),
         network_space=observations,
         unknown_class=None if stock or is_masking else spec.cls.rpartition(".")[2] or "(unnamed)",
         custom_network=f"the catalog {spec.catalog.rpartition('.')[2]}" if own_catalog else None,
@@ -230,31 +230,31 @@ def _with_connectors(agent: Agent, name: str, root: Folder) -> Agent:
             if not pipeline
         ]
         problems += _unsaved_connectors(config, keys)
-        scaling = scaling or Config(
+        scaling = scaling or SavedConfig(
             config.source, {k: config.values[k] for k in bare.ACTION_SCALING if k in config.values}
         )
     observers = {key: replace(o, steps=(*o.steps, *problems)) for key, o in observers.items()}
     return replace(agent, observers=observers, configs=(*agent.configs, scaling))
 
 
-def _algorithm_config(root: Folder) -> Config:
+def _algorithm_config(root: Folder) -> SavedConfig:
     """Its "model" is the old API's, which is always there and has no effect here."""
     if CTOR in root.files:
         ctor = Ctor(root)
-        return Config(
+        return SavedConfig(
             CTOR, ctor.document.plain(fields(dig(ctor.args, 0) or ctor.kwargs.get("config")), 1)
         )
     if file := root.first(*_ALGORITHM_STATE):
         document = Document(file)
         if config := fields(dig(document.root, "config")):
-            return Config(file.name, document.plain(config, 1))
+            return SavedConfig(file.name, document.plain(config, 1))
     raise IncompleteError(
         f"{root.label} lacks the algorithm's config ({CTOR} or algorithm_state.pkl), which says "
         "how observations and actions are scaled. Copy the whole checkpoint."
     )
 
 
-def _unsaved_connectors(config: Config, keys: list[str]) -> list[Step]:
+def _unsaved_connectors(config: SavedConfig, keys: list[str]) -> list[ObservationStep]:
     return [
         Unknown(
             f"its config sets {key.lstrip('_')}, but those connectors and their state are not in"

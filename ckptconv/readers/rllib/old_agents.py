@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ckptconv.core.agent import Agent, Config, Flatten, Observer, Step, Unknown
+from ckptconv.core.agent import Agent, Flatten, ObservationStep, Observer, SavedConfig, Unknown
 from ckptconv.core.spaces import Space
 from ckptconv.errors import CkptconvError, IncompleteError
 from ckptconv.formats.document import Document
@@ -38,7 +38,7 @@ def from_policy_state(
 ) -> Agent:
     spec = fields(dig(document.root, "policy_spec"))
     config = _config(document, spec.get("config"), file.name)
-    steps: list[Step] = []
+    steps: list[ObservationStep] = []
     connectors = [
         c
         for side in ("agent", "action")
@@ -60,7 +60,7 @@ def from_policy_state(
             "clip_actions": "ClipActionsConnector" in present,
             "clip_reward_inputs": dig(clip, "sign") or dig(clip, "limit") or False,
         }
-        configs.insert(0, Config(f"the connectors in {file.name}", actual))
+        configs.insert(0, SavedConfig(f"the connectors in {file.name}", actual))
     agent = _agent(document, spec, configs, steps, version)
     return replace(agent, code={"policy_state": file.path})
 
@@ -73,7 +73,9 @@ def _listed(connectors: Any) -> list[tuple[str, Any]]:
     ]
 
 
-def _filter_of_algorithm(file: File, name: str, root: Folder | None, config: Config) -> list[Step]:
+def _filter_of_algorithm(
+    file: File, name: str, root: Folder | None, config: SavedConfig
+) -> list[ObservationStep]:
     """Without connectors, the only copy of the statistics is in the algorithm's state."""
     state = root.first(*ALGORITHM_STATE) if root else None
     if not state:
@@ -88,7 +90,7 @@ def _filter_of_algorithm(file: File, name: str, root: Folder | None, config: Con
     ]
 
 
-def _filter(document: Document, saved: Any, source: str) -> list[Step]:
+def _filter(document: Document, saved: Any, source: str) -> list[ObservationStep]:
     kind = class_name(saved)
     if saved is None or kind == "NoFilter":
         return []
@@ -117,7 +119,7 @@ def from_worker(worker: Document, file: File, metadata: File | None, key: Any) -
     return agent if shared else replace(agent, assumed=bare.ACTION_SCALING | bare.NETWORK_SETTINGS)
 
 
-def _shared_config(worker: Document, file: File, metadata: File | None) -> Config | None:
+def _shared_config(worker: Document, file: File, metadata: File | None) -> SavedConfig | None:
     if config := dig(worker.root, "policy_config"):
         return _config(worker, config, file.name)
     places: list[tuple[File | None, tuple[str, ...]]] = [(metadata, ("last_result", "config"))]
@@ -175,7 +177,7 @@ def from_module(document: Document, file: File) -> Agent:
     )
 
 
-def _config(document: Document, saved: Any, source: str) -> Config:
+def _config(document: Document, saved: Any, source: str) -> SavedConfig:
     """The model's keys are lifted to the top, where --set has them."""
     values = document.plain(
         {k: v for k, v in fields(saved).items() if k not in ("env_config", "evaluation_config")}, 2
@@ -185,14 +187,14 @@ def _config(document: Document, saved: Any, source: str) -> Config:
         for key in ("policy_model_config", "q_model_config", "policy_model", "Q_model")
         if dig(saved, key)
     }
-    return Config(source, values | document.plain(fields(dig(saved, "model"))))
+    return SavedConfig(source, values | document.plain(fields(dig(saved, "model"))))
 
 
 def _agent(
     document: Document,
     spec: dict[Any, Any],
-    configs: list[Config],
-    steps: list[Step],
+    configs: list[SavedConfig],
+    steps: list[ObservationStep],
     version: str | None,
 ) -> Agent:
     values = {key: value for config in reversed(configs) for key, value in config.values.items()}
@@ -269,7 +271,7 @@ def _is_scaled_ram(flat: Space, values: dict[str, Any]) -> bool:
     )
 
 
-def _flatten(original: Space, flat: Space) -> Step:
+def _flatten(original: Space, flat: Space) -> ObservationStep:
     if len(flat.shape) != 1 or any(leaf.shape == (210, 160, 3) for _, leaf in original.leaves()):
         return Unknown(
             "RLlib's Atari preprocessor crops and resizes its images, which is not implemented"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -95,7 +96,7 @@ def _policy_folder(
     if "weights" not in fields(document.root):
         raise damaged(file.label, "it should hold a policy's state, and does not")
     agent = partial(old_agents.from_policy_state, document, file, name, root, version)
-    return read_weights(document, dig(document.root, "weights")).but(step=step, agent=agent)
+    return replace(read_weights(document, dig(document.root, "weights")), step=step, agent=agent)
 
 
 def _read_single_file(file: File) -> Checkpoint:
@@ -115,15 +116,15 @@ def from_document(document: Document, file: File) -> Checkpoint | None:
         isinstance(root, Record)
         and {"obs_space", "action_space", "model_config"} <= fields(root).keys()
     ):
-        model = read_weights(document, root).but(
-            agent=partial(old_agents.from_module, document, file)
+        model = replace(
+            read_weights(document, root), agent=partial(old_agents.from_module, document, file)
         )
         return Checkpoint("rllib-old", {"default_policy": lambda: model}, "Ray")
     if not isinstance(root, dict):
         return None
     if "weights" in root and "policy_spec" in root:
         agent = partial(old_agents.from_policy_state, document, file, "default_policy", None, None)
-        model = read_weights(document, root["weights"]).but(agent=agent)
+        model = replace(read_weights(document, root["weights"]), agent=agent)
         return Checkpoint("rllib-old", {"default_policy": lambda: model}, "Ray")
     packed = root.get("worker", root.get("evaluator"))
     if not isinstance(packed, bytes | Source | Record) or Document.is_tensor(packed):
@@ -154,4 +155,4 @@ def _worker_policy(
         state["weights"] if isinstance(state, dict) and "weights" in state else state
     )  # bare before 1.4
     agent = partial(old_agents.from_worker, worker, file, metadata, key)
-    return read_weights(worker, weights).but(step=step, agent=agent)
+    return replace(read_weights(worker, weights), step=step, agent=agent)

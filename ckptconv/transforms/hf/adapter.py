@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from ckptconv.core import hf_names
@@ -36,7 +37,9 @@ def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:
     if base and base.hub_id:
         config["base_model_name_or_path"] = base.hub_id
     files = assets.tokenizer_files(model, base) | assets.json_asset(hf_names.ADAPTER_CONFIG, config)
-    return model.but(assets=files).noted("this is an adapter; --merge-lora gives a whole model")
+    return replace(model, assets=files).noted(
+        "this is an adapter; --merge-lora gives a whole model"
+    )
 
 
 def _from_memory(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
@@ -56,7 +59,7 @@ def _from_memory(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str,
 
     if "peft_type" not in config or extras:
         config = _described(model, extras, config)
-    adapter = model.but(absent={}, lacks_frozen=False).renamed(saved_name)
+    adapter = replace(model, absent={}, lacks_frozen=False).renamed(saved_name)
     if frozen := len(model.tensors) - len(adapter.tensors):
         adapter = adapter.noted(f"left out {frozen:,} frozen tensors, which the base model has")
     return adapter, config

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from ckptconv.core import hf_names
@@ -38,7 +39,7 @@ def with_assets(model: Model, config: dict[str, Any], base: Base | None) -> Mode
     config = _with_dtype(_with_old_rope(config), model)
     if not hf_names.is_hub_id(config.get("_name_or_path")):
         config.pop("_name_or_path", None)
-    return model.but(assets=files | json_asset(hf_names.CONFIG, config))
+    return replace(model, assets=files | json_asset(hf_names.CONFIG, config))
 
 
 def tokenizer_files(model: Model, base: Base | None) -> dict[str, Source]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from ckptconv.core import hf_names, ties
@@ -34,7 +35,7 @@ def split_value_head(model: Model) -> dict[str, Model]:
     """TRL's value-head model as an actor, and a critic that has the same backbone."""
     actor = model.renamed(lambda name: None if name in hf_names.VALUE_HEAD_TENSORS else name)
     critic = model.renamed(lambda name: None if LANGUAGE_HEAD.fullmatch(name) else name)
-    return {"actor": actor.but(role="actor"), "critic": critic.but(role="critic")}
+    return {"actor": replace(actor, role="actor"), "critic": replace(critic, role="critic")}
 
 
 def head_of(model: Model, config: dict[str, Any]) -> str | None:
@@ -72,7 +73,7 @@ def recognise(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, An
     model = model.renamed(lambda key: None if key in unused else renames.get(key, key))
     config = {key: value for key, value in config.items() if key != "num_labels"}
     config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "value_head_prefix": name}
-    return model.but(role="critic"), config | _class(config, kind)
+    return replace(model, role="critic"), config | _class(config, kind)
 
 
 def _class(config: dict[str, Any], kind: str) -> dict[str, Any]:

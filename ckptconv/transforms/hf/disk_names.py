@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from ckptconv.core.model import Model
-from ckptconv.core.tensor import Run, Tensor
+from ckptconv.core.tensor import Segment, Tensor
 
 _FUSED = re.compile(r"(.*\.)?mlp\.experts\.(gate_up_proj|down_proj)")
 _QWEN = ("mlp", "gate_proj", "up_proj", "down_proj")
@@ -34,6 +35,6 @@ def restore(model: Model, config: dict[str, Any]) -> Model:
         experts, rows, columns = tensor.shape[0], tensor.shape[1] // len(parts), tensor.shape[2]
         for index in range(experts * len(parts)):
             expert, part = divmod(index, len(parts))
-            piece = Run(tensor, index * rows * columns, (rows, columns))
+            piece = Segment(tensor, index * rows * columns, (rows, columns))
             tensors[f"{match[1] or ''}{block}.experts.{expert}.{parts[part]}.weight"] = piece
-    return model.but(tensors=tensors).noted("split the fused experts, as save_pretrained does")
+    return replace(model, tensors=tensors).noted("split the fused experts, as save_pretrained does")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ckptconv.core import hf_names, ties
@@ -33,7 +34,7 @@ def for_hf(model: Model, base: Base | None, lora_alpha: float | None) -> Model:
                 "the folder or Hub id of the model that training started from, or write the "
                 "weights alone with --to safetensors."
             )
-        return model.but(assets=assets.json_asset(hf_names.CONFIG, _facts(model)))
+        return replace(model, assets=assets.json_asset(hf_names.CONFIG, _facts(model)))
     model, config = critic.recognise(model, config)
     model = disk_names.restore(model, config)
     model, config = tying.drop_tied(model, config)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ckptconv.core import ties
@@ -28,7 +29,7 @@ def drop_tied(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, An
         model = model.noted(f"{differing[0]} differs from the embedding, so the config unties them")
         tied = ties.tied_names(config) or {}
     kept = {name: t for name, t in tensors.items() if name not in tied or name in differing}
-    return model.but(tensors=kept), config
+    return replace(model, tensors=kept), config
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
