@@ -8,9 +8,9 @@ from typing import Any
 from ckptconv.commands.output import Output, OutputReport, Progress, Writing, publish
 from ckptconv.commands.recipe import Recipe, plan_models
 from ckptconv.commands.source import Source, open_source
-from ckptconv.core import ties
 from ckptconv.core.model import Model
 from ckptconv.errors import UnsupportedError, UsageError
+from ckptconv.hf import ties
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.destination import Rules
 from ckptconv.storage.locate import PathLike

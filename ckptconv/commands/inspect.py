@@ -16,10 +16,10 @@ from ckptconv.commands.inspect_report import (
 )
 from ckptconv.commands.output import Progress
 from ckptconv.commands.source import Source, find, opened
-from ckptconv.core import hf_names
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import IncompleteError, listing
+from ckptconv.hf import files as hf_files
 from ckptconv.runs.choose import Choice, needs_a_choice
 from ckptconv.storage.locate import PathLike
 from ckptconv.transforms import completeness, lora_names, names
@@ -126,8 +126,8 @@ def _convert_command(given: str, choice: Choice, models: Mapping[str, Model]) ->
     model = next(iter(models.values()))
     if is_language_model(model):
         has_lora = lora_names.has_lora(model.tensors)
-        needs_base = has_lora or hf_names.CONFIG not in model.assets or model.absent
-        knows_alpha = model.assets.keys() & {hf_names.ADAPTER_CONFIG, hf_names.VERL_LORA}
+        needs_base = has_lora or hf_files.CONFIG not in model.assets or model.absent
+        knows_alpha = model.assets.keys() & {hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA}
         words = [
             "model",
             *["--base", "BASE_MODEL"] * bool(needs_base),

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from ckptconv.core import hf_names, ties
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import DamagedError, IncompleteError, damaged, listing
 from ckptconv.formats.safetensors_file import SOURCE_KEY
 from ckptconv.formats.text import read_json
-from ckptconv.readers.hf_assets import assets_in, trainer_step
+from ckptconv.hf import files as hf_files
+from ckptconv.hf import ties
+from ckptconv.hf.files import assets_in
+from ckptconv.hf.trainer_state import trainer_step
 from ckptconv.readers.rllib.bare import bare_agent
 from ckptconv.readers.single_file import read_state_dict
 from ckptconv.storage.tree import File, Folder
@@ -23,9 +25,9 @@ Files = list[tuple[re.Match[str], File]]
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
     folder = place if isinstance(place, Folder) else place.parent
-    files = list(folder.matching(hf_names.WEIGHTS))
+    files = list(folder.matching(hf_files.WEIGHTS))
     if isinstance(place, File):
-        if not (chosen := hf_names.WEIGHTS.fullmatch(place.name)):
+        if not (chosen := hf_files.WEIGHTS.fullmatch(place.name)):
             return None
         if not _is_sharded(chosen) and not assets_in(folder):
             return None  # an ordinary file that happens to have this name
@@ -63,7 +65,7 @@ def _model(folder: Folder, files: Files) -> Model:
     used = [(match, file) for match, file in files if _variant(match) == best]
     is_sharded = _is_sharded(used[0][0])
     tensors = _read_shards(folder, used) if is_sharded else read_state_dict(used[0][1])[0]
-    if head := folder.files.get(hf_names.VALUE_HEAD):
+    if head := folder.files.get(hf_files.VALUE_HEAD):
         tensors |= read_state_dict(head)[0]
     label = folder.label if is_sharded else used[0][1].label
     model = Model(
@@ -146,13 +148,13 @@ def _mismatch(shard: str, other: str, names: Iterable[str]) -> DamagedError:
 def _with_ties(model: Model) -> Model:
     """Put back the names that save_pretrained left out."""
     tensors = dict(model.tensors)
-    if hf_names.CONFIG not in model.assets:
+    if hf_files.CONFIG not in model.assets:
         if ties.looks_like_transformers(tensors) and not _has_output_layer(tensors):
             return model.warned(
                 f"{model.label} has no config.json, so tied weights cannot be restored."
             )
         return model
-    config = read_json(model.assets[hf_names.CONFIG])
+    config = read_json(model.assets[hf_files.CONFIG])
     tied = ties.tied_names(config)
     if tied is None:
         may_tie = ties.has_language_head(config) and config.get("tie_word_embeddings", True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from ckptconv.core.model import Checkpoint, Model
-from ckptconv.readers.hf_assets import trainer_state
+from ckptconv.hf.trainer_state import trainer_state
 from ckptconv.storage.tree import File, Folder
 
 OPENRLHF_FOLDERS = {"_actor": "actor", "_critic": "critic"}

@@ -11,9 +11,9 @@ from functools import cache, partial
 from ckptconv.core.model import Checkpoint
 from ckptconv.errors import CkptconvError, IncompleteError
 from ckptconv.formats.text import read_json, read_log
+from ckptconv.hf.trainer_state import trainer_state, trainer_step
 from ckptconv.readers import detect, huggingface
 from ckptconv.readers.deepspeed import reader as deepspeed
-from ckptconv.readers.hf_assets import trainer_state, trainer_step
 from ckptconv.readers.rlhf import OPENRLHF_FOLDERS
 from ckptconv.runs.run import Curve, Run, Saved, Trial, as_metric, read_saved
 from ckptconv.storage.tree import Folder

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptconv.core import dtypes, hf_names
+from ckptconv.core import dtypes
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UnsupportedError, UsageError, damaged, listing
 from ckptconv.formats.text import read_json
+from ckptconv.hf import files as hf_files
 from ckptconv.transforms import lora_names
 from ckptconv.transforms.cast import Cast
 from ckptconv.transforms.completeness import aligned
@@ -67,7 +68,7 @@ def factors_of(model: Model) -> dict[str, Factors]:
 
 def settings_of(model: Model, alpha: float | None) -> dict[str, Any]:
     """adapter_config.json, or what verl keeps of it."""
-    asset = model.assets.get(hf_names.ADAPTER_CONFIG) or model.assets.get(hf_names.VERL_LORA)
+    asset = model.assets.get(hf_files.ADAPTER_CONFIG) or model.assets.get(hf_files.VERL_LORA)
     settings = read_json(asset) if asset else {}
     if alpha is not None and not _is_number(alpha):
         raise UsageError(f"--lora-alpha {alpha} is not a number that alpha can be.")
@@ -101,8 +102,8 @@ def merge(
         and tensors[f"{module}.weight"].shape == pair.shape[::-1] != pair.shape
         for module, pair in factors.items()
     )
-    config = model.assets.get(hf_names.CONFIG) or (
-        base.assets.get(hf_names.CONFIG) if base else None
+    config = model.assets.get(hf_files.CONFIG) or (
+        base.assets.get(hf_files.CONFIG) if base else None
     )
     is_gpt2 = config is not None and read_json(config).get("model_type") == "gpt2"
     for module, pair in factors.items():
@@ -123,7 +124,7 @@ def merge(
     assets = {
         n: a
         for n, a in model.assets.items()
-        if n not in (hf_names.ADAPTER_CONFIG, hf_names.VERL_LORA)
+        if n not in (hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA)
     }
     merged = replace(
         model, tensors=tensors, assets=assets, absent={}, trained=None, lacks_frozen=False

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ckptconv.core import hf_names, ties
 from ckptconv.core.model import Model, Provenance
 from ckptconv.formats import markdown
 from ckptconv.formats.text import read_json
+from ckptconv.hf import files as hf_files
+from ckptconv.hf import ties
 
 _AUTO_CLASSES = {
     "ForCausalLM": "AutoModelForCausalLM",
@@ -17,11 +18,11 @@ _AUTO_CLASSES = {
 
 
 def write(model: Model, provenance: Provenance) -> str:
-    is_adapter = hf_names.ADAPTER_CONFIG in model.assets
-    config = read_json(model.assets[hf_names.ADAPTER_CONFIG if is_adapter else hf_names.CONFIG])
+    is_adapter = hf_files.ADAPTER_CONFIG in model.assets
+    config = read_json(model.assets[hf_files.ADAPTER_CONFIG if is_adapter else hf_files.CONFIG])
     library = "peft" if is_adapter else "transformers" if "model_type" in config else "safetensors"
     recorded = config.get("base_model_name_or_path" if is_adapter else "_name_or_path")
-    base = provenance.base_model or (recorded if hf_names.is_hub_id(recorded) else None)
+    base = provenance.base_model or (recorded if hf_files.is_hub_id(recorded) else None)
     tags = ["ckptconv", provenance.format, *filter(None, [model.role])]
     facts = {
         "parameters": f"{sum(tensor.numel for tensor in model.distinct):,}",

@@ -11,11 +11,11 @@ from ckptconv.core.tensor import Segment, Shape, Tensor
 from ckptconv.errors import IncompleteError, UnsupportedError, damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import dig
+from ckptconv.hf.files import assets_in
 from ckptconv.readers import ranks
 from ckptconv.readers.deepspeed import files, masters, side_files
 from ckptconv.readers.deepspeed.partitions import LayoutError, from_stripes
 from ckptconv.readers.deepspeed.tensor_parallel import Joiner, unrecorded
-from ckptconv.readers.hf_assets import assets_in
 from ckptconv.storage.tree import File, Folder
 
 _KINDS = (files.MODEL, files.OPTIMIZER, files.EXPERT, files.LAYER)

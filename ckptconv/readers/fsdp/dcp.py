@@ -18,7 +18,8 @@ from ckptconv.formats.records import Record, class_name, dig, fields
 from ckptconv.formats.shapes import as_count, as_shape
 from ckptconv.formats.sniff import refuse_stand_in
 from ckptconv.formats.torch_tensors import dtype_of
-from ckptconv.readers.hf_assets import assets_in, trainer_step
+from ckptconv.hf.files import assets_in
+from ckptconv.hf.trainer_state import trainer_step
 from ckptconv.readers.state_dicts import Finder, Found
 from ckptconv.storage.sources import Memory, Source
 from ckptconv.storage.tree import File, Folder

@@ -16,8 +16,8 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, class_name, dig, fields
 from ckptconv.formats.shapes import as_counts, as_shape
 from ckptconv.formats.torch_tensors import dtype_of
+from ckptconv.hf.files import assets_in
 from ckptconv.readers import ranks
-from ckptconv.readers.hf_assets import assets_in
 from ckptconv.storage.sources import Memory
 from ckptconv.storage.tree import File, Folder
 

@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from ckptconv.core import hf_names
 from ckptconv.core.model import Base, Model
 from ckptconv.errors import UnsupportedError
+from ckptconv.hf import files as hf_files
 from ckptconv.transforms import lora, lora_names
 from ckptconv.transforms.hf import assets
 from ckptconv.transforms.lora_names import FACTOR, PREFIX, plain_name
@@ -36,7 +36,7 @@ def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:
         )
     if base and base.hub_id:
         config["base_model_name_or_path"] = base.hub_id
-    files = assets.tokenizer_files(model, base) | assets.json_asset(hf_names.ADAPTER_CONFIG, config)
+    files = assets.tokenizer_files(model, base) | assets.json_asset(hf_files.ADAPTER_CONFIG, config)
     return replace(model, assets=files).noted(
         "this is an adapter; --merge-lora gives a whole model"
     )

@@ -6,14 +6,14 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from ckptconv.core import hf_names
 from ckptconv.core.model import Base, Model
 from ckptconv.formats.sniff import refuse_stand_in
 from ckptconv.formats.text import dump_json, parse_json, read_json, read_text
+from ckptconv.hf import files as hf_files
 from ckptconv.storage.sources import Memory, Source
 
 _TOKENIZER_CONFIG, _GENERATION = "tokenizer_config.json", "generation_config.json"
-_NOT_TOKENIZER = (hf_names.CONFIG, hf_names.ADAPTER_CONFIG, hf_names.VERL_LORA, _GENERATION)
+_NOT_TOKENIZER = (hf_files.CONFIG, hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA, _GENERATION)
 _SMALL = 4 << 20
 
 
@@ -37,9 +37,9 @@ def with_assets(model: Model, config: dict[str, Any], base: Base | None) -> Mode
     if config["model_type"].startswith("qwen") and "num_local_experts" in config:
         config = config | {"num_experts": config["num_local_experts"]}  # its name in version 4
     config = _with_dtype(_with_old_rope(config), model)
-    if not hf_names.is_hub_id(config.get("_name_or_path")):
+    if not hf_files.is_hub_id(config.get("_name_or_path")):
         config.pop("_name_or_path", None)
-    return replace(model, assets=files | json_asset(hf_names.CONFIG, config))
+    return replace(model, assets=files | json_asset(hf_files.CONFIG, config))
 
 
 def tokenizer_files(model: Model, base: Base | None) -> dict[str, Source]:

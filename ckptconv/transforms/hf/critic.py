@@ -6,9 +6,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ckptconv.core import hf_names, ties
 from ckptconv.core.model import Model
 from ckptconv.errors import UnsupportedError
+from ckptconv.hf import files as hf_files
+from ckptconv.hf import ties
 
 LANGUAGE_HEAD = re.compile(r"(lm_head|embed_out)\.(weight|bias)")
 _HEAD = re.compile(r"(score|value_head|v_head|v_head\.summary|reward_head|classifier)\.weight")
@@ -28,12 +29,12 @@ _SAYS_CLASSIFIER = (
 
 
 def has_value_head(model: Model) -> bool:
-    return hf_names.VALUE_HEAD_TENSORS[0] in model.tensors and model.role != "critic"
+    return hf_files.VALUE_HEAD_TENSORS[0] in model.tensors and model.role != "critic"
 
 
 def split_value_head(model: Model) -> dict[str, Model]:
     """TRL's value-head model as an actor, and a critic that has the same backbone."""
-    actor = model.renamed(lambda name: None if name in hf_names.VALUE_HEAD_TENSORS else name)
+    actor = model.renamed(lambda name: None if name in hf_files.VALUE_HEAD_TENSORS else name)
     critic = model.renamed(lambda name: None if LANGUAGE_HEAD.fullmatch(name) else name)
     return {"actor": replace(actor, role="actor"), "critic": replace(critic, role="critic")}
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ckptconv.core import hf_names, ties
 from ckptconv.core.model import Base, Model
 from ckptconv.errors import UsageError
 from ckptconv.formats.text import read_json
+from ckptconv.hf import files as hf_files
+from ckptconv.hf import ties
 from ckptconv.transforms import lora_names
 from ckptconv.transforms.hf import assets, critic, disk_names, name_check, tying
 from ckptconv.transforms.hf.adapter import as_adapter
@@ -34,26 +35,26 @@ def for_hf(model: Model, base: Base | None, lora_alpha: float | None) -> Model:
                 "the folder or Hub id of the model that training started from, or write the "
                 "weights alone with --to safetensors."
             )
-        return replace(model, assets=assets.json_asset(hf_names.CONFIG, _facts(model)))
+        return replace(model, assets=assets.json_asset(hf_files.CONFIG, _facts(model)))
     model, config = critic.recognise(model, config)
     model = disk_names.restore(model, config)
     model, config = tying.drop_tied(model, config)
     model, config = name_check.check(model, config, base)
-    if any(name in model.tensors for name in hf_names.VALUE_HEAD_TENSORS):
+    if any(name in model.tensors for name in hf_files.VALUE_HEAD_TENSORS):
         model = model.noted(
-            f"the value head is in {hf_names.VALUE_HEAD}; --with-value makes a critic of it"
+            f"the value head is in {hf_files.VALUE_HEAD}; --with-value makes a critic of it"
         )
     return assets.with_assets(model, config, base)
 
 
 def _is_adapter_file(model: Model) -> bool:
-    return hf_names.ADAPTER_CONFIG in model.assets and hf_names.CONFIG not in model.assets
+    return hf_files.ADAPTER_CONFIG in model.assets and hf_files.CONFIG not in model.assets
 
 
 def _config(model: Model, base: Base | None) -> dict[str, Any]:
     """Empty unless transformers knows the model. The config of facts that we write has no type."""
     for files in (model.assets, base.assets if base else {}):
-        config = read_json(files[hf_names.CONFIG]) if hf_names.CONFIG in files else {}
+        config = read_json(files[hf_files.CONFIG]) if hf_files.CONFIG in files else {}
         if isinstance(config.get("model_type"), str):
             return config
     return {}
@@ -61,7 +62,7 @@ def _config(model: Model, base: Base | None) -> dict[str, Any]:
 
 def _facts(model: Model) -> dict[str, Any]:
     """Another library's config, such as diffusers', is kept as it is."""
-    own = read_json(model.assets[hf_names.CONFIG]) if hf_names.CONFIG in model.assets else {}
+    own = read_json(model.assets[hf_files.CONFIG]) if hf_files.CONFIG in model.assets else {}
     if own and own.get("library_name") != "ckptconv":
         return own
     facts: dict[str, Any] = {

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ckptconv.core import hf_names, ties
 from ckptconv.core.model import Base, Model
 from ckptconv.errors import UsageError, listing
 from ckptconv.formats.text import read_json
+from ckptconv.hf import files as hf_files
+from ckptconv.hf import ties
 from ckptconv.transforms.completeness import aligned
 from ckptconv.transforms.hf import families
 from ckptconv.transforms.hf.critic import LANGUAGE_HEAD
@@ -35,7 +36,7 @@ def check(model: Model, config: dict[str, Any], base: Base | None) -> tuple[Mode
         model = model.noted(
             f"left out constants that transformers computes: {listing(constants, 2)}"
         )
-    shapes = {n: t.shape for n, t in model.tensors.items() if n not in hf_names.VALUE_HEAD_TENSORS}
+    shapes = {n: t.shape for n, t in model.tensors.items() if n not in hf_files.VALUE_HEAD_TENSORS}
     if model.role == "critic":  # its head has been checked
         expected = {
             name: shape for name, shape in expected.items() if not LANGUAGE_HEAD.fullmatch(name)
@@ -62,7 +63,7 @@ def _with_true_vocabulary(model: Model, config: dict[str, Any]) -> tuple[Model, 
 
 
 def _from_base(model: Model, config: dict[str, Any], base: Base) -> Shapes | None:
-    theirs = read_json(base.assets[hf_names.CONFIG]) if hf_names.CONFIG in base.assets else {}
+    theirs = read_json(base.assets[hf_files.CONFIG]) if hf_files.CONFIG in base.assets else {}
     is_same = ties.architecture(theirs) == ties.architecture(config)
     is_its_critic = model.role == "critic" and ties.architecture(theirs).endswith(
         ("CausalLM", "LMHeadModel")
@@ -85,7 +86,7 @@ def _from_base(model: Model, config: dict[str, Any], base: Base) -> Shapes | Non
     if not shapes or (
         not ties.architecture(config).endswith(("CausalLM", "LMHeadModel", "Classification"))
         and shapes.keys() > model.tensors.keys()
-        and hf_names.CONFIG in model.assets
+        and hf_files.CONFIG in model.assets
     ):
         return (
             None  # a published encoder often carries pretraining heads that its class doesn't load

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ckptconv.core import ties
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
+from ckptconv.hf import ties
 from ckptconv.storage.sources import CHUNK
 
 

@@ -2,6 +2,9 @@
 
 import re
 
+from ckptconv.storage.sources import Source
+from ckptconv.storage.tree import Folder
+
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 VALUE_HEAD = "value_head.safetensors"
@@ -25,3 +28,15 @@ VALUE_HEAD_TENSORS = ("v_head.summary.weight", "v_head.summary.bias")
 
 def is_hub_id(value: object) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value, re.ASCII))
+
+
+def assets_in(*folders: Folder | None) -> dict[str, Source]:
+    """Where two folders have a file, the earlier one wins."""
+    assets: dict[str, Source] = {}
+    for folder in filter(None, folders):
+        files = dict(folder.files)
+        if templates := folder.folders.get("additional_chat_templates"):
+            files |= {f"{templates.name}/{name}": file for name, file in templates.files.items()}
+        wanted = {n: f for n, f in files.items() if ASSET.fullmatch(n) or n == VERL_LORA}
+        assets = wanted | assets
+    return assets

@@ -1,0 +1,1 @@
+"""All that is known about transformers and PEFT: their files, configs, names and ties."""

@@ -1,0 +1,23 @@
+"""trainer_state.json, in which transformers' Trainer logs a run's steps and metrics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptconv.errors import CkptconvError
+from ckptconv.formats.text import read_json
+from ckptconv.storage.tree import Folder
+
+
+def trainer_state(folder: Folder) -> dict[str, Any]:
+    """Empty if it is absent or unreadable: no conversion needs it."""
+    file = folder.files.get("trainer_state.json")
+    try:
+        return read_json(file) if file else {}
+    except CkptconvError:
+        return {}
+
+
+def trainer_step(folder: Folder) -> int | None:
+    step = trainer_state(folder).get("global_step")
+    return step if type(step) is int else None
