@@ -20,9 +20,10 @@ from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import IncompleteError, listing
 from ckptconv.hf import files as hf_files
+from ckptconv.hf import peft_names
 from ckptconv.runs.choose import Choice, needs_a_choice
 from ckptconv.storage.locate import PathLike
-from ckptconv.transforms import completeness, lora_names, names
+from ckptconv.transforms import completeness, names
 
 
 def inspect(
@@ -125,7 +126,7 @@ def _warnings(name: str, model: Model, source: Source) -> list[str]:
 def _convert_command(given: str, choice: Choice, models: Mapping[str, Model]) -> str:
     model = next(iter(models.values()))
     if is_language_model(model):
-        has_lora = lora_names.has_lora(model.tensors)
+        has_lora = peft_names.has_lora(model.tensors)
         needs_base = has_lora or hf_files.CONFIG not in model.assets or model.absent
         knows_alpha = model.assets.keys() & {hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA}
         words = [

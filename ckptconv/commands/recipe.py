@@ -17,10 +17,11 @@ from ckptconv.core.dtypes import DType
 from ckptconv.core.model import Base, Model, Provenance
 from ckptconv.core.plan import FilePlan
 from ckptconv.errors import UsageError, listing
+from ckptconv.hf import critic, peft_names
+from ckptconv.hf import folder as layout
 from ckptconv.storage.locate import PathLike
-from ckptconv.transforms import completeness, lora, lora_names, names
+from ckptconv.transforms import completeness, lora, names
 from ckptconv.transforms.cast import cast, parse_dtype
-from ckptconv.transforms.hf import critic, layout
 from ckptconv.writers import hf_folder, shards
 
 _FILE_FORMATS = {
@@ -158,7 +159,7 @@ def transformed(model: Model, recipe: Recipe, base: Base | None, source: Source)
     if recipe.merge_lora:
         model = lora.merge(model, base, recipe.lora_alpha, recipe.dtype)
         model = _selected(model, recipe.include, late, base)
-    if is_hf and lora_names.has_lora(model.tensors):  # an adapter needs nothing that was frozen
+    if is_hf and peft_names.has_lora(model.tensors):  # an adapter needs nothing that was frozen
         model = replace(model, absent={}, lacks_frozen=False)
     model = completeness.fill_from(model, base)
     model = completeness.require_whole(model, source.shards_beside, bool(recipe.include))
@@ -174,7 +175,7 @@ def _selected(
 ) -> Model:
     if not include and not exclude:
         return model
-    is_adapter = lora_names.has_lora(model.tensors)
+    is_adapter = peft_names.has_lora(model.tensors)
     return names.select(
         model if is_adapter else completeness.fill_from(model, base), include, exclude
     )
@@ -183,7 +184,7 @@ def _selected(
 def _is_for_adapter(model: Model, glob: str) -> bool:
     matched = [name for name in model.tensors if fnmatchcase(name, glob)]
     adapters = (
-        f".{match['adapter']}." for n in matched if (match := lora_names.FACTOR.fullmatch(n))
+        f".{match['adapter']}." for n in matched if (match := peft_names.FACTOR.fullmatch(n))
     )
     return any(name in glob for name in adapters)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from ckptconv.core.model import Base, Model
-from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UnsupportedError, UsageError, listing
-from ckptconv.transforms.lora_names import plain_name
+from ckptconv.hf.peft_names import plain_name
+from ckptconv.hf.prefixes import aligned
 from ckptconv.transforms.names import unwrapped
 
 _PARAMETER = re.compile(r"(.*\.)?\w*(weight|bias)\w*")
@@ -29,19 +29,6 @@ def describe_placeholders(model: Model, shards_beside: Callable[[], list[str]]) 
         f"{model.label} was saved under ZeRO-3 without gathering: {len(names):,} of its tensors are"
         f" empty placeholders ({listing(names, 3)}). The weights are {where}; pass that instead."
     )
-
-
-def aligned(base: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
-    """The base's tensors, with the backbone's prefix if `names` have it and without if not."""
-    if not base or 2 * sum(name in base for name in names) > len(names):
-        return dict(base)
-    options = [dict(base)]
-    for prefix in {name.partition(".")[0] + "." for name in names}:
-        heads = {n: t for n, t in base.items() if n == "lm_head.weight"}
-        options.append({prefix + n: t for n, t in base.items() if n not in heads} | heads)
-    for prefix in {name.partition(".")[0] + "." for name in base}:
-        options.append({n[len(prefix) :]: t for n, t in base.items() if n.startswith(prefix)})
-    return max(options[:100], key=lambda option: sum(name in option for name in names))
 
 
 def fill_from(model: Model, base: Base | None) -> Model:

@@ -1,23 +1,24 @@
-"""A LoRA adapter's factors and settings, and merging them: W + scale * B @ A."""
+"""Merging a LoRA adapter into its base: W + scale * B @ A."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ckptconv.core import dtypes
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
-from ckptconv.errors import UnsupportedError, UsageError, damaged, listing
+from ckptconv.errors import UsageError, damaged, listing
 from ckptconv.formats.text import read_json
 from ckptconv.hf import files as hf_files
-from ckptconv.transforms import lora_names
+from ckptconv.hf import peft_names
+from ckptconv.hf.peft_lora import Factors, factors_of, is_number, settings_of, unsupported_variant
+from ckptconv.hf.peft_names import FACTOR, plain_name
+from ckptconv.hf.prefixes import aligned
 from ckptconv.transforms.cast import Cast
-from ckptconv.transforms.completeness import aligned
-from ckptconv.transforms.lora_names import FACTOR, plain_name
 from ckptconv.transforms.lora_sum import LoraSum
 
 _VARIANTS = re.compile(
@@ -30,62 +31,10 @@ _SIMPLE_PATTERN = re.compile(r"[\w.^$|\\\[\]()+*?:-]{1,500}")
 _NESTED_REPEAT = re.compile(r"\)[+*]")
 
 
-@dataclass(frozen=True)
-class Factors:
-    a: Tensor
-    b: Tensor
-    is_embedding: bool
-
-    @property
-    def rank(self) -> int:
-        return self.a.shape[0]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.b.shape[0], self.a.shape[1]
-
-
-def factors_of(model: Model) -> dict[str, Factors]:
-    """By the plain name of the module that they adapt."""
-    matches = {name: match for name in model.tensors if (match := FACTOR.fullmatch(name))}
-    if strange := [name for name in model.tensors if ".lora_" in name and name not in matches]:
-        raise _variant(model, strange[0])
-    if len(adapters := {match["adapter"] for match in matches.values()}) > 1:
-        raise UsageError(
-            f"{model.label} holds several adapters ({listing(sorted(map(str, adapters)))}). "
-            "Leave the others out, as in --exclude '*.NAME.*'."
-        )
-    sides = {(m["module"], m["side"]): model.tensors[name] for name, m in matches.items()}
-    found = {}
-    for match in matches.values():
-        a, b = (sides.get((match["module"], side)) for side in "AB")
-        if not a or not b or len(a.shape) < 2 or b.shape[1:2] != a.shape[:1] or not a.numel:
-            raise damaged(model.label, f"the LoRA factors of {match['module']} don't fit together")
-        module = match["module"].removeprefix(lora_names.PREFIX)
-        found[module] = Factors(a, b, bool(match["embedding"]))
-    return found
-
-
-def settings_of(model: Model, alpha: float | None) -> dict[str, Any]:
-    """adapter_config.json, or what verl keeps of it."""
-    asset = model.assets.get(hf_files.ADAPTER_CONFIG) or model.assets.get(hf_files.VERL_LORA)
-    settings = read_json(asset) if asset else {}
-    if alpha is not None and not _is_number(alpha):
-        raise UsageError(f"--lora-alpha {alpha} is not a number that alpha can be.")
-    if alpha is not None:
-        return settings | {"lora_alpha": alpha, "alpha_pattern": {}}
-    if settings.get("peft_type", "LORA") == "LORA" and not _is_number(settings.get("lora_alpha")):
-        raise UsageError(
-            f"{model.label} holds LoRA weights, and their alpha is recorded nowhere. Pass the one "
-            "that training used with --lora-alpha (OpenRLHF's default is 16)."
-        )
-    return settings
-
-
 def merge(
     model: Model, base: Base | None, alpha: float | None, dtype: dtypes.DType | None
 ) -> Model:
-    if not lora_names.is_peft(model.tensors):
+    if not peft_names.is_peft(model.tensors):
         return model.warned(f"{model.label} holds no LoRA weights, so there is nothing to merge.")
     settings, factors = settings_of(model, alpha), factors_of(model)
     _refuse_variants(model, settings)
@@ -138,13 +87,13 @@ def _without_adapter(
     model: Model, base: Base | None, factors: Mapping[str, Factors], settings: Mapping[str, Any]
 ) -> dict[str, Tensor]:
     """Every other tensor of an adapter replaces the base's."""
-    names = sorted(model.tensors, key=lambda name: lora_names.ORIGINAL not in name)
+    names = sorted(model.tensors, key=lambda name: peft_names.ORIGINAL not in name)
     own = {plain_name(name): model.tensors[name] for name in names if not FACTOR.fullmatch(name)}
     targets = [f"{module}.weight" for module in factors]
     if all(name in own for name in targets) and not model.absent and not model.lacks_frozen:
         return own
     if _CHANGES_THE_BASE.fullmatch(start := str(settings.get("init_lora_weights"))):
-        raise _variant(model, f"init_lora_weights={start}")
+        raise unsupported_variant(model, f"init_lora_weights={start}")
     theirs = aligned(base.tensors(), targets) if base else {}
     if model.role == "critic" or "score.weight" in own:
         theirs = {
@@ -154,25 +103,18 @@ def _without_adapter(
 
 
 def _refuse_variants(model: Model, settings: Mapping[str, Any]) -> None:
-    if settings.get("peft_type", "LORA") != "LORA" or not lora_names.has_lora(model.tensors):
-        raise _variant(model, f"peft_type {settings.get('peft_type')}")
+    if settings.get("peft_type", "LORA") != "LORA" or not peft_names.has_lora(model.tensors):
+        raise unsupported_variant(model, f"peft_type {settings.get('peft_type')}")
     for key, value in settings.items():
         if value and _VARIANTS.fullmatch(key):
-            raise _variant(model, key)
-
-
-def _variant(model: Model, what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{model.label} is a kind of adapter that ckptconv cannot merge or rewrite ({what}). "
-        "Use PEFT's merge_and_unload(), or convert it as it is with --to safetensors."
-    )
+            raise unsupported_variant(model, key)
 
 
 def _check_fit(model: Model, name: str, weight: Tensor, pair: Factors, transposed: bool) -> None:
     if len(pair.a.shape) != 2 or len(pair.b.shape) != 2:
-        raise _variant(model, f"a convolution, {name}")
+        raise unsupported_variant(model, f"a convolution, {name}")
     if not weight.dtype.is_floating or weight.dtype.size < 2:
-        raise _variant(model, f"a quantized base, {name} being {weight.dtype}")
+        raise unsupported_variant(model, f"a quantized base, {name} being {weight.dtype}")
     if weight.shape != (pair.shape[::-1] if transposed else pair.shape):
         raise UsageError(
             f"{model.label}: the adapter for {name} has the shape {list(pair.shape)}, and the base "
@@ -182,7 +124,7 @@ def _check_fit(model: Model, name: str, weight: Tensor, pair: Factors, transpose
 
 def _scale(model: Model, module: str, pair: Factors, settings: Mapping[str, Any]) -> float:
     patterns = settings.get("alpha_pattern") or {}
-    if not isinstance(patterns, dict) or not all(map(_is_number, patterns.values())):
+    if not isinstance(patterns, dict) or not all(map(is_number, patterns.values())):
         raise damaged(model.label, "the alpha_pattern of its adapter_config.json is malformed")
     matching = (alpha for key, alpha in patterns.items() if _matches(model, key, module))
     alpha: float = next(matching, settings["lora_alpha"])
@@ -198,8 +140,4 @@ def _matches(model: Model, pattern: str, module: str) -> bool:
             return re.match(rf"(.*\.)?({pattern})$", module[-200:]) is not None
     except re.error:
         pass
-    raise _variant(model, f"the alpha_pattern {pattern[:80]}")
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30
+    raise unsupported_variant(model, f"the alpha_pattern {pattern[:80]}")

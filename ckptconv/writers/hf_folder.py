@@ -1,11 +1,12 @@
-"""The Hugging Face layout of a model that transforms/hf has made ready."""
+"""The Hugging Face layout of a model that hf/folder.py has made ready."""
 
 from __future__ import annotations
 
 from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan, copied_file, text_file
 from ckptconv.hf import files as hf_files
-from ckptconv.writers import model_card, safetensors_file, shards
+from ckptconv.hf import model_card
+from ckptconv.writers import safetensors_file, shards
 
 
 def plan(model: Model, most: int, provenance: Provenance) -> list[FilePlan]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptconv import limits
 from ckptconv.core.tensor import Shape
-from ckptconv.transforms.hf.disk_names import EXPERT_NAMES
+from ckptconv.hf.disk_names import EXPERT_NAMES
 
 Config = dict[str, Any]
 Shapes = dict[str, Shape]

@@ -8,11 +8,9 @@ from typing import Any
 from ckptconv.core.model import Base, Model
 from ckptconv.errors import UsageError
 from ckptconv.formats.text import read_json
+from ckptconv.hf import assets, critic, disk_names, name_check, peft_names, ties, tying
 from ckptconv.hf import files as hf_files
-from ckptconv.hf import ties
-from ckptconv.transforms import lora_names
-from ckptconv.transforms.hf import assets, critic, disk_names, name_check, tying
-from ckptconv.transforms.hf.adapter import as_adapter
+from ckptconv.hf.adapter import as_adapter
 
 
 def is_for_transformers(model: Model, base: Base | None) -> bool:
@@ -20,12 +18,12 @@ def is_for_transformers(model: Model, base: Base | None) -> bool:
     return (
         bool(_config(model, base))
         or ties.looks_like_transformers(names)
-        or lora_names.is_peft(names)
+        or peft_names.is_peft(names)
     )
 
 
 def for_hf(model: Model, base: Base | None, lora_alpha: float | None) -> Model:
-    if lora_names.is_peft(model.tensors) or _is_adapter_file(model):
+    if peft_names.is_peft(model.tensors) or _is_adapter_file(model):
         return as_adapter(model, base, lora_alpha)
     config = _config(model, base)
     if not config:

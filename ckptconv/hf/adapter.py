@@ -8,16 +8,15 @@ from typing import Any
 
 from ckptconv.core.model import Base, Model
 from ckptconv.errors import UnsupportedError
+from ckptconv.hf import assets, peft_lora, peft_names
 from ckptconv.hf import files as hf_files
-from ckptconv.transforms import lora, lora_names
-from ckptconv.transforms.hf import assets
-from ckptconv.transforms.lora_names import FACTOR, PREFIX, plain_name
+from ckptconv.hf.peft_names import FACTOR, PREFIX, plain_name
 
 _HEADS = ("score", "classifier", "value_head")
 
 
 def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:
-    config = lora.settings_of(model, alpha)
+    config = peft_lora.settings_of(model, alpha)
     in_memory = any(
         (match := FACTOR.fullmatch(name)) and match["adapter"] for name in model.tensors
     )
@@ -30,7 +29,7 @@ def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:
             f"{model.label} is a {config['peft_type']} adapter inside a whole model, and only LoRA "
             "can be taken out. Write it as it is with --to safetensors."
         )
-    if lora_names.has_lora(model.tensors):  # without the prefix, an adapter loads and does nothing
+    if peft_names.has_lora(model.tensors):  # without the prefix, an adapter loads and does nothing
         model = model.renamed(
             lambda name: name if name.startswith("base_model.") else PREFIX + name
         )
@@ -44,7 +43,7 @@ def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:
 
 def _from_memory(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
     """What ZeRO and FSDP save is the whole wrapped model, with the adapter's name in each key."""
-    lora.factors_of(model)
+    peft_lora.factors_of(model)
     extras = [
         name for name in model.tensors if ".lora_" not in name and _is_kept(name, model, config)
     ]
@@ -55,7 +54,7 @@ def _from_memory(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str,
             return (
                 f"{match['module']}.lora_{embedding}{match['side']}{'' if embedding else '.weight'}"
             )
-        return lora_names.SAVED_COPY.sub("", name) if name in extras else None
+        return peft_names.SAVED_COPY.sub("", name) if name in extras else None
 
     if "peft_type" not in config or extras:
         config = _described(model, extras, config)
@@ -67,9 +66,9 @@ def _from_memory(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str,
 
 def _is_kept(name: str, model: Model, config: dict[str, Any]) -> bool:
     """What was trained, and a critic's head, which no base has even where it was frozen."""
-    if lora_names.ORIGINAL in name:
+    if peft_names.ORIGINAL in name:
         return False
-    if lora_names.SAVED_COPY.search(name) or plain_name(name).partition(".")[0] in _HEADS:
+    if peft_names.SAVED_COPY.search(name) or plain_name(name).partition(".")[0] in _HEADS:
         return True
     if model.trained is not None:
         return name in model.trained
@@ -81,7 +80,7 @@ def _is_kept(name: str, model: Model, config: dict[str, Any]) -> bool:
 
 def _described(model: Model, extras: list[str], known: dict[str, Any]) -> dict[str, Any]:
     """The config that the weights imply. What the checkpoint records wins."""
-    factors = lora.factors_of(model)
+    factors = peft_lora.factors_of(model)
     rank = Counter(pair.rank for pair in factors.values()).most_common(1)[0][0]
     modules = {
         plain_name(name).rpartition(".")[0] for name in model.tensors if ".lora_" not in name

@@ -8,12 +8,11 @@ from typing import Any
 from ckptconv.core.model import Base, Model
 from ckptconv.errors import UsageError, listing
 from ckptconv.formats.text import read_json
+from ckptconv.hf import families, ties
 from ckptconv.hf import files as hf_files
-from ckptconv.hf import ties
-from ckptconv.transforms.completeness import aligned
-from ckptconv.transforms.hf import families
-from ckptconv.transforms.hf.critic import LANGUAGE_HEAD
-from ckptconv.transforms.hf.families import Shapes
+from ckptconv.hf.critic import LANGUAGE_HEAD
+from ckptconv.hf.families import Shapes
+from ckptconv.hf.prefixes import aligned
 
 # Older releases saved these constants, and newer ones compute them.
 _CONSTANT = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)")

@@ -1,1 +1,0 @@
-"""Making a model into what from_pretrained expects."""
