@@ -17,10 +17,9 @@ if TYPE_CHECKING:
     from ckptconv.commands.convert import convert
     from ckptconv.commands.diff import DiffReport, diff
     from ckptconv.commands.extract_policy import extract_policy
-    from ckptconv.commands.inspect import inspect
-    from ckptconv.commands.inspect_report import InspectReport
-    from ckptconv.commands.opening import load_state_dict, open
-    from ckptconv.commands.output import OutputReport
+    from ckptconv.commands.inspect import InspectReport, inspect
+    from ckptconv.commands.lazy_access import load_state_dict, open
+    from ckptconv.commands.reports import OutputReport
 
 __all__ = [
     "CkptconvError",
@@ -41,23 +40,27 @@ __all__ = [
     "open",
 ]
 
-# Imported on first use, so that one command doesn't pay for the others.
+# The module of commands/ that has each name. It is imported on first use, so that one command
+# doesn't pay for the others.
 _MODULES = {
     "DiffReport": "diff",
-    "InspectReport": "inspect_report",
-    "OutputReport": "output",
-    "load_state_dict": "opening",
-    "open": "opening",
+    "InspectReport": "inspect",
+    "OutputReport": "reports",
+    "convert": "convert",
+    "diff": "diff",
+    "extract_policy": "extract_policy",
+    "inspect": "inspect",
+    "load_state_dict": "lazy_access",
+    "open": "lazy_access",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name not in __all__:
+        if name not in _MODULES:
             raise AttributeError(f"module 'ckptconv' has no attribute {name!r}")
-        return getattr(
-            importlib.import_module(f"ckptconv.commands.{_MODULES.get(name, name)}"), name
-        )
+        module = importlib.import_module(f"ckptconv.commands.{_MODULES[name]}")
+        return getattr(module, name)
 
     def __dir__():
         return __all__

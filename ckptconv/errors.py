@@ -1,12 +1,36 @@
 """One exception for each exit code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+_MOST_NAME_LENGTH = 200
+
+
+class Suggestion(NamedTuple):
+    """A command line to try, and the sentence that introduces it."""
+
+    purpose: str
+    command: str
 
 
 class CkptconvError(Exception):
-    """The base of every error that ckptconv raises on purpose."""
+    """The base of every error that ckptconv raises on purpose.
+
+    Its text is the problem, and then each suggestion with its command on a line of its own.
+    """
 
     exit_code: int
+
+    def __init__(self, problem: str = "", suggestions: Sequence[Suggestion] = ()) -> None:
+        self._problem = problem
+        self._suggestions = suggestions
+        advice = "\n".join(f"{way.purpose}\n  {way.command}" for way in suggestions)
+        super().__init__(f"{problem} {advice}" if advice else problem)
+
+
+def parts_of(error: CkptconvError) -> tuple[str, Sequence[Suggestion]]:
+    """The problem and the suggestions, for a terminal to lay out each in its own way."""
+    return error._problem, error._suggestions
 
 
 class UsageError(CkptconvError):
@@ -45,6 +69,8 @@ def damaged(label: str, cause: str) -> DamagedError:
 
 def listing(names: Iterable[object], most: int = 6) -> str:
     """A few names for a message, and how many more there are."""
-    texts = [str(name)[:200] for name in names]
-    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + rest
+    texts = [str(name)[:_MOST_NAME_LENGTH] for name in names]
+    shown = ", ".join(texts[:most])
+    if len(texts) <= most:
+        return shown
+    return f"{shown} and {len(texts) - most:,} more"

@@ -47,7 +47,7 @@ def fuzz(name, arguments):
 
     with atheris.instrument_imports(include=["ckptconv"]):
         import ckptconv
-        import ckptconv.commands.policy_folders
+        import ckptconv.pipeline.policy_folders
     from ckptconv.storage.checksums import Checked
     from tests.support.cases import case
 

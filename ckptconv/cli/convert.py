@@ -1,28 +1,85 @@
-"""Write weights as .pt, safetensors or a Hugging Face folder.
+"""`ckptconv convert`."""
 
-Examples:
-  ckptconv convert checkpoint_000010 weights.pt
-  ckptconv convert zero_run model --base org/name --dtype bfloat16
-  ckptconv convert adapter merged --base org/name --merge-lora
-"""
+from typing import Annotated
 
-from argparse import ArgumentParser
-from typing import Any
-
-from ckptconv.cli import options as o
-from ckptconv.cli import summary
+from ckptconv.cli import options
+from ckptconv.cli.summary import OutputRun
 from ckptconv.commands.convert import convert
+from ckptconv.pipeline.recipe import DEFAULT_SHARD_SIZE
 
-_RAY = o.value("ADDRESS", "write each file as a task on a Ray cluster", nargs="?", const="auto")
+_Dst = Annotated[str, options.argument("DST", "a .pt or .safetensors file, or else a folder")]
+_Ray = Annotated[
+    str | None,
+    options.option(
+        "--ray", "[ADDRESS]", options.WRITING, "write each file as a task on a Ray cluster"
+    ),
+]
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("src", **o.SRC)
-    parser.add_argument("dst", **o.value("DST", "a .pt or .safetensors file, or else a folder"))
-    o.add(parser, "choosing", o.MODEL | o.CHOOSING)
-    o.add(parser, "changing", o.TENSORS | o.LANGUAGE | o.WITH_VALUE)
-    o.add(parser, "writing", o.WRITING | {"--ray": _RAY} | o.PUSHING | o.PRINTING)
+def run(
+    src: options.SrcArgument,
+    dst: _Dst,
+    model: options.ModelOption = None,
+    tag: options.TagOption = None,
+    iteration: options.IterationOption = None,
+    trial: options.TrialOption = None,
+    best: options.BestOption = None,
+    mode: options.ModeOption = None,
+    to: options.ToOption = None,
+    include: options.IncludeOption = None,
+    exclude: options.ExcludeOption = None,
+    rename: options.RenameOption = None,
+    unwrap: options.UnwrapOption = False,
+    dtype: options.DtypeOption = None,
+    base: options.BaseOption = None,
+    merge_lora: options.MergeLoraOption = False,
+    lora_alpha: options.LoraAlphaOption = None,
+    with_value: options.WithValueOption = False,
+    max_shard_size: options.ShardSizeOption = DEFAULT_SHARD_SIZE,
+    force: options.ForceOption = False,
+    dry_run: options.DryRunOption = False,
+    no_sync: options.NoSyncOption = False,
+    ray: _Ray = None,
+    push: options.PushOption = None,
+    revision: options.RevisionOption = None,
+    public: options.PublicOption = False,
+    as_json: options.JsonOption = False,
+    quiet: options.QuietOption = False,
+) -> None:
+    """Write weights as .pt, safetensors or a Hugging Face folder.
 
-
-def run(**options: Any) -> None:
-    summary.write(convert, **options)
+    Examples:
+      ckptconv convert checkpoint_000010 weights.pt
+      ckptconv convert zero_run model --base org/name --dtype bfloat16
+      ckptconv convert adapter merged --base org/name --merge-lora
+    """
+    output_run = OutputRun(as_json, quiet)
+    output_run.prepare_upload(dst, push, revision, public)
+    with output_run.progress_bar() as progress:
+        report = convert(
+            src,
+            dst,
+            model=model,
+            tag=tag,
+            iteration=iteration,
+            trial=trial,
+            best=best,
+            mode=mode,
+            to=to,
+            include=include or (),
+            exclude=exclude or (),
+            rename=options.as_pairs("--rename", rename),
+            unwrap=unwrap,
+            dtype=dtype,
+            base=base,
+            merge_lora=merge_lora,
+            lora_alpha=lora_alpha,
+            with_value=with_value,
+            max_shard_size=max_shard_size,
+            force=force,
+            dry_run=dry_run,
+            sync=not no_sync,
+            ray=ray,
+            progress=progress,
+        )
+    output_run.finish(report)

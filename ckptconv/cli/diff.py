@@ -1,63 +1,92 @@
-"""Compare two checkpoints, in any two formats. Exit 1 if they differ.
+"""`ckptconv diff`."""
 
-Examples:
-  ckptconv diff zero_run model.safetensors
-  ckptconv diff rlhf_run actor_bf16 --model actor --rtol 0.004
-"""
+from typing import Annotated
 
-from argparse import ArgumentParser
-from typing import Any
-
-from ckptconv.cli import options as o
-from ckptconv.cli import terminal
-from ckptconv.cli.terminal import plural, say
-from ckptconv.commands.diff import Difference, DiffReport, diff
+from ckptconv.cli import options, terminal
+from ckptconv.cli.options import argument, option
+from ckptconv.cli.text import Row, Styled, Table, plural
+from ckptconv.commands.diff import DiffReport, diff
+from ckptconv.pipeline.compare import Difference
 
 _MOST_ROWS = 20
-_TOLERANCES = {
-    "--atol": o.value("X", "allow |a - b| up to this,", type=float, default=0.0),
-    "--rtol": o.value("X", "plus this times |b|", type=float, default=0.0),
-}
+_A = Annotated[str, argument("A", "a checkpoint or a run")]
+_B = Annotated[str, argument("B", "another")]
+_Atol = Annotated[float, option("--atol", "X", "comparing", "allow |a - b| up to this,")]
+_Rtol = Annotated[float, option("--rtol", "X", "comparing", "plus this times |b|")]
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("a", **o.value("A", "a checkpoint or a run"))
-    parser.add_argument("b", **o.value("B", "another"))
-    o.add(parser, "comparing", _TOLERANCES | o.PRINTING)
-    o.add(parser, "choosing", o.MODEL | o.CHOOSING)
+def run(
+    a: _A,
+    b: _B,
+    atol: _Atol = 0.0,
+    rtol: _Rtol = 0.0,
+    model: options.ModelOption = None,
+    tag: options.TagOption = None,
+    iteration: options.IterationOption = None,
+    trial: options.TrialOption = None,
+    best: options.BestOption = None,
+    mode: options.ModeOption = None,
+    as_json: options.JsonOption = False,
+    quiet: options.QuietOption = False,
+) -> int:
+    """Compare two checkpoints, in any two formats. Exit 1 if they differ.
 
-
-def run(as_json: bool, quiet: bool, **options: Any) -> int:
-    with terminal.progress_bar("comparing", quiet) as progress:
-        report = diff(**options, progress=progress)
+    Examples:
+      ckptconv diff zero_run model.safetensors
+      ckptconv diff rlhf_run actor_bf16 --model actor --rtol 0.004
+    """
+    with terminal.progress_bar("comparing", hidden=quiet) as progress:
+        report = diff(
+            a,
+            b,
+            atol=atol,
+            rtol=rtol,
+            model=model,
+            tag=tag,
+            iteration=iteration,
+            trial=trial,
+            best=best,
+            mode=mode,
+            progress=progress,
+        )
     terminal.warn(*report.warnings)
     if as_json:
         terminal.say_json(report.as_dict())
     elif not quiet:
         _show(report)
-    return int(not report.equal)
+    return 0 if report.equal else 1
 
 
 def _show(report: DiffReport) -> None:
-    tensors, found = plural(report.compared, "tensor"), report.differences
     if report.equal:
-        largest = f", within {report.max_abs:.3g} absolute and {report.max_rel:.3g} relative"
-        say(("Equal", "green"), f": {tensors}{largest if report.max_abs else ''}")
+        verdict = f": {plural(report.compared, 'tensor')}"
+        if report.max_abs:
+            verdict += f", within {report.max_abs:.3g} absolute and {report.max_rel:.3g} relative"
+        terminal.say(Styled("Equal", "green"), verdict)
         return
-    say(
-        ("Different", "red"),
-        f": {plural(len(found), 'tensor')}, worst first ({report.compared:,} compared)",
+
+    differences = report.differences
+    tensors = plural(len(differences), "tensor")
+    terminal.say(
+        Styled("Different", "red"), f": {tensors}, worst first ({report.compared:,} compared)"
     )
-    rows = [
-        (one.name, _what(one), *(f"{gap:.3g}" if gap else "" for gap in (one.max_abs, one.max_rel)))
-        for one in found[:_MOST_ROWS]
-    ]
-    terminal.table(["tensor", "difference", "max abs", "max rel"], rows, ["max abs", "max rel"])
-    if len(found) > _MOST_ROWS:
-        say(f"and {len(found) - _MOST_ROWS:,} more, which --json lists")
+    rows = [_row(difference) for difference in differences[:_MOST_ROWS]]
+    gaps = ["max abs", "max rel"]
+    terminal.say_table(Table("tensor", ["difference", *gaps], rows, numeric=gaps))
+    if len(differences) > _MOST_ROWS:
+        terminal.say(f"and {len(differences) - _MOST_ROWS:,} more, which --json lists")
 
 
-def _what(one: Difference) -> str:
-    if one.kind == "values":
-        return plural(one.elements or 0, "value")
-    return f"{one.a} against {one.b}" if one.a and one.b else f"only in {'A' if one.a else 'B'}"
+def _row(difference: Difference) -> Row:
+    gaps = [f"{gap:.3g}" if gap else "" for gap in (difference.max_abs, difference.max_rel)]
+    return Row(difference.name, [_in_words(difference), *gaps])
+
+
+def _in_words(difference: Difference) -> str:
+    if difference.kind == "values":
+        return plural(difference.elements or 0, "value")
+    if difference.kind == "only_in_a":
+        return "only in A"
+    if difference.kind == "only_in_b":
+        return "only in B"
+    return f"{difference.a} against {difference.b}"

@@ -1,30 +1,82 @@
-"""Write a policy that acts without its framework, on NumPy, torch or
-onnxruntime. From a language model's run, write the actor.
+"""`ckptconv extract-policy`."""
 
-Examples:
-  ckptconv extract-policy checkpoint_000010 policy --onnx
-  ckptconv extract-policy tune_run policy --best episode_reward_mean --mode max
-  ckptconv extract-policy rlhf_run models --with-value --base org/name
-"""
+from typing import Annotated
 
-from argparse import ArgumentParser
-from typing import Any
-
-from ckptconv.cli import options as o
-from ckptconv.cli import summary, terminal
+from ckptconv.cli import options, terminal
+from ckptconv.cli.summary import TRUST_WARNING, OutputRun
 from ckptconv.commands.extract_policy import extract_policy
+from ckptconv.pipeline.recipe import DEFAULT_SHARD_SIZE
+
+_Dst = Annotated[str, options.argument("DST", "the folder to write")]
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("src", **o.SRC)
-    parser.add_argument("dst", **o.value("DST", "the folder to write"))
-    o.add(parser, "choosing", o.POLICY | o.MODEL | o.CHOOSING)
-    o.add(parser, "extracting", o.WITH_VALUE | o.EXTRACTING)
-    o.add(parser, "for a language model", o.LANGUAGE)
-    o.add(parser, "writing", o.WRITING | o.PUSHING | o.PRINTING)
+def run(
+    src: options.SrcArgument,
+    dst: _Dst,
+    policy: options.PolicyOption = None,
+    model: options.ModelOption = None,
+    tag: options.TagOption = None,
+    iteration: options.IterationOption = None,
+    trial: options.TrialOption = None,
+    best: options.BestOption = None,
+    mode: options.ModeOption = None,
+    onnx: options.OnnxOption = False,
+    settings: options.SetOption = None,
+    weights_only: options.WeightsOnlyOption = False,
+    trust: options.TrustOption = False,
+    python: options.PythonOption = None,
+    with_value: options.WithValueOption = False,
+    dtype: options.DtypeOption = None,
+    base: options.BaseOption = None,
+    merge_lora: options.MergeLoraOption = False,
+    lora_alpha: options.LoraAlphaOption = None,
+    max_shard_size: options.ShardSizeOption = DEFAULT_SHARD_SIZE,
+    force: options.ForceOption = False,
+    dry_run: options.DryRunOption = False,
+    no_sync: options.NoSyncOption = False,
+    push: options.PushOption = None,
+    revision: options.RevisionOption = None,
+    public: options.PublicOption = False,
+    as_json: options.JsonOption = False,
+    quiet: options.QuietOption = False,
+) -> None:
+    """Write a policy that acts without its framework, on NumPy, torch or
+    onnxruntime. From a language model's run, write the actor; --dtype, --base,
+    --max-shard-size and the LoRA flags are for that.
 
-
-def run(policy: str | None, model: str | None, **options: Any) -> None:
-    if options["trust"]:
-        terminal.warn(summary.TRUST_WARNING)
-    summary.write(extract_policy, policy=policy or model, **options)
+    Examples:
+      ckptconv extract-policy checkpoint_000010 policy --onnx
+      ckptconv extract-policy tune_run policy --best episode_reward_mean --mode max
+      ckptconv extract-policy rlhf_run models --with-value --base org/name
+    """
+    if trust:
+        terminal.warn(TRUST_WARNING)
+    output_run = OutputRun(as_json, quiet)
+    output_run.prepare_upload(dst, push, revision, public)
+    with output_run.progress_bar() as progress:
+        report = extract_policy(
+            src,
+            dst,
+            policy=policy or model,
+            tag=tag,
+            iteration=iteration,
+            trial=trial,
+            best=best,
+            mode=mode,
+            onnx=onnx,
+            settings=options.as_pairs("--set", settings),
+            weights_only=weights_only,
+            trust=trust,
+            python=python,
+            with_value=with_value,
+            dtype=dtype,
+            base=base,
+            merge_lora=merge_lora,
+            lora_alpha=lora_alpha,
+            max_shard_size=max_shard_size,
+            force=force,
+            dry_run=dry_run,
+            sync=not no_sync,
+            progress=progress,
+        )
+    output_run.finish(report)

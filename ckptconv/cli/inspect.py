@@ -1,98 +1,125 @@
-"""Say what a checkpoint or run is, and what to do with it.
+"""`ckptconv inspect`."""
 
-Examples:
-  ckptconv inspect checkpoint_000010 --tensors
-  ckptconv inspect tune_run --best episode_reward_mean --mode max
-  ckptconv inspect model.safetensors --check
-"""
+from typing import Annotated
 
-from argparse import ArgumentParser
-from typing import Any
-
-from ckptconv.cli import options as o
-from ckptconv.cli import run_view, summary, tensor_tree, terminal
-from ckptconv.cli.terminal import count, plural, say, size
-from ckptconv.commands.inspect import inspect
-from ckptconv.commands.inspect_report import InspectReport, ModelInfo
+from ckptconv.cli import options, run_view, summary, tensor_tree, terminal
+from ckptconv.cli.options import switch
+from ckptconv.cli.terminal import say
+from ckptconv.cli.text import Piece, Styled, count, plural, size
+from ckptconv.commands.inspect import InspectReport, inspect
+from ckptconv.pipeline.describe import ModelInfo, PolicyInfo
+from ckptconv.pipeline.weight_check import Check
 
 _MOST_PROBLEMS = 20
-_SHOWING = {
-    "--tensors": o.switch("list the tensors, folding repeated layers"),
-    "--check": o.switch("read every weight, and exit 1 if one is unsound"),
-}
+_LABEL_WIDTH = 14
+_Tensors = Annotated[
+    bool, switch("--tensors", "showing", "list the tensors, folding repeated layers")
+]
+_Check = Annotated[
+    bool, switch("--check", "showing", "read every weight, and exit 1 if one is unsound")
+]
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("src", **o.SRC)
-    o.add(parser, "showing", _SHOWING | o.PRINTING)
-    o.add(parser, "choosing", o.MODEL | o.CHOOSING)
+def run(
+    src: options.SrcArgument,
+    tensors: _Tensors = False,
+    check: _Check = False,
+    model: options.ModelOption = None,
+    tag: options.TagOption = None,
+    iteration: options.IterationOption = None,
+    trial: options.TrialOption = None,
+    best: options.BestOption = None,
+    mode: options.ModeOption = None,
+    as_json: options.JsonOption = False,
+    quiet: options.QuietOption = False,
+) -> int:
+    """Say what a checkpoint or run is, and what to do with it.
 
-
-def run(tensors: bool, as_json: bool, quiet: bool, **options: Any) -> int:
-    with terminal.progress_bar("checking", quiet or not options["check"]) as progress:
-        report = inspect(**options, progress=progress)
+    Examples:
+      ckptconv inspect checkpoint_000010 --tensors
+      ckptconv inspect tune_run --best episode_reward_mean --mode max
+      ckptconv inspect model.safetensors --check
+    """
+    with terminal.progress_bar("checking", hidden=quiet or not check) as progress:
+        report = inspect(
+            src,
+            check=check,
+            model=model,
+            tag=tag,
+            iteration=iteration,
+            trial=trial,
+            best=best,
+            mode=mode,
+            progress=progress,
+        )
     if as_json:
         terminal.say_json(report.as_dict())
     elif not quiet:
         _show(report, tensors)
     problems = report.check.problems if report.check else []
     terminal.warn(*report.warnings, *problems[:_MOST_PROBLEMS])
-    return int(bool(problems))
+    return 1 if problems else 0
 
 
-def _fact(label: str, *pieces: terminal.Piece) -> None:
-    say((f"  {label:<14}", "dim"), *pieces)
+def _fact(label: str, *pieces: Piece) -> None:
+    terminal.say_fact(label, _LABEL_WIDTH, *pieces)
 
 
-def _show(report: InspectReport, tensors: bool) -> None:
-    say((report.source, "bold"))
+def _show(report: InspectReport, lists_tensors: bool) -> None:
+    terminal.say_verbatim(Styled(report.source, "bold"))
     _fact("format", report.format, f", from {report.producer}" if report.producer else "")
     if report.run:
         say()
         run_view.show(report.run)
     if report.selected:
         say()
-        say(("Selected ", "bold"), summary.selection(report.selected))
+        say(Styled("Selected ", "bold"), summary.selection_in_words(report.selected))
     for name, model in report.models.items():
         say()
         _show_model(name, model)
-        if tensors:
+        if lists_tensors:
             say()
-            tensor_tree.show(model.tensors)
+            terminal.say_table(tensor_tree.as_table(model.tensors))
     if report.check:
         say()
-        problems = report.check.problems
-        verdict = (
-            (f"Unsound: {plural(len(problems), 'problem')}", "red")
-            if problems
-            else ("Sound: no NaN, infinity or placeholder", "green")
-        )
-        say(verdict)
-        if text := summary.checked(report.check.checksums):
-            _fact("checksums", text)
+        _show_check(report.check)
     if report.next:
         say()
-        say(("Next", "bold"))
-        for line in report.next:
-            say("  ", (line, "cyan"))
+        say(Styled("Next", "bold"))
+        for command in report.next:
+            terminal.say_verbatim("  ", Styled(command, "cyan"))
 
 
 def _show_model(name: str, model: ModelInfo) -> None:
-    say((name, "bold"), f" at step {model.step:,}" if model.step is not None else "")
+    say(Styled(name, "bold"), "" if model.step is None else f" at step {model.step:,}")
     _fact("parameters", f"{count(model.parameters)} in {plural(len(model.tensors), 'tensor')}")
-    _fact(
-        "size", f"{size(model.bytes)} of {', '.join(model.dtypes)}" if model.dtypes else "nothing"
-    )
-    if policy := model.policy:
-        facts = {
-            "algorithm": policy.algorithm,
-            "observations": policy.observation_space,
-            "actions": policy.action_space,
-        }
-        for label, text in facts.items():
-            if text:
-                _fact(label, text)
-        _fact(
-            "extractable",
-            ("yes", "green") if policy.extractable else (f"no: {policy.reason}", "yellow"),
-        )
+    if model.dtypes:
+        _fact("size", f"{size(model.bytes)} of {', '.join(model.dtypes)}")
+    else:
+        _fact("size", "nothing")
+    if model.policy:
+        _show_policy(model.policy)
+
+
+def _show_policy(policy: PolicyInfo) -> None:
+    facts = {
+        "algorithm": policy.algorithm,
+        "observations": policy.observation_space,
+        "actions": policy.action_space,
+    }
+    for label, text in facts.items():
+        if text:
+            _fact(label, text)
+    if policy.extractable:
+        _fact("extractable", Styled("yes", "green"))
+    else:
+        _fact("extractable", Styled(f"no: {policy.reason}", "yellow"))
+
+
+def _show_check(check: Check) -> None:
+    if check.problems:
+        say(Styled(f"Unsound: {plural(len(check.problems), 'problem')}", "red"))
+    else:
+        say(Styled("Sound: no NaN, infinity or placeholder", "green"))
+    if text := summary.checksums_in_words(check.checksums):
+        _fact("checksums", text)

@@ -1,20 +1,21 @@
-"""Parsing is argparse's: importing typer takes as long as converting a gigabyte."""
+"""From a command line to an exit code."""
 
-from __future__ import annotations
-
-import argparse
 import gc
 import importlib
 import os
 import signal
 import sys
-from typing import Any, NoReturn
+from collections.abc import Collection
+from typing import Annotated, Literal
+
+import typer
 
 from ckptconv.cli import terminal
+from ckptconv.cli.help import CommandWithHelp, GroupWithHelp
 from ckptconv.errors import CkptconvError, UsageError
 from ckptconv.version import __version__
 
-# Each is a module here, with add_arguments() and run(). Only the one that is used is imported.
+# Each is a module here, whose function `run` has the flags as its parameters.
 COMMANDS = {
     "inspect": "say what a checkpoint or run is, and what to do with it",
     "convert": "write weights as .pt, safetensors or a Hugging Face folder",
@@ -24,83 +25,139 @@ COMMANDS = {
     "push": "upload a folder to the Hugging Face Hub",
     "zero-to-fp32": "stand in for DeepSpeed's zero_to_fp32.py",
 }
-_ABOUT = """Free a trained model from the framework that trained it.
+_PROGRAM = "ckptconv"
+_COMPLETING = "_CKPTCONV_COMPLETE"  # set by the script that --completion prints
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_KILLED_BY = 128  # plus the signal's number, as a shell reports it
 
-Start with:
-  ckptconv inspect CHECKPOINT"""
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a flag is added.
-        options |= {"allow_abbrev": False, "formatter_class": argparse.RawDescriptionHelpFormatter}
-        super().__init__(**options)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. Try `{self.prog} --help`.")
-
-
-def build_parser(wanted: list[str]) -> argparse.ArgumentParser:
-    parser = _Parser(prog="ckptconv", description=_ABOUT)
-    parser.add_argument("--version", action="version", version=f"ckptconv {__version__}")
-    parser.add_argument(
+_Version = Annotated[bool, typer.Option("--version", help="print the version")]
+_Completion = Annotated[
+    Literal["bash", "zsh", "fish"] | None,
+    typer.Option(
         "--completion",
-        choices=["bash", "zsh", "fish"],
         metavar="SHELL",
-        help='print the script for bash, zsh or fish, as in eval "$(ckptconv --completion bash)"',
-    )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", prog="ckptconv")
-    for name, summary in COMMANDS.items():
-        if name not in wanted:
-            commands.add_parser(name, help=summary)
-            continue
-        module = importlib.import_module(f"ckptconv.cli.{name.replace('-', '_')}")
-        one = commands.add_parser(name, help=summary, description=module.__doc__)
-        module.add_arguments(one)
-        places = (action.metavar for action in one._actions if not action.option_strings)
-        one.usage = f"ckptconv {name} {' '.join(map(str, places))} [options]"
-        one.set_defaults(run=module.run)
-    return parser
+        help='print the script for bash, zsh or fish: `eval "$(ckptconv --completion bash)"`',
+    ),
+]
 
 
-def run(arguments: list[str]) -> int:
-    """The exit code of one command line."""
-    try:
-        parser = build_parser(arguments[:1])
-        options = vars(parser.parse_args(arguments))
-        if shell := options.pop("completion"):
-            import argcomplete
+class _Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM. It unwinds the stack, so that staging is cleaned up."""
 
-            sys.stdout.write(argcomplete.shellcode(["ckptconv"], shell=shell))
-            return 0
-        if "run" not in options:
-            parser.print_help()
-            return 0
-        return int(options.pop("run")(**options) or 0)
-    except SystemExit:  # after --help or --version
-        return 0
-    except CkptconvError as error:
-        terminal.fail(str(error), error.exit_code, as_json="--json" in arguments)
-        return error.exit_code
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
 
 
 def main() -> None:
-    if "_ARGCOMPLETE" in os.environ:
-        import argcomplete
-
-        argcomplete.autocomplete(build_parser(list(COMMANDS)))
+    if _COMPLETING in os.environ:
+        _complete()
     # The engine has its own threads, and BLAS's would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)  # parsing makes many objects, and hardly any cycles
-    signal.signal(signal.SIGTERM, terminal.stop)
-    signal.signal(signal.SIGINT, terminal.stop)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _stop)
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()
-    except terminal.Stopped as stopped:
-        code = 128 + stopped.number
+    except _Stopped as stopped:
+        code = _KILLED_BY + stopped.signal_number
     except BrokenPipeError:
+        # Python flushes standard output once more as it exits, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 128 + signal.SIGPIPE
-    gc.freeze()  # so that exiting doesn't walk them all once more
+        code = _KILLED_BY + signal.SIGPIPE
+    gc.freeze()  # so that exiting doesn't walk every object once more
     sys.exit(code)
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line, and return its exit code."""
+    try:
+        return _invoke(arguments)
+    except CkptconvError as error:
+        terminal.fail(error, as_json="--json" in arguments)
+        return error.exit_code
+
+
+def _invoke(arguments: list[str]) -> int:
+    """Not by typer's own main(), which has other exit codes for Ctrl-C and a closed pipe."""
+    named = [word for word in arguments[:1] if word in COMMANDS]
+    program = typer.main.get_command(_app(imported=named))
+    try:
+        with program.make_context(_PROGRAM, _with_ray_address(arguments)) as context:
+            return int(program.invoke(context) or 0)
+    except typer.Exit:  # after --help
+        return 0
+    except typer.TyperException as error:
+        problem = error.format_message().strip()
+        if not problem.endswith((".", "?", "?)")):
+            problem += "."
+        raise UsageError(f"{problem} Try `{' '.join([_PROGRAM, *named])} --help`.") from None
+
+
+def _app(imported: Collection[str]) -> typer.Typer:
+    """The program. Only the `imported` commands can run, so that one doesn't pay for the rest."""
+    app = typer.Typer(
+        cls=GroupWithHelp,
+        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(_without_a_command)
+    for name, summary in COMMANDS.items():
+        register = app.command(name, cls=CommandWithHelp, short_help=summary)
+        if name in imported:
+            register(importlib.import_module(f"ckptconv.cli.{name.replace('-', '_')}").run)
+        else:
+            register(_misplaced)
+    return app
+
+
+def _without_a_command(
+    context: typer.Context, version: _Version = False, shell: _Completion = None
+) -> None:
+    """Free a trained model from the framework that trained it.
+
+    Start with:
+      ckptconv inspect CHECKPOINT
+    """
+    if version:
+        terminal.say(f"{_PROGRAM} {__version__}")
+    elif shell:
+        from typer._completion_shared import get_completion_script
+
+        script = get_completion_script(prog_name=_PROGRAM, complete_var=_COMPLETING, shell=shell)
+        sys.stdout.write(script + "\n")
+    elif context.invoked_subcommand is None:
+        context.get_help()
+    else:
+        return
+    raise typer.Exit
+
+
+def _misplaced() -> None:
+    raise UsageError(f"the command comes first. Try `{_PROGRAM} --help`.")
+
+
+def _with_ray_address(arguments: list[str]) -> list[str]:
+    """A bare --ray means --ray auto. typer has no options whose value may be left out."""
+    spelt_out = list(arguments)
+    for index, word in enumerate(arguments):
+        if word == "--":
+            break
+        is_last = index == len(arguments) - 1
+        if word == "--ray" and (is_last or arguments[index + 1].startswith("-")):
+            spelt_out[index] = "--ray=auto"
+    return spelt_out
+
+
+def _complete() -> None:
+    """Answer the shell's request for completions, and exit."""
+    from typer._completion_classes import completion_init
+
+    completion_init()
+    _app(imported=COMMANDS)(prog_name=_PROGRAM, complete_var=_COMPLETING)
+
+
+def _stop(signal_number: int, frame: object) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # cleaning up is short, and must finish
+    raise _Stopped(signal_number)

@@ -1,101 +1,150 @@
-"""Flags that several commands have, defined once so that they mean the same in each.
+"""Arguments and flags that several commands have, typed once so that they mean the same in each."""
 
-A flag's value reaches the command's function as the keyword argument of the same name.
-"""
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from __future__ import annotations
+import typer
 
-import argparse
-from typing import Any
+from ckptconv.errors import UsageError
+
+# The headings under which --help lists them.
+CHOOSING = "choosing"
+CHANGING = "changing"
+EXTRACTING = "extracting"
+WRITING = "writing"
+PRINTING = "printing"
 
 
-class _Pairs(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help)
+
+
+def option(flag: str, metavar: str, heading: str, help: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=heading)
+
+
+def switch(flag: str, heading: str, help: str) -> Any:
+    return typer.Option(flag, help=help, rich_help_panel=heading)
+
+
+def as_pairs(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
+    """The values of a repeatable flag of the form KEY=VALUE."""
+    pairs = {}
+    for text in texts or ():
         key, equals, value = text.partition("=")
         if not equals:
-            parser.error(f"{flag} {text} is not of the form {self.metavar}")
-        setattr(namespace, self.dest, {**getattr(namespace, self.dest), key: value})
+            raise UsageError(f"{flag} {text} has no `=` in it, and takes two parts joined by one.")
+        pairs[key] = value
+    return pairs
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError
-    return int(text)
+SrcArgument = Annotated[
+    str, argument("SRC", "a run, a checkpoint or a file in one: a path, s3://... or hf://org/name")
+]
 
+ModelOption = Annotated[
+    str | None,
+    option("--model", "NAME", CHOOSING, "one model of several, such as actor or a policy's id"),
+]
+PolicyOption = Annotated[str | None, option("--policy", "ID", CHOOSING, "one policy of several")]
+TagOption = Annotated[
+    str | None, option("--tag", "TAG", CHOOSING, "the checkpoint with this folder name")
+]
+IterationOption = Annotated[
+    int | None, option("--iteration", "N", CHOOSING, "the checkpoint of this iteration or step")
+]
+TrialOption = Annotated[str | None, option("--trial", "ID", CHOOSING, "this trial of a Tune run")]
+BestOption = Annotated[
+    str | None, option("--best", "METRIC", CHOOSING, "the best checkpoint by this metric")
+]
+ModeOption = Annotated[
+    Literal["max", "min"] | None,
+    option("--mode", "max|min", CHOOSING, "which end of the metric is best"),
+]
 
-def switch(help: str, **more: Any) -> dict[str, Any]:
-    return {"help": help, "action": "store_true", **more}
-
-
-def value(metavar: str, help: str, **more: Any) -> dict[str, Any]:
-    return {"metavar": metavar, "help": help, **more}
-
-
-SRC = value("SRC", "a run, a checkpoint or a file in one: a path, s3://... or hf://org/name")
-MODEL = {"--model": value("NAME", "one model of several, such as actor or a policy's id")}
-POLICY = {"--policy": value("ID", "one policy of several")}
-CHOOSING = {
-    "--tag": value("TAG", "the checkpoint with this folder name"),
-    "--iteration": value("N", "the checkpoint of this iteration or step", type=int),
-    "--trial": value("ID", "this trial of a Tune run"),
-    "--best": value("METRIC", "the best checkpoint by this metric"),
-    "--mode": value("max|min", "which end of the metric is best", choices=["max", "min"]),
-}
-LANGUAGE = {
-    "--dtype": value("DTYPE", "cast floating tensors to float32, bfloat16, float16 or float64"),
-    "--base": value("DIR", "the model that training started from: a folder or a Hub id"),
-    "--merge-lora": switch("add a LoRA adapter into the weights"),
-    "--lora-alpha": value("N", "LoRA's alpha, where the checkpoint doesn't record it", type=float),
-    "--max-shard-size": value("SIZE", "the most in one file of a folder (5GB)", default="5GB"),
-}
-TENSORS = {
-    "--to": value("pt|safetensors|hf", "a folder's layout: bare shards, or hf (the default)"),
-    "--include": value(
-        "GLOB", "keep only tensors with such a name (repeatable)", action="append", default=[]
+ToOption = Annotated[
+    str | None,
+    option(
+        "--to", "pt|safetensors|hf", CHANGING, "a folder's layout: bare shards, or hf (the default)"
     ),
-    "--exclude": value(
-        "GLOB", "leave out tensors with such a name (repeatable)", action="append", default=[]
+]
+IncludeOption = Annotated[
+    list[str] | None,
+    option("--include", "GLOB", CHANGING, "keep only tensors with such a name (repeatable)"),
+]
+ExcludeOption = Annotated[
+    list[str] | None,
+    option("--exclude", "GLOB", CHANGING, "leave out tensors with such a name (repeatable)"),
+]
+RenameOption = Annotated[
+    list[str] | None,
+    option("--rename", "OLD=NEW", CHANGING, "replace the first OLD in each name (repeatable)"),
+]
+UnwrapOption = Annotated[
+    bool, switch("--unwrap", CHANGING, "remove module., _orig_mod. and the like from names")
+]
+DtypeOption = Annotated[
+    str | None,
+    option(
+        "--dtype",
+        "DTYPE",
+        CHANGING,
+        "cast floating tensors to float32, bfloat16, float16 or float64",
     ),
-    "--rename": value(
-        "OLD=NEW", "replace the first OLD in each name (repeatable)", action=_Pairs, default={}
-    ),
-    "--unwrap": switch("remove module., _orig_mod. and the like from names"),
-}
-WITH_VALUE = {"--with-value": switch("also write the value function, Q-networks or critic")}
-EXTRACTING = {
-    "--onnx": switch("also write the whole policy as policy.onnx"),
-    "--set": value(
-        "KEY=VALUE",
-        "give a setting that the checkpoint lacks (repeatable)",
-        action=_Pairs,
-        default={},
-        dest="settings",
-    ),
-    "--weights-only": switch("for a custom network: write all but its code"),
-    "--trust": switch("for a custom network: RUN the checkpoint's code, and export it"),
-    "--python": value("PATH", "with --trust, the training environment's interpreter"),
-}
-REPOSITORY = {
-    "--revision": value("BRANCH", "the branch to upload to"),
-    "--public": switch("make a new repository public"),
-}
-PUSHING = {"--push": value("REPO", "then upload the output to this Hub repository"), **REPOSITORY}
-WRITING = {
-    "--force": switch("replace an existing output"),
-    "--dry-run": switch("show what would be written, and write nothing"),
-    "--no-sync": switch(
-        "don't wait for the disk: a power cut may then lose the output",
-        action="store_false",
-        dest="sync",
-    ),
-}
-PRINTING = {
-    "--json": switch("print one JSON object, and nothing else", dest="as_json"),
-    "--quiet": switch("print only warnings and errors"),
-}
+]
+BaseOption = Annotated[
+    str | None,
+    option("--base", "DIR", CHANGING, "the model that training started from: a folder or a Hub id"),
+]
+MergeLoraOption = Annotated[
+    bool, switch("--merge-lora", CHANGING, "add a LoRA adapter into the weights")
+]
+LoraAlphaOption = Annotated[
+    float | None,
+    option("--lora-alpha", "N", CHANGING, "LoRA's alpha, where the checkpoint doesn't record it"),
+]
+WithValueOption = Annotated[
+    bool, switch("--with-value", CHANGING, "also write the value function, Q-networks or critic")
+]
 
+OnnxOption = Annotated[
+    bool, switch("--onnx", EXTRACTING, "also write the whole policy as policy.onnx")
+]
+SetOption = Annotated[
+    list[str] | None,
+    option(
+        "--set", "KEY=VALUE", EXTRACTING, "give a setting that the checkpoint lacks (repeatable)"
+    ),
+]
+WeightsOnlyOption = Annotated[
+    bool, switch("--weights-only", EXTRACTING, "for a custom network: write all but its code")
+]
+TrustOption = Annotated[
+    bool,
+    switch("--trust", EXTRACTING, "for a custom network: RUN the checkpoint's code, and export it"),
+]
+PythonOption = Annotated[
+    str | None,
+    option("--python", "PATH", EXTRACTING, "with --trust, the training environment's interpreter"),
+]
 
-def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Any]) -> None:
-    group = parser.add_argument_group(title)
-    for names, options in flags.items():
-        group.add_argument(*names.split(), **options)
+SHARD_SIZE_HELP = "the most in one file of a folder (5GB)"
+ShardSizeOption = Annotated[str, option("--max-shard-size", "SIZE", WRITING, SHARD_SIZE_HELP)]
+ForceOption = Annotated[bool, switch("--force", WRITING, "replace an existing output")]
+DryRunOption = Annotated[
+    bool, switch("--dry-run", WRITING, "show what would be written, and write nothing")
+]
+NoSyncOption = Annotated[
+    bool,
+    switch("--no-sync", WRITING, "don't wait for the disk: a power cut may then lose the output"),
+]
+PushOption = Annotated[
+    str | None, option("--push", "REPO", WRITING, "then upload the output to this Hub repository")
+]
+RevisionOption = Annotated[
+    str | None, option("--revision", "BRANCH", WRITING, "the branch to upload to")
+]
+PublicOption = Annotated[bool, switch("--public", WRITING, "make a new repository public")]
+
+JsonOption = Annotated[bool, switch("--json", PRINTING, "print one JSON object, and nothing else")]
+QuietOption = Annotated[bool, switch("--quiet", PRINTING, "print only warnings and errors")]

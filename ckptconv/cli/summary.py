@@ -1,93 +1,116 @@
-"""The end of every command that writes: what was written, and then the upload."""
+"""What every command that writes shows: its progress, what it wrote, and then the upload."""
 
 from __future__ import annotations
 
+import posixpath
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from ckptconv.cli import terminal
-from ckptconv.cli.terminal import count, plural, say, size
-from ckptconv.commands.output import OutputReport
-from ckptconv.commands.reports import Checksums, Selected
+from ckptconv.cli.text import Styled, count, plural, size
 from ckptconv.errors import listing
 
+if TYPE_CHECKING:
+    from ckptconv.commands.reports import OutputReport
+    from ckptconv.engine.progress import Progress
+    from ckptconv.pipeline.opening import Selected
+    from ckptconv.pipeline.push import Repository
+    from ckptconv.storage.session import Checksums
+
 TRUST_WARNING = "--trust runs the checkpoint's code, with your permissions, in a child process."
+_LABEL_WIDTH = 11
+_MOST_FILES = 5
 
 
-def write(
-    command: Callable[..., OutputReport],
-    as_json: bool,
-    quiet: bool,
-    push: str | None = None,
-    revision: str | None = None,
-    public: bool = False,
-    **options: Any,
-) -> None:
-    target = None
-    if push or revision or public:
-        from ckptconv.cli.push import checked_target, upload
+class OutputRun:
+    """One run of a command that writes, as the user sees it."""
 
-        target = checked_target(push, revision, public, options["dst"])
-    started = time.monotonic()
-    with terminal.progress_bar("writing", quiet) as progress:
-        report = command(**options, progress=progress)
-    terminal.warn(*report.warnings)
-    if not as_json and not quiet:
-        _show(report, time.monotonic() - started)
-    pushed = {}
-    if target and not report.dry_run:
-        pushed["commits"] = upload(report.destination, target, as_json, quiet).as_dict()["commits"]
-    if as_json:
-        terminal.say_json(report.as_dict() | pushed)
+    def __init__(self, as_json: bool, quiet: bool) -> None:
+        self._as_json = as_json
+        self._quiet = quiet
+        self._repository: Repository | None = None
+        self._started = time.monotonic()
+
+    def prepare_upload(
+        self, dst: str, push: str | None, revision: str | None, public: bool
+    ) -> None:
+        """Check what --push asks for now, so that a missing token doesn't waste a conversion."""
+        if push or revision or public:
+            from ckptconv.pipeline.push import repository_for
+
+            self._repository = repository_for(dst, push, revision, public)
+
+    def progress_bar(self) -> AbstractContextManager[Progress | None]:
+        self._started = time.monotonic()
+        return terminal.progress_bar("writing", hidden=self._quiet)
+
+    def finish(self, report: OutputReport) -> None:
+        """Show what was written, and upload it if that was asked for."""
+        terminal.warn(*report.warnings)
+        if not self._as_json and not self._quiet:
+            _show(report, time.monotonic() - self._started)
+        commits = {}
+        if self._repository and not report.dry_run:
+            from ckptconv.cli.push import upload
+
+            pushed = upload(report.destination, self._repository, self._as_json, self._quiet)
+            commits["commits"] = pushed.as_dict()["commits"]
+        if self._as_json:
+            terminal.say_json(report.as_dict() | commits)
 
 
-def selection(selected: Selected) -> str:
-    facts = [f"step {selected.training_iteration}"] * (selected.training_iteration is not None)
-    facts += [f"{selected.metric} {selected.value:.6g}"] if selected.value is not None else []
+def selection_in_words(selected: Selected) -> str:
     name = "the final model" if selected.checkpoint == "." else selected.checkpoint
+    facts = []
+    if selected.training_iteration is not None:
+        facts.append(f"step {selected.training_iteration}")
+    if selected.value is not None:
+        facts.append(f"{selected.metric} {selected.value:.6g}")
     return f"{name} ({', '.join(facts)})" if facts else name
 
 
-def checked(checksums: Checksums) -> str:
-    parts = [f"verified in {plural(len(checksums.verified), 'file')}"] * bool(checksums.verified)
-    names = list(dict.fromkeys(name.rpartition("/")[2] for name in checksums.unchecked))
-    return "; ".join(parts + [f"none to verify in {listing(names, 2)}"] * bool(names))
+def checksums_in_words(checksums: Checksums) -> str:
+    """Empty if no weights were read."""
+    parts = []
+    if checksums.verified:
+        parts.append(f"verified in {plural(len(checksums.verified), 'file')}")
+    if checksums.unchecked:
+        names = dict.fromkeys(map(posixpath.basename, checksums.unchecked))
+        parts.append(f"none to verify in {listing(names, 2)}")
+    return "; ".join(parts)
 
 
 def _show(report: OutputReport, seconds: float) -> None:
-    total = (
-        f" ({size(sum(report.files.values()))}{'' if report.dry_run else f' in {seconds:.1f} s'})"
-    )
-    say(
-        ("Would write " if report.dry_run else "Wrote ", "green"),
-        (report.destination, "bold"),
-        total,
-    )
-    rows = [("from", selection(report.selected))] if report.selected else []
+    total = size(sum(report.files.values()))
+    destination = Styled(report.destination, "bold")
+    if report.dry_run:
+        terminal.say(Styled("Would write ", "green"), destination, f" ({total})")
+    else:
+        terminal.say(Styled("Wrote ", "green"), destination, f" ({total} in {seconds:.1f} s)")
+    for label, text in _facts(report):
+        terminal.say_fact(label, _LABEL_WIDTH, text)
+
+
+def _facts(report: OutputReport) -> Iterator[tuple[str, str]]:
+    """The lines of the summary, each as a label and its text."""
+    if report.selected:
+        yield "from", selection_in_words(report.selected)
     for name, model in report.models.items():
-        facts = (
-            f"{count(model.parameters)} parameters in {plural(model.tensors, 'tensor')},"
-            f" {'/'.join(model.dtypes)}"
-        )
-        rows.append(("model", facts if name == "model" else f"{name}: {facts}"))
-    if len(report.files) > 1 and not report.dry_run:
-        rows.append(
-            (
-                "files",
-                (
-                    listing(report.files, 5)
-                    if len(report.models) == 1
-                    else listing((m.path for m in report.models.values()), 5)
-                ),
-            )
-        )
-    rows += [
-        ("file", f"{size(amount):>8}  {name}")
-        for name, amount in report.files.items()
-        if report.dry_run
-    ]
-    rows += [("checksums", text) for text in [checked(report.checksums)] if text]
-    rows += [("note", note) for note in report.notes]
-    for label, text in rows:
-        say((f"  {label:<11}", "dim"), text)
+        tensors = plural(model.tensors, "tensor")
+        text = f"{count(model.parameters)} parameters in {tensors}, {'/'.join(model.dtypes)}"
+        yield "model", text if name == "model" else f"{name}: {text}"
+
+    if report.dry_run:
+        for name, amount in report.files.items():
+            yield "file", f"{size(amount):>8}  {name}"
+    elif len(report.models) > 1:
+        yield "files", listing((model.path for model in report.models.values()), _MOST_FILES)
+    elif len(report.files) > 1:
+        yield "files", listing(report.files, _MOST_FILES)
+
+    if text := checksums_in_words(report.checksums):
+        yield "checksums", text
+    for note in report.notes:
+        yield "note", note

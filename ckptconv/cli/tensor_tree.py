@@ -2,72 +2,91 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import Any
 
-from ckptconv.cli import terminal
-from ckptconv.commands.inspect_report import TensorInfo
+from ckptconv.cli.text import Row, Table
+from ckptconv.pipeline.describe import TensorInfo
 
 _MOST_DEPTH = 20
+_LAYER_NUMBER = re.compile(r"[0-9]{1,9}")
+_STATISTICS = ("min", "max", "mean", "std")
+_HEADINGS = ("shape", "dtype", *_STATISTICS)
 
 
 @dataclass
-class _Node:
-    info: TensorInfo | None = None
-    children: dict[str, _Node] = field(default_factory=dict)
+class _NameNode:
+    """One segment of the dotted names. Two are equal if all that lies below them is alike."""
+
+    tensor: TensorInfo | None = None  # set where a name ends here
+    children: dict[str, _NameNode] = field(default_factory=dict)
 
 
-def show(tensors: Mapping[str, TensorInfo]) -> None:
-    root = _Node()
+def as_table(tensors: Mapping[str, TensorInfo]) -> Table:
+    root = _NameNode()
     for name, info in tensors.items():
         node = root
-        for part in name.split(".", _MOST_DEPTH):
-            node = node.children.setdefault(part, _Node())
-        node.info = info
-    numbers = ["min", "max", "mean", "std"]
-    terminal.table(["  tensor", "shape", "dtype", *numbers, ""], list(_rows(root, "  ")), numbers)
+        for segment in name.split(".", _MOST_DEPTH):
+            node = node.children.setdefault(segment, _NameNode())
+        node.tensor = info
+    return Table("tensor", _HEADINGS, list(_rows(root, 0)), numeric=_STATISTICS, is_tree=True)
 
 
-def _folded(node: _Node) -> Iterator[tuple[str, _Node]]:
-    """With --check, each tensor has its own statistics, and so none are alike."""
-    items = list(node.children.items())
-    if not all(name.isascii() and name.isdigit() and len(name) < 10 for name, _ in items):
-        yield from items
-        return
-    ordered = enumerate(sorted(items, key=lambda item: int(item[0])))
-
-    def likeness(entry: tuple[int, tuple[str, _Node]]) -> Any:
-        return int(entry[1][0]) - entry[0], entry[1][1]
-
-    for _, group in groupby(ordered, likeness):
-        (first, child), *rest = (item for _, item in group)
-        yield f"{{{first}..{rest[-1][0]}}}" if rest else first, child
+def _rows(node: _NameNode, depth: int) -> Iterator[Row]:
+    for name, child in _folded_children(node).items():
+        # A chain of only children shares one row.
+        while not child.tensor and len(below := _folded_children(child)) == 1:
+            segment, child = below.popitem()
+            name = f"{name}.{segment}"
+        yield Row(name, _cells(child.tensor), _remark(child.tensor), depth)
+        yield from _rows(child, depth + 1)
 
 
-def _rows(node: _Node, indent: str) -> Iterator[list[str]]:
-    for name, child in _folded(node):
-        while not child.info and len(inner := list(_folded(child))) == 1:
-            name, child = f"{name}.{inner[0][0]}", inner[0][1]
-        yield [indent + name, *_cells(child.info)]
-        yield from _rows(child, indent + "  ")
+def _folded_children(node: _NameNode) -> dict[str, _NameNode]:
+    """The children, with consecutive numbers that are alike under one name, such as {0..31}.
+
+    With --check each tensor has its own statistics, and so none are alike.
+    """
+    children = node.children
+    if not all(map(_LAYER_NUMBER.fullmatch, children)):
+        return dict(children)
+
+    groups: list[list[str]] = []
+    previous = None
+    for name in sorted(children, key=int):
+        if previous and int(name) == int(previous) + 1 and children[name] == children[previous]:
+            groups[-1].append(name)
+        else:
+            groups.append([name])
+        previous = name
+    return {_range_of(group): children[group[0]] for group in groups}
+
+
+def _range_of(numbers: list[str]) -> str:
+    if len(numbers) == 1:
+        return numbers[0]
+    return "{" + f"{numbers[0]}..{numbers[-1]}" + "}"
 
 
 def _cells(info: TensorInfo | None) -> list[str]:
-    if not info:
-        return [""] * 7
-    found = info.statistics
-    numbers = (found.min, found.max, found.mean, found.std) if found else (None,) * 4
-    remarks = [f"= {info.tied_to}"] if info.tied_to else []
-    remarks += (
-        [f"{n:,} {kind}" for kind, n in (("NaN", found.nan), ("inf", found.inf)) if n]
-        if found
-        else []
-    )
-    return [
-        str(list(info.shape)),
-        info.dtype,
-        *("" if n is None else f"{n:.3g}" for n in numbers),
-        ", ".join(remarks),
-    ]
+    if info is None:
+        return [""] * len(_HEADINGS)
+    cells = [str(list(info.shape)), info.dtype]
+    for name in _STATISTICS:
+        number = getattr(info.statistics, name, None)
+        cells.append("" if number is None else f"{number:.3g}")
+    return cells
+
+
+def _remark(info: TensorInfo | None) -> str:
+    if info is None:
+        return ""
+    remarks = []
+    if info.tied_to:
+        remarks.append(f"= {info.tied_to}")
+    if info.statistics and info.statistics.nan:
+        remarks.append(f"{info.statistics.nan:,} NaN")
+    if info.statistics and info.statistics.inf:
+        remarks.append(f"{info.statistics.inf:,} inf")
+    return ", ".join(remarks)

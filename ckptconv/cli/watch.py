@@ -1,88 +1,152 @@
-"""Export each new checkpoint of a run while it trains. This waits for a save to
-finish, never writes in RUN, and carries on where it stopped.
-
-Examples:
-  ckptconv watch rlhf_run models --every 100 --base org/name
-  ckptconv watch tune_run best --extract-policy --keep 3 \\
-      --best episode_reward_mean --mode max
-"""
+"""`ckptconv watch`."""
 
 import sys
 import time
-from argparse import ArgumentParser
-from contextlib import suppress
-from typing import Any
+from typing import Annotated
 
-from ckptconv.cli import options as o
-from ckptconv.cli import summary, terminal
-from ckptconv.cli.push import checked_target
-from ckptconv.commands.extract_policy import Extraction, plan_policies
-from ckptconv.commands.output import Output, Writing
-from ckptconv.commands.recipe import Recipe, plan_models
-from ckptconv.commands.source import Source
-from ckptconv.commands.watch import Schedule, Watcher, WatchReport
-from ckptconv.errors import UsageError
+import typer
+
+from ckptconv.cli import options, terminal
+from ckptconv.cli.options import argument, option, switch
+from ckptconv.cli.summary import TRUST_WARNING
+from ckptconv.cli.text import Styled
+from ckptconv.commands.watch import WatchReport, watch
+from ckptconv.pipeline.extraction import Extraction
+from ckptconv.pipeline.publish import Writing
+from ckptconv.pipeline.push import repository_for
+from ckptconv.pipeline.recipe import DEFAULT_SHARD_SIZE, Naming, Recipe, as_globs, layout_for
+from ckptconv.pipeline.watch.schedule import Schedule
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.destination import Rules
+from ckptconv.transforms.cast import parse_dtype
 
-_WATCHING = {
-    "--extract-policy": o.switch("export as extract-policy does, not as convert"),
-    "--every": o.value("N", "only the first checkpoint at or after every N steps", type=o.positive),
-    "--keep": o.value("N", "keep the N newest exports, or with --best the N best", type=o.positive),
-    "--once": o.switch("export what is ready, and exit"),
-    "--interval": o.value("SECONDS", "between looks (10)", type=float, default=10.0),
-}
+_WATCHING = "watching"
+_Run = Annotated[str, argument("RUN", "a run's folder, which may still be training")]
+_Dst = Annotated[str, argument("DST", "a folder that gets a sub-folder for each export")]
+_ExtractPolicy = Annotated[
+    bool, switch("--extract-policy", _WATCHING, "export as extract-policy does, not as convert")
+]
+_Every = Annotated[
+    int | None,
+    typer.Option(
+        "--every",
+        metavar="N",
+        min=1,
+        help="only the first checkpoint at or after every N steps",
+        rich_help_panel=_WATCHING,
+    ),
+]
+_Keep = Annotated[
+    int | None,
+    typer.Option(
+        "--keep",
+        metavar="N",
+        min=1,
+        help="keep the N newest exports, or with --best the N best",
+        rich_help_panel=_WATCHING,
+    ),
+]
+_Once = Annotated[bool, switch("--once", _WATCHING, "export what is ready, and exit")]
+_Interval = Annotated[float, option("--interval", "SECONDS", _WATCHING, "between looks (10)")]
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("src", **o.value("RUN", "a run's folder, which may still be training"))
-    parser.add_argument("dst", **o.value("DST", "a folder that gets a sub-folder for each export"))
-    o.add(parser, "watching", _WATCHING | o.CHOOSING)
-    o.add(parser, "as for convert", o.MODEL | o.TENSORS | o.LANGUAGE | o.WITH_VALUE)
-    o.add(parser, "as for extract-policy", o.POLICY | o.EXTRACTING)
-    o.add(parser, "writing", o.WRITING | o.PUSHING | o.PRINTING)
+def run(
+    src: _Run,
+    dst: _Dst,
+    extract_policy: _ExtractPolicy = False,
+    every: _Every = None,
+    keep: _Keep = None,
+    once: _Once = False,
+    interval: _Interval = Schedule.interval,
+    model: options.ModelOption = None,
+    policy: options.PolicyOption = None,
+    tag: options.TagOption = None,
+    iteration: options.IterationOption = None,
+    trial: options.TrialOption = None,
+    best: options.BestOption = None,
+    mode: options.ModeOption = None,
+    to: options.ToOption = None,
+    include: options.IncludeOption = None,
+    exclude: options.ExcludeOption = None,
+    rename: options.RenameOption = None,
+    unwrap: options.UnwrapOption = False,
+    dtype: options.DtypeOption = None,
+    base: options.BaseOption = None,
+    merge_lora: options.MergeLoraOption = False,
+    lora_alpha: options.LoraAlphaOption = None,
+    with_value: options.WithValueOption = False,
+    onnx: options.OnnxOption = False,
+    settings: options.SetOption = None,
+    weights_only: options.WeightsOnlyOption = False,
+    trust: options.TrustOption = False,
+    python: options.PythonOption = None,
+    max_shard_size: options.ShardSizeOption = DEFAULT_SHARD_SIZE,
+    force: options.ForceOption = False,
+    dry_run: options.DryRunOption = False,
+    no_sync: options.NoSyncOption = False,
+    push: options.PushOption = None,
+    revision: options.RevisionOption = None,
+    public: options.PublicOption = False,
+    as_json: options.JsonOption = False,
+    quiet: options.QuietOption = False,
+) -> int:
+    """Export each new checkpoint of a run while it trains. This waits for a save to
+    finish, never writes in RUN, and carries on where it stopped.
 
-
-def run(src: str, dst: str, as_json: bool, quiet: bool, **options: Any) -> int:
-    def take(*names: str) -> list[Any]:
-        return [options.pop(name) for name in names]
-
-    choice = Choice(*take("tag", "trial", "iteration", "best", "mode"))
-    writing = Writing(Rules(*take("force", "sync")), *take("dry_run"))
-    options["once"] |= writing.dry_run
-    schedule = Schedule(choice, *take("every", "keep", "interval", "once"))
-    extraction = Extraction(*take("onnx", "settings", "weights_only", "trust", "python"))
-    extracts, policy, model = take("extract_policy", "policy", "model")
-    extracts = extracts or policy is not None or extraction != Extraction()
-    repo, revision, public = take("push", "revision", "public")
-    target = checked_target(repo, revision, public, dst) if repo or revision or public else None
-    if extracts and any(options[name] for name in ("to", "include", "exclude", "rename", "unwrap")):
-        raise UsageError("--to, --include, --exclude, --rename and --unwrap are not for policies.")
-    recipe = Recipe.parse("", **options)
-
-    def plan(source: Source) -> Output:
-        if not extracts:
-            return plan_models(source, model, recipe)
-        words = ["ckptconv", "watch", src, dst, "--extract-policy"]
-        return plan_policies(source, policy or model, extraction, recipe, words)
-
-    def tell(event: str, text: str) -> None:
-        if event == "warning":
-            terminal.warn(text)
-        elif not quiet and not as_json:
-            terminal.say((time.strftime("%H:%M:%S "), "dim"), (event, "green"), " ", text)
-            sys.stdout.flush()
-
-    if extraction.trust:
-        terminal.warn(summary.TRUST_WARNING)
-    if not schedule.once:
-        tell("watching", f"{src}; Ctrl-C stops")
-    report = WatchReport(src, dst)
-    with suppress(terminal.Stopped):
-        Watcher(report, schedule, plan, writing, None if writing.dry_run else target, tell).run()
+    Examples:
+      ckptconv watch rlhf_run models --every 100 --base org/name
+      ckptconv watch tune_run best --extract-policy --keep 3 \\
+          --best episode_reward_mean --mode max
+    """
+    choice = Choice(tag, trial, iteration, best, mode)
+    schedule = Schedule(choice, every, keep, interval, once=once or dry_run)
+    extraction = Extraction(onnx, options.as_pairs("--set", settings), weights_only, trust, python)
+    extracts = extract_policy or policy is not None or not extraction.is_default
+    recipe = Recipe(
+        layout=layout_for("", to, max_shard_size),
+        naming=Naming(
+            as_globs(include), as_globs(exclude), options.as_pairs("--rename", rename), unwrap
+        ),
+        dtype=parse_dtype(dtype),
+        base=base,
+        merge_lora=merge_lora,
+        lora_alpha=lora_alpha,
+        with_value=with_value,
+    )
+    if trust:
+        terminal.warn(TRUST_WARNING)
+    report = watch(
+        src,
+        dst,
+        schedule=schedule,
+        model=policy or model,
+        recipe=recipe,
+        extraction=extraction if extracts else None,
+        writing=Writing(Rules(force, sync=not no_sync), dry_run),
+        repository=repository_for(dst, push, revision, public),
+        on_event=_ignore_event if quiet or as_json else _show_event,
+        on_warning=terminal.warn,
+    )
     if as_json:
         terminal.say_json(report.as_dict())
-    elif not quiet and not writing.dry_run:
-        waiting = f", {len(report.waiting):,} not complete yet" if report.waiting else ""
-        terminal.say(f"{len(report.exported):,} exported, {len(report.pruned):,} pruned{waiting}")
-    return max(report.failed.values(), default=0) if schedule.once else 0
+    elif not quiet and not dry_run:
+        _show_totals(report)
+    if schedule.once and report.failed:
+        return max(report.failed.values())
+    return 0
+
+
+def _show_event(verb: str, text: str) -> None:
+    terminal.say(Styled(time.strftime("%H:%M:%S "), "dim"), Styled(verb, "green"), " ", text)
+    sys.stdout.flush()  # a log file should show it now, and not when a buffer fills
+
+
+def _ignore_event(verb: str, text: str) -> None:
+    pass
+
+
+def _show_totals(report: WatchReport) -> None:
+    totals = f"{len(report.exported):,} exported, {len(report.pruned):,} pruned"
+    if report.waiting:
+        totals += f", {len(report.waiting):,} not complete yet"
+    terminal.say(totals)

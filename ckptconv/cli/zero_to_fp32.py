@@ -1,32 +1,65 @@
-"""Stand in for DeepSpeed's zero_to_fp32.py. As that script does, this replaces
-the weights in OUTPUT_DIR without asking.
+"""`ckptconv zero-to-fp32`."""
 
-Example:
-  ckptconv zero-to-fp32 checkpoint-500 checkpoint-500 --safe_serialization
-"""
+from typing import Annotated
 
-from argparse import ArgumentParser
-from typing import Any
+import typer
 
-from ckptconv.cli import options as o
-from ckptconv.cli import summary
+from ckptconv.cli import options
+from ckptconv.cli.options import argument, option, switch
+from ckptconv.cli.summary import OutputRun
 from ckptconv.commands.zero_to_fp32 import zero_to_fp32
+from ckptconv.pipeline.recipe import DEFAULT_SHARD_SIZE
 
-_THE_SCRIPTS = {
-    "--max_shard_size": o.LANGUAGE["--max-shard-size"],
-    "--safe_serialization": o.switch("write safetensors, not .bin"),
-    "-t --tag": o.value("TAG", "instead of the one in `latest`"),
-    "--exclude_frozen_parameters": o.switch("leave frozen parameters out"),
-    "-d --debug": o.switch("accepted, and does nothing"),
-}
+_SCRIPT = "the script's flags"
+_Src = Annotated[str, argument("CHECKPOINT_DIR", "the folder that has `latest` in it")]
+_Dst = Annotated[str, argument("OUTPUT_DIR", "a folder, which may exist; or one file")]
+_ShardSize = Annotated[str, option("--max_shard_size", "SIZE", _SCRIPT, options.SHARD_SIZE_HELP)]
+_Safe = Annotated[bool, switch("--safe_serialization", _SCRIPT, "write safetensors, not .bin")]
+_ExcludeFrozen = Annotated[
+    bool, switch("--exclude_frozen_parameters", _SCRIPT, "leave frozen parameters out")
+]
+_Tag = Annotated[
+    str | None,
+    typer.Option(
+        "-t", "--tag", metavar="TAG", help="instead of the one in `latest`", rich_help_panel=_SCRIPT
+    ),
+]
+_Debug = Annotated[
+    bool, typer.Option("-d", "--debug", help="accepted, and does nothing", rich_help_panel=_SCRIPT)
+]
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("src", **o.value("CHECKPOINT_DIR", "the folder that has `latest` in it"))
-    parser.add_argument("dst", **o.value("OUTPUT_DIR", "a folder, which may exist; or one file"))
-    o.add(parser, "the script's flags", _THE_SCRIPTS)
-    o.add(parser, "writing", o.WRITING | o.PRINTING)
+def run(
+    src: _Src,
+    dst: _Dst,
+    max_shard_size: _ShardSize = DEFAULT_SHARD_SIZE,
+    safe_serialization: _Safe = False,
+    tag: _Tag = None,
+    exclude_frozen_parameters: _ExcludeFrozen = False,
+    debug: _Debug = False,
+    force: options.ForceOption = False,
+    dry_run: options.DryRunOption = False,
+    no_sync: options.NoSyncOption = False,
+    as_json: options.JsonOption = False,
+    quiet: options.QuietOption = False,
+) -> None:
+    """Stand in for DeepSpeed's zero_to_fp32.py. As that script does, this replaces
+    the weights in OUTPUT_DIR without asking.
 
-
-def run(debug: bool, force: bool, **options: Any) -> None:
-    summary.write(zero_to_fp32, **options)
+    Example:
+      ckptconv zero-to-fp32 checkpoint-500 checkpoint-500 --safe_serialization
+    """
+    output_run = OutputRun(as_json, quiet)
+    with output_run.progress_bar() as progress:
+        report = zero_to_fp32(
+            src,
+            dst,
+            max_shard_size=max_shard_size,
+            safe_serialization=safe_serialization,
+            tag=tag,
+            exclude_frozen_parameters=exclude_frozen_parameters,
+            dry_run=dry_run,
+            sync=not no_sync,
+            progress=progress,
+        )
+    output_run.finish(report)

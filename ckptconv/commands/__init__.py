@@ -1,1 +1,1 @@
-"""A function for each command. Each returns a typed report, and none prints."""
+"""A thin function for each command. Each returns a typed report, and none prints."""

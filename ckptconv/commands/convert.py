@@ -1,13 +1,20 @@
+"""`ckptconv convert`."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ckptconv.commands.output import OutputReport, Progress, Writing, publish
-from ckptconv.commands.recipe import Recipe, plan_models
-from ckptconv.commands.source import open_source
+from ckptconv.commands.reports import OutputReport, report_of
+from ckptconv.engine.progress import Progress
+from ckptconv.pipeline.convert import plan_models
+from ckptconv.pipeline.opening import open_input
+from ckptconv.pipeline.publish import Writing, publish
+from ckptconv.pipeline.recipe import Naming, Recipe, as_globs, layout_for
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.destination import Rules
 from ckptconv.storage.locate import PathLike
+from ckptconv.storage.session import ReadSession
+from ckptconv.transforms.cast import parse_dtype
 
 
 def convert(
@@ -42,10 +49,18 @@ def convert(
     The arguments are the flags of `ckptconv convert`. `progress` is called with the bytes done
     and the bytes in all, from several threads but never at once.
     """
-    recipe = Recipe.parse(
-        dst, to, dtype, max_shard_size, include, exclude, base=base, merge_lora=merge_lora,
-        lora_alpha=lora_alpha, with_value=with_value, rename=rename or {}, unwrap=unwrap,
-    )  # fmt: skip
-    source = open_source(src, Choice(tag, trial, iteration, best, mode))
+    recipe = Recipe(
+        layout=layout_for(dst, to, max_shard_size),
+        naming=Naming(as_globs(include), as_globs(exclude), rename or {}, unwrap),
+        dtype=parse_dtype(dtype),
+        base=base,
+        merge_lora=merge_lora,
+        lora_alpha=lora_alpha,
+        with_value=with_value,
+    )
+    choice = Choice(tag, trial, iteration, best, mode)
     writing = Writing(Rules(force, sync), dry_run, ray, progress)
-    return publish(plan_models(source, model, recipe), dst, writing)
+    with ReadSession() as session:
+        output = plan_models(open_input(src, choice, session), model, recipe)
+        checksums = publish(output, dst, writing)
+    return report_of(output, dst, checksums, dry_run)

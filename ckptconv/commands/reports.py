@@ -1,41 +1,88 @@
-"""What every report has. `as_dict()` is what --json prints."""
+"""What every report has, and the report of the commands that write."""
 
 from __future__ import annotations
 
 import math
+import os
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ckptconv.pipeline.opening import Selected
+    from ckptconv.pipeline.output import Output
+    from ckptconv.storage.locate import PathLike
+    from ckptconv.storage.session import Checksums
 
 
-def _plain(value: Any) -> Any:
+class Report:
+    """What a command returns. Its attributes are the keys that --json prints."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(_as_json_value(self))
+
+
+def _as_json_value(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None  # JSON has no NaN
-    if is_dataclass(value) or isinstance(value, Mapping):
-        entries = value if isinstance(value, Mapping) else vars(value)
-        return {key: _plain(item) for key, item in entries.items()}
-    return [_plain(item) for item in value]
-
-
-class Report:
-    def as_dict(self) -> dict[str, Any]:
-        return dict(_plain(self))
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: _as_json_value(item) for key, item in value.items()}
+    return [_as_json_value(item) for item in value]
 
 
 @dataclass(frozen=True)
-class Selected:
-    checkpoint: str  # relative to the run
-    training_iteration: int | None
-    trial: str | None
-    metric: str | None
-    value: float | None
+class WrittenModel:
+    """One model of an output. A tied tensor counts once towards `parameters`."""
+
+    path: str
+    tensors: int
+    parameters: int
+    dtypes: list[str]
 
 
 @dataclass(frozen=True)
-class Checksums:
-    """The input files that weights were read from."""
+class OutputReport(Report):
+    """What `convert` or `extract_policy` wrote, or in a dry run would write."""
 
-    verified: list[str]
-    unchecked: list[str]  # these have no checksum
+    source: str
+    destination: str
+    format: str  # the source's
+    layout: str  # pt, safetensors, hf or policy
+    dry_run: bool
+    selected: Selected | None
+    models: dict[str, WrittenModel]
+    files: dict[str, int]  # each with its size in bytes
+    checksums: Checksums
+    notes: list[str]
+    warnings: list[str]
+
+
+def report_of(output: Output, dst: PathLike, checksums: Checksums, dry_run: bool) -> OutputReport:
+    destination = os.fspath(dst)
+    models = {}
+    for name, (model, folder) in output.models.items():
+        models[name] = WrittenModel(
+            path=posixpath.join(destination, folder) if folder else destination,
+            tensors=len(model.tensors),
+            parameters=model.parameters,
+            dtypes=model.dtypes,
+        )
+    only_file = posixpath.basename(destination)  # whose planned name is ""
+    return OutputReport(
+        source=output.source.given,
+        destination=destination,
+        format=output.source.checkpoint.format,
+        layout=output.layout,
+        dry_run=dry_run,
+        selected=output.source.selected,
+        models=models,
+        files={name or only_file: size for name, size in output.sizes.items()},
+        checksums=checksums,
+        notes=output.notes,
+        warnings=output.warnings,
+    )

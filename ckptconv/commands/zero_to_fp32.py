@@ -1,30 +1,22 @@
-"""DeepSpeed's zero_to_fp32.py, with its flags, its file names and its habits."""
+"""`ckptconv zero-to-fp32`."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import replace
-
-from ckptconv.commands.output import OutputReport, Progress, Writing, publish
-from ckptconv.commands.recipe import Recipe, plan_models
-from ckptconv.commands.source import Source, find
-from ckptconv.errors import UnsupportedError
-from ckptconv.readers.deepspeed import reader as deepspeed
-from ckptconv.runs.choose import Choice, choose
+from ckptconv.commands.reports import OutputReport, report_of
+from ckptconv.engine.progress import Progress
+from ckptconv.pipeline.opening import locate_input
+from ckptconv.pipeline.publish import Writing, publish
+from ckptconv.pipeline.recipe import DEFAULT_SHARD_SIZE
+from ckptconv.pipeline.zero_script import REPLACED_FILES, plan_as_the_script, script_layout
 from ckptconv.storage.destination import Rules
-from ckptconv.storage.tree import Folder
-
-# Both formats' old files go, since from_pretrained would prefer a stale model.safetensors.
-_WEIGHTS = re.compile(
-    r"(pytorch_model(-\d+-of-\d+)?\.bin|model(-\d+-of-\d+)?\.safetensors)(\.index\.json)?"
-)
+from ckptconv.storage.session import ReadSession
 
 
 def zero_to_fp32(
     src: str,
     dst: str,
     *,
-    max_shard_size: str = "5GB",
+    max_shard_size: str = DEFAULT_SHARD_SIZE,
     safe_serialization: bool = False,
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
@@ -32,21 +24,12 @@ def zero_to_fp32(
     sync: bool = True,
     progress: Progress | None = None,
 ) -> OutputReport:
-    """Names stay as DeepSpeed has them, so an RLHF role's prefix is not removed."""
-    recipe = Recipe.parse(dst, None, "float32", max_shard_size)
-    if not recipe.is_one_file:
-        recipe = replace(recipe, format="safetensors" if safe_serialization else "pt")
-    place, run = find(src)
-    folder = choose(run, Choice(tag)).folders[0] if run and run.kind == "deepspeed" else place
-    if not isinstance(folder, Folder) or not deepspeed.find(folder):
-        raise UnsupportedError(
-            f"{place.label} is not a DeepSpeed checkpoint. Pass the folder that has `latest` in it,"
-            " or use `ckptconv convert`."
-        )
-    source = Source(src, place, deepspeed.read(folder, exclude_frozen_parameters), run)
-    if source.load(None)["model"].lacks_frozen:  # the script writes what is there, and so do we
-        recipe = replace(recipe, include=["*"])
-    rules = Rules(True, sync, None if recipe.is_one_file else _WEIGHTS)
-    return publish(
-        plan_models(source, None, recipe), dst, Writing(rules, dry_run, progress=progress)
-    )
+    """Write a DeepSpeed checkpoint's float32 weights among whatever else `dst` holds."""
+    layout = script_layout(dst, safe_serialization, max_shard_size)
+    replaces_only = None if layout.is_one_file else REPLACED_FILES
+    writing = Writing(Rules(True, sync, replaces_only), dry_run, progress=progress)
+    with ReadSession() as session:
+        located = locate_input(src, session)
+        output = plan_as_the_script(located, tag, layout, exclude_frozen_parameters)
+        checksums = publish(output, dst, writing)
+    return report_of(output, dst, checksums, dry_run)

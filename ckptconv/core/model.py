@@ -66,6 +66,14 @@ class Model:
         """Each tensor once, however many names it has."""
         return list(dict.fromkeys(self.tensors.values()))
 
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel for tensor in self.distinct)
+
+    @property
+    def dtypes(self) -> list[str]:
+        return sorted({tensor.dtype.name for tensor in self.tensors.values()})
+
 
 @dataclass(frozen=True)
 class Base:

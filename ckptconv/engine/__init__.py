@@ -1,1 +1,1 @@
-"""Runs FilePlans: the one path that a model's bytes take."""
+"""The one path that a model's bytes take, whether they are written, measured or compared."""

@@ -8,40 +8,60 @@ from typing import NamedTuple
 from ckptconv.core.tensor import Tensor
 from ckptconv.storage.checksums import Ledger
 
+Part = bytes | Tensor
+
+
+class Piece(NamedTuple):
+    """Some of the bytes of one part of a file."""
+
+    part: Part
+    start: int
+    size: int
+
 
 class Job(NamedTuple):
+    """The pieces that make up `size` bytes of a file, from `offset` on."""
+
     offset: int
     size: int
-    pieces: list[tuple[bytes | Tensor, int, int]]  # a part, and the start and count of its bytes
+    pieces: list[Piece]
 
     def read_into(self, out: memoryview, ledger: Ledger) -> None:
         position = 0
-        for part, start, count in self.pieces:
-            piece = out[position : position + count]
+        for part, start, size in self.pieces:
+            target = out[position : position + size]
             if isinstance(part, bytes):
-                piece[:] = memoryview(part)[start : start + count]
+                target[:] = memoryview(part)[start : start + size]
             else:
-                part.read_into(start // part.dtype.size, piece, ledger)
-            position += count
+                part.read_into(start // part.dtype.size, target, ledger)
+            position += size
 
 
-def cut(parts: Iterable[bytes | Tensor], chunk: int) -> Iterator[Job]:
+def cut(parts: Iterable[Part], chunk: int) -> Iterator[Job]:
     """Small parts share a job, and jobs end on multiples of the chunk where elements allow."""
-    offset = size = 0
-    pieces: list[tuple[bytes | Tensor, int, int]] = []
+    job_offset = job_size = 0
+    pieces: list[Piece] = []
     for part in parts:
         if isinstance(part, bytes):
-            total, element, step = len(part), 1, chunk
+            part_size, element_size, best_read = len(part), 1, chunk
         else:
-            total, element, step = part.nbytes, part.dtype.size, max(chunk, part.best_read)
+            part_size, element_size = part.nbytes, part.dtype.size
+            best_read = max(chunk, part.best_read)
         start = 0
-        while start < total:
-            room = step - (offset + size) % chunk
-            count = min(total - start, -(-room // element) * element)
-            pieces.append((part, start, count))
-            start, size = start + count, size + count
-            if count >= room or size >= chunk:
-                yield Job(offset, size, pieces)
-                offset, size, pieces = offset + size, 0, []
+        while start < part_size:
+            room = best_read - (job_offset + job_size) % chunk
+            size = min(part_size - start, _rounded_up(room, element_size))
+            pieces.append(Piece(part, start, size))
+            start += size
+            job_size += size
+            if size >= room or job_size >= chunk:
+                yield Job(job_offset, job_size, pieces)
+                job_offset += job_size
+                job_size = 0
+                pieces = []
     if pieces:
-        yield Job(offset, size, pieces)
+        yield Job(job_offset, job_size, pieces)
+
+
+def _rounded_up(amount: int, unit: int) -> int:
+    return (amount + unit - 1) // unit * unit

@@ -1,56 +1,78 @@
-"""The same plans as Ray tasks, one for each file. Scheduling and retries are Ray's."""
+"""Write planned files as Ray tasks, one for each file. Scheduling and retries are Ray's."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from ckptconv import extras
 from ckptconv.core.plan import FilePlan
 from ckptconv.engine import local
+from ckptconv.engine.progress import Advance
 from ckptconv.engine.threads import Pace
 from ckptconv.errors import OutputError, UsageError
 from ckptconv.storage.checksums import Ledger
 from ckptconv.storage.destination import Stage
 
+_SECONDS_TO_CANCEL = 60
+
 
 def write_all(
-    plans: list[FilePlan], stage: Stage, pace: Pace, advance: local.Advance, address: str
-) -> Ledger:
+    plans: list[FilePlan], stage: Stage, pace: Pace, ledger: Ledger, advance: Advance, address: str
+) -> None:
+    """Write each file into `stage` on the cluster. The ledger learns what the tasks read."""
+    with _connected(address) as ray:
+        task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_write)
+        pending_sizes = {task.remote(plan, stage, pace): plan.size for plan in plans}
+        try:
+            while pending_sizes:
+                (done,), _ = ray.wait(list(pending_sizes))
+                ledger.absorb(ray.get(done))
+                advance(pending_sizes.pop(done))
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, Exception):
+                raise cause from None  # the same error as the local engine's
+            raise OutputError(
+                f"a Ray task failed ({type(error).__name__}). Check that every node has this "
+                "version of ckptconv, and sees the input and the output under the same paths."
+            ) from error
+        finally:
+            _cancel(ray, list(pending_sizes))
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    """The ray module, connected. A connection that the caller had made is used and left open."""
     ray = extras.require("ray", "ray", "--ray")
-    was_connected = ray.is_initialized()
+    if ray.is_initialized():
+        yield ray
+        return
     try:
-        if not was_connected:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
         raise UsageError(
             f"no Ray cluster answers at {address}. Start one with `ray start --head`, or pass its "
             "address to --ray."
         ) from error
-    task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_write)
-    pending = {task.remote(plan, stage, pace): plan.size for plan in plans}
-    ledger = Ledger()
     try:
-        while pending:
-            (done,), _ = ray.wait(list(pending))
-            ledger.absorb(ray.get(done))
-            advance(pending.pop(done))
-    except ray.exceptions.RayError as error:
-        if isinstance(cause := getattr(error, "cause", None), Exception):
-            raise cause from None  # the same error as the local engine's
-        raise OutputError(
-            f"a Ray task failed ({type(error).__name__}). Check that every node has this version "
-            "of ckptconv, and sees the input and the output under the same paths."
-        ) from error
+        yield ray
     finally:
-        for reference in pending:  # nothing may write once the staging is cleared away
-            ray.cancel(reference, force=True)
-        if pending:
-            ray.wait(list(pending), num_returns=len(pending), timeout=60)
-        if not was_connected:
-            ray.shutdown()
-    return ledger
+        ray.shutdown()
+
+
+def _cancel(ray: Any, tasks: list[Any]) -> None:
+    """Stop the tasks and wait for them, since nothing may write once staging is cleared away."""
+    for task in tasks:
+        ray.cancel(task, force=True)
+    if tasks:
+        ray.wait(tasks, num_returns=len(tasks), timeout=_SECONDS_TO_CANCEL)
 
 
 def _write(plan: FilePlan, stage: Stage, pace: Pace) -> Ledger:
-    """A zip member can span several files' tasks, so the driver finishes its checksum."""
-    return local.write_all([plan], stage, pace, lambda _: None)
+    """One task. Its ledger is unfinished, since an input's checksum can span several tasks."""
+    ledger = Ledger()
+    local.write_all([plan], stage, pace, ledger, advance=lambda amount: None)
+    return ledger

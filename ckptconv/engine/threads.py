@@ -11,29 +11,46 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
+from ckptconv.storage.session import ReadSession
 from ckptconv.storage.sources import CHUNK
-from ckptconv.storage.tree import Store
 
 Item = TypeVar("Item")
 
 
 class Pace(NamedTuple):
+    """How many threads move bytes, and how many bytes each moves at a time."""
+
     threads: int
     chunk: int
 
 
-def pace_for(*stores: Store) -> Pace:
-    if any(store.latency_bound for store in stores):
-        return Pace(8, 8 * CHUNK)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Pace(min(4, max(2, cores or 2)), CHUNK)
+_OVER_A_NETWORK = Pace(threads=8, chunk=8 * CHUNK)
+_LEAST_THREADS = 2  # one can compute while the other waits for the disk
+_MOST_THREADS = 4  # more only queue up for the disk
+
+
+def pace_for(session: ReadSession) -> Pace:
+    if session.is_latency_bound:
+        return _OVER_A_NETWORK
+    threads = min(_MOST_THREADS, max(_LEAST_THREADS, _cores()))
+    return Pace(threads, CHUNK)
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def for_each(
     items: Iterator[Item], make_worker: Callable[[], Callable[[Item], None]], threads: int
 ) -> None:
-    """The first error, or Ctrl-C, stops every thread before it is raised."""
-    lock, errors = threading.Lock(), list[BaseException]()
+    """Give each item to a worker. Each thread, the calling one included, makes its own worker.
+
+    The first error, or Ctrl-C, stops every thread before it is raised.
+    """
+    lock = threading.Lock()
+    errors: list[BaseException] = []
 
     def work() -> None:
         try:
@@ -47,16 +64,23 @@ def for_each(
         except BaseException as error:
             errors.append(error)
 
-    helpers = [threading.Thread(target=work, daemon=True) for _ in range(threads - 1)]
+    others = [threading.Thread(target=work, daemon=True) for _ in range(threads - 1)]
     try:
-        for helper in helpers:
-            helper.start()
+        for thread in others:
+            thread.start()
         work()
-        for helper in helpers:
-            helper.join()
-    except BaseException as error:
+        for thread in others:
+            thread.join()
+    except BaseException as error:  # Ctrl-C while starting or waiting
         errors.insert(0, error)
-        for helper in filter(threading.Thread.is_alive, helpers):
-            helper.join()
+        for thread in others:
+            if thread.is_alive():
+                thread.join()
     if errors:
-        raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
+        raise _most_urgent(errors)
+
+
+def _most_urgent(errors: list[BaseException]) -> BaseException:
+    """An interruption, if there was one, and otherwise the first error."""
+    interruptions = [error for error in errors if not isinstance(error, Exception)]
+    return (interruptions or errors)[0]

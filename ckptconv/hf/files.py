@@ -7,6 +7,7 @@ from ckptconv.storage.tree import Folder
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 VALUE_HEAD = "value_head.safetensors"
 VERL_LORA = "lora_train_meta.json"
 
@@ -23,6 +24,11 @@ WEIGHTS = re.compile(
     r"(-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6}))?\.(?P<suffix>safetensors|bin)"
     r"(?P<index>\.index\.json)?"
 )
+# The weights files that we or save_pretrained write, and those of them that a loader starts from.
+SAVED_WEIGHTS = re.compile(
+    r"((pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?|value_head)\.(safetensors|bin)(\.index\.json)?"
+)
+ENTRY_POINT = re.compile(r"(pytorch_|adapter_)?model\.(safetensors|bin)(\.index\.json)?")
 VALUE_HEAD_TENSORS = ("v_head.summary.weight", "v_head.summary.bias")
 
 

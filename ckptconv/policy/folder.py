@@ -4,81 +4,64 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from importlib import resources
 from typing import Any
 
 from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan, text_file
 from ckptconv.core.tensor import Tensor
-from ckptconv.policy import manifest, onnx_graph, readme
+from ckptconv.policy import backends, manifest, readme
+from ckptconv.policy.backends import BACKENDS, Backend
+from ckptconv.policy.deployable import Deployable
 from ckptconv.policy.lowering.actions import Outputs
 from ckptconv.policy.lowering.context import Context
-from ckptconv.policy.lowering.lower import Lowered
-from ckptconv.policy.manifest import Ports
 from ckptconv.writers import safetensors_file
 
-
-@dataclass(frozen=True)
-class Exported:
-    """A network that --trust took from the live framework."""
-
-    ports: Ports
-    program: bytes  # torch.export's file
-    onnx: bytes | None
+_BEFORE_A_NODE = re.compile(r'(?<=[\[ ])(?=\{"op": )')
 
 
 def left_to_the_user(context: Context, width: int) -> Outputs:
-    """The network of --weights-only."""
+    """The network of --weights-only: a gap in the graph, from which `width` values come."""
     return Outputs(context.graph.fresh((width,)))
 
 
-def plan(
-    lowered: Lowered,
-    label: str,
-    provenance: Provenance,
-    onnx: bool,
-    exported: Exported | None = None,
-) -> list[FilePlan]:
-    g, plans = lowered.graph, []
-    if exported:
-        ports, backends = exported.ports, ["torch"]
-        plans.append(FilePlan("policy.pt2", (exported.program,)))
-    elif g.stages["network"]:
-        ports, backends = manifest.network_ports(lowered), ["numpy", "torch"]
-    else:
-        ports = Ports(list(lowered.observation.values.values()), [lowered.outputs.dist_inputs])
-        backends = []
-    if onnx:
-        backends.append("onnx")
-        graph = onnx_graph.build(lowered, ports, label, exported.onnx if exported else None)
-        plans.append(FilePlan("policy.onnx", (graph,)))
-    spec = manifest.describe(lowered, ports, backends, bool(exported), provenance.as_dict())
-    text = readme.for_policy(lowered, ports, backends, provenance)
-    return plans + _always(g.weights | g.constants, spec, text, provenance)
+def plan(policy: Deployable, provenance: Provenance, asked: Collection[Backend]) -> list[FilePlan]:
+    """The files of a policy that acts. `asked` are the optional back ends to include."""
+    wanted = [backend for backend in BACKENDS if not backend.is_optional or backend in asked]
+    chosen = [backend for backend in wanted if backend.can_run(policy)]
+    plans = [file for backend in chosen for file in backend.plan(policy)]
+
+    lowered, ports = policy.lowered, policy.ports
+    names = [backend.name for backend in chosen]
+    spec = manifest.describe(lowered, ports, names, bool(policy.exported), provenance.as_dict())
+    text = readme.for_policy(lowered, ports, names, provenance)
+    tensors = lowered.graph.weights | lowered.graph.constants
+    return plans + _common_files(tensors, spec, text, provenance)
 
 
 def plan_weights(model: Model, provenance: Provenance, why: str) -> list[FilePlan]:
+    """The files of a folder that only loads its weights. Its README says `why` it cannot act."""
     spec = manifest.weights_alone(list(model.tensors), provenance.as_dict())
-    return _always(
-        model.tensors, spec, readme.for_weights(model.tensors, provenance, why), provenance
-    )
+    text = readme.for_weights(model.tensors, provenance, why)
+    return _common_files(model.tensors, spec, text, provenance)
 
 
-def _always(
-    tensors: Mapping[str, Tensor], spec: dict[str, Any], text: str, provenance: Provenance
+def _common_files(
+    tensors: Mapping[str, Tensor], spec: dict[str, Any], readme_text: str, provenance: Provenance
 ) -> list[FilePlan]:
-    runtime = resources.files("ckptconv.policy.runtime").joinpath("policy.py").read_bytes()
+    runtime = resources.files("ckptconv.policy.runtime").joinpath(backends.RUNTIME).read_bytes()
     return [
-        FilePlan("policy.py", (runtime,)),
-        text_file("README.md", text),
-        safetensors_file.plan("model.safetensors", tensors, provenance.as_json()),
-        text_file("policy.json", _readable(spec)),
+        FilePlan(backends.RUNTIME, (runtime,)),
+        text_file(backends.README, readme_text),
+        safetensors_file.plan(backends.WEIGHTS, tensors, provenance.as_json()),
+        text_file(backends.MANIFEST, _readable_json(spec)),
     ]
 
 
-def _readable(spec: dict[str, Any]) -> str:
-    """A line for each key, and for each node."""
-    lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in spec.items())
-    return "{\n" + re.sub(r'(?<=[\[ ])(?=\{"op": )', "\n  ", lines).replace(" \n", "\n") + "\n}\n"
+def _readable_json(spec: dict[str, Any]) -> str:
+    """JSON with a line for each top-level key and for each node of the graph, so that it diffs."""
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in spec.items()]
+    body = _BEFORE_A_NODE.sub("\n  ", ",\n".join(lines))
+    without_trailing_spaces = body.replace(" \n", "\n")
+    return f"{{\n{without_trailing_spaces}\n}}\n"

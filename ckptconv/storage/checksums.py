@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import IO, Any
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -38,8 +38,11 @@ class Checked(Source):
 
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
         self.parent.read_into(offset, out, None)
-        if ledger:
+        if ledger and not ledger.has_finished(self):
             ledger.record(self, offset, len(out), crc32(out))
+
+    def hand_to_store(self, spool: IO[bytes]) -> None:
+        self.parent.hand_to_store(spool)
 
     def expect(self, crc: int) -> None:
         if crc != self.crc:
@@ -76,6 +79,7 @@ class Ledger:
         self.verified: set[str] = set()
         self.unchecked: set[str] = set()
         self._open: dict[Checked, Spans] = {}
+        self._finished: set[Checked] = set()  # those that took more than one read
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,6 +87,13 @@ class Ledger:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
+
+    def has_finished(self, source: Checked) -> bool:
+        return source in self._finished
+
+    def abandon_unfinished(self) -> None:
+        """Forget the reads of a job that failed, which no result depends on."""
+        self._open.clear()
 
     def record(self, source: Checked, offset: int, length: int, crc: int) -> None:
         if length == source.size:
@@ -111,6 +122,7 @@ class Ledger:
                     total = crc32_combine(_continued(total, source, position, start), crc, length)
                     position = start + length
             source.expect(_continued(total, source, position, source.size))
+            self._finished.add(source)
             self.verified.add(source.label)
 
 

@@ -82,6 +82,10 @@ class LocalStore(Store):
         except OSError as error:
             raise self._unreadable(path, error) from error
 
+    def close_files(self) -> None:
+        with self._lock:
+            self._descriptors.clear()
+
     def snapshot(self, path: str, most: int) -> bytes:
         size = self.stamp(path).size
         try:

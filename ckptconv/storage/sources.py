@@ -17,6 +17,8 @@ CHUNK = 1 << 20  # small enough to stay in the processor's cache between read, c
 
 
 class Source(ABC):
+    """`size` bytes: a file, a part of one, or something decoded from one."""
+
     __slots__ = ()
     size: int
 
@@ -28,6 +30,9 @@ class Source(ABC):
     @abstractmethod
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
         """Fill `out`. The ledger, if there is one, learns what was read."""
+
+    def hand_to_store(self, spool: IO[bytes]) -> None:  # noqa: B027 (memory has no store)
+        """Have the store that these bytes come from close `spool` when its job ends."""
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         """Up to `size` bytes, fewer at the end."""
@@ -47,6 +52,8 @@ class Source(ABC):
 
 
 class Window(Source):
+    """A part of another source."""
+
     __slots__ = ("offset", "parent", "size")
 
     def __init__(self, parent: Source, offset: int, size: int) -> None:
@@ -59,8 +66,13 @@ class Window(Source):
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
         self.parent.read_into(self.offset + offset, out, ledger)
 
+    def hand_to_store(self, spool: IO[bytes]) -> None:
+        self.parent.hand_to_store(spool)
+
 
 class Memory(Source):
+    """Bytes that are already in memory."""
+
     __slots__ = ("data", "origin", "size")
 
     def __init__(self, data: bytes, origin: str = "") -> None:
@@ -106,6 +118,9 @@ class Decoded(Source):
         if ledger:
             ledger.unchecked.add(self.label)
 
+    def hand_to_store(self, spool: IO[bytes]) -> None:
+        self.encoded.hand_to_store(spool)
+
     def _pieces(self) -> Iterator[bytes]:
         total = 0
         for piece in self.decode(self.encoded):
@@ -117,18 +132,22 @@ class Decoded(Source):
             raise damaged(self.label, "encoded data in it is not as long as it claims")
 
     def _spooled(self) -> IO[bytes]:
+        with self._lock:
+            if self._spool is None or self._spool.closed:
+                self._spool = self._new_spool()
+            return self._spool
+
+    def _new_spool(self) -> IO[bytes]:
         import tempfile
 
-        with self._lock:
-            if self._spool is None:
-                try:
-                    spool = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
-                    spool.writelines(self._pieces())
-                    spool.flush()
-                except OSError as error:
-                    raise OutputError(
-                        f"cannot unpack {self.label} into {tempfile.gettempdir()}: "
-                        f"{error.strerror}. Set TMPDIR to a folder with room."
-                    ) from error
-                self._spool = spool
-            return self._spool
+        try:
+            spool = tempfile.TemporaryFile()  # noqa: SIM115 (the store closes it)
+            self.hand_to_store(spool)
+            spool.writelines(self._pieces())
+            spool.flush()
+        except OSError as error:
+            raise OutputError(
+                f"cannot unpack {self.label} into {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with room."
+            ) from error
+        return spool

@@ -5,14 +5,16 @@ from __future__ import annotations
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from ckptconv.errors import DamagedError, IncompleteError
 from ckptconv.storage.checksums import Ledger
 from ckptconv.storage.sources import Source
 
+_NUMBER = re.compile(r"([0-9]{1,18})")
+# What macOS, git and our own staging leave in a folder.
 _LITTER = re.compile(r"\._.*|\.DS_Store|__MACOSX|\.git|\..*\.ckptconv-\w+", re.DOTALL)
 
 
@@ -29,7 +31,9 @@ class Store(ABC):
     latency_bound = False
 
     def __init__(self) -> None:
-        self.pinned: dict[str, Stamp] = {}
+        self.pinned: dict[str, Stamp] = {}  # the version of each file that has been opened
+        self._expected: dict[str, Stamp] = {}  # the same, of files that may never be opened
+        self._unpacked: list[IO[bytes]] = []
 
     @abstractmethod
     def entries(self, path: str) -> dict[str, bool]:
@@ -50,15 +54,43 @@ class Store(ABC):
     def label(self, path: str) -> str: ...
 
     def listed_size(self, path: str) -> int:
+        """A file's size, without pinning its version."""
         return self.stamp(path).size
 
     def pin(self, path: str) -> Stamp:
-        return self.pinned.get(path) or self.pinned.setdefault(path, self.stamp(path))
+        """The version of a file that this job reads: the one that it first saw."""
+        if path not in self.pinned:
+            self.pinned.setdefault(path, self._expected.get(path) or self.stamp(path))
+        return self.pinned[path]
+
+    def expect(self, stamps: Mapping[str, Stamp]) -> None:
+        """Count any other version of these files as a change, whether or not they are read."""
+        self._expected.update(stamps)
+
+    def unpin_outside(self, folders: Iterable[Folder]) -> None:
+        prefixes = tuple(f"{folder.path}/" for folder in folders)
+        pinned = self.pinned.items()
+        self.pinned = {path: stamp for path, stamp in pinned if path.startswith(prefixes)}
+
+    def forget(self) -> None:
+        self.pinned = {}
+        self._expected = {}
 
     def check_unchanged(self) -> None:
-        for path, stamp in list(self.pinned.items()):
+        for path, stamp in (self._expected | self.pinned).items():
             if self.stamp(path) != stamp:
                 raise self.changed(path)
+
+    def close_files(self) -> None:  # noqa: B027 (not every store keeps files open)
+        """Close whatever is open. A later read opens it again."""
+
+    def own_unpacked(self, spool: IO[bytes]) -> None:
+        """Take charge of a temporary file that holds decoded bytes of one of this store's files."""
+        self._unpacked.append(spool)
+
+    def close_unpacked(self) -> None:
+        while self._unpacked:
+            self._unpacked.pop().close()
 
     def changed(self, path: str) -> IncompleteError:
         return IncompleteError(
@@ -68,6 +100,8 @@ class Store(ABC):
 
 
 class File(Source):
+    """A file of a store. Asking for its size or its bytes pins its version."""
+
     __slots__ = ("path", "store")
 
     def __init__(self, store: Store, path: str) -> None:
@@ -94,6 +128,9 @@ class File(Source):
         if ledger:
             ledger.unchecked.add(self.label)
 
+    def hand_to_store(self, spool: IO[bytes]) -> None:
+        self.store.own_unpacked(spool)
+
 
 class Folder:
     """A folder as it was when first listed."""
@@ -111,38 +148,50 @@ class Folder:
         return Folder(self.store, posixpath.dirname(self.path) or self.path)
 
     @cached_property
-    def _entries(self) -> list[tuple[str, bool]]:
-        found = self.store.entries(self.path)
-        names = sorted((name for name in found if not _LITTER.fullmatch(name)), key=natural_order)
-        return [(name, found[name]) for name in names]
+    def _is_folder_by_name(self) -> dict[str, bool]:
+        entries = self.store.entries(self.path)
+        names = [name for name in entries if not _LITTER.fullmatch(name)]
+        return {name: entries[name] for name in sorted(names, key=natural_order)}
 
     @cached_property
     def files(self) -> dict[str, File]:
-        names = (name for name, is_folder in self._entries if not is_folder)
+        names = [name for name, is_folder in self._is_folder_by_name.items() if not is_folder]
         return {name: File(self.store, posixpath.join(self.path, name)) for name in names}
 
     @cached_property
     def folders(self) -> dict[str, Folder]:
-        names = (name for name, is_folder in self._entries if is_folder)
+        names = [name for name, is_folder in self._is_folder_by_name.items() if is_folder]
         return {name: Folder(self.store, posixpath.join(self.path, name)) for name in names}
 
     def first(self, *names: str) -> File | None:
-        return next((self.files[name] for name in names if name in self.files), None)
+        """The first of these files that the folder has."""
+        for name in names:
+            if name in self.files:
+                return self.files[name]
+        return None
 
     def matching(self, pattern: str | re.Pattern[str]) -> Iterator[tuple[re.Match[str], File]]:
+        """Each file whose whole name matches, with the match."""
         compiled = re.compile(pattern)
         for name, file in self.files.items():
             if match := compiled.fullmatch(name):
                 yield match, file
 
     def below(self, *names: str) -> Folder | None:
-        folder: Folder | None = self
+        """The sub-folder that the names lead to, if there is one."""
+        folder = self
         for name in names:
-            folder = folder.folders.get(name) if folder else None
+            if name not in folder.folders:
+                return None
+            folder = folder.folders[name]
         return folder
 
+    def relative(self, inner: File | Folder) -> str:
+        """The path from this folder to something inside it."""
+        return inner.path.removeprefix(self.path).lstrip("/")
+
     def named_by(self, index: Source, relative: object) -> File | None:
-        """The file that `index` refers to. Going by listings, it cannot be outside this folder."""
+        """The file at a path that `index` gives. It is found by listing, so it is never outside."""
         if not isinstance(relative, str) or relative.startswith("/") or ".." in relative.split("/"):
             raise DamagedError(
                 f"{index.label} names {str(relative)[:200]!r}, which is not inside its folder. "
@@ -153,6 +202,7 @@ class Folder:
         return folder.files.get(name) if folder else None
 
     def ancestors(self, most: int) -> Iterator[Folder]:
+        """The folders above this one, nearest first."""
         folder = self
         for _ in range(most):
             if folder.parent.path == folder.path:
@@ -161,17 +211,25 @@ class Folder:
             yield folder
 
     def without_folders(self) -> Folder:
+        """The same folder, as if it held only its files."""
         folder = Folder(self.store, self.path)
-        folder.files, folder.folders = self.files, {}
+        folder.files = self.files
+        folder.folders = {}
         return folder
 
     def walk(self, depth: int = 8) -> Iterator[File]:
+        """Every file, down to `depth` folders below, which also ends a loop of links."""
         yield from self.files.values()
-        for folder in self.folders.values() if depth else ():
+        if depth == 0:
+            return
+        for folder in self.folders.values():
             yield from folder.walk(depth - 1)
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
     """A sort key that puts checkpoint_20 before checkpoint_100."""
-    parts = re.split(r"([0-9]{1,18})", name)
-    return [(int(part) if index % 2 else -1, part) for index, part in enumerate(parts)]
+    key = []
+    for index, part in enumerate(_NUMBER.split(name)):
+        is_number = index % 2 == 1  # split puts what its group matched at the odd places
+        key.append((int(part) if is_number else -1, part))
+    return key

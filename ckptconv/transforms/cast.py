@@ -19,7 +19,10 @@ _OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119}
 _BLOCK = 1 << 17  # elements: the wide copy stays in the processor's cache
 
 
-def parse_dtype(text: object) -> dtypes.DType:
+def parse_dtype(text: object) -> dtypes.DType | None:
+    """The target of --dtype, from its name or a torch dtype. None means that nothing is cast."""
+    if text is None:
+        return None
     name = str(text).lower().removeprefix("torch.")
     dtype = dtypes.BY_NAME.get(_ALIASES.get(name, name))
     if dtype is None or dtype not in _TARGETS:

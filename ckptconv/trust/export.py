@@ -18,7 +18,7 @@ from ckptconv.core.agent import Agent
 from ckptconv.core.arrays import to_numpy
 from ckptconv.core.model import Model
 from ckptconv.errors import UnsupportedError, UsageError
-from ckptconv.policy.folder import Exported
+from ckptconv.policy.deployable import Exported
 from ckptconv.policy.graph import Value
 from ckptconv.policy.lowering import observations
 from ckptconv.policy.lowering.actions import Outputs

@@ -2,44 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
+from ckptconv.core.file_set import FileSet
+from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan, text_file
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.text import dump_json
 from ckptconv.writers import safetensors_file, torch_file
 
-WRITERS = {"pt": torch_file.plan, "safetensors": safetensors_file.plan}
-_NAMES = {"pt": ("pytorch_model", "bin"), "safetensors": ("model", "safetensors")}
+
+@dataclass
+class _Shard:
+    """The tensors of one file, and their size in bytes."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    size: int = 0
 
 
-def plan(tensors: Mapping[str, Tensor], format: str, most: int, source: str) -> list[FilePlan]:
-    (stem, suffix), write = _NAMES[format], WRITERS[format]
-    shards, total = _packed(tensors, most, shares_ties=format == "pt")
-    if len(shards) == 1:
-        return [write(f"{stem}.{suffix}", tensors, source)]
-    names = [f"{stem}-{n + 1:05}-of-{len(shards):05}.{suffix}" for n in range(len(shards))]
-    weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    return [
-        *(write(name, shard, source) for name, shard in zip(names, shards, strict=True)),
-        text_file(f"{stem}.{suffix}.index.json", dump_json(index)),
-    ]
+@dataclass(frozen=True)
+class Container:
+    """A kind of file that holds a state dict, and the names that such files have in a folder."""
+
+    stem: str
+    suffix: str
+    # Gets the file's name, its tensors, and the JSON that says where they came from.
+    plan: Callable[[str, Mapping[str, Tensor], str], FilePlan]
+    shares_ties: bool  # whether two names in one file can point to the same bytes
+
+    @property
+    def files(self) -> FileSet:
+        whole_or_index = rf"{self.stem}\.{self.suffix}(\.index\.json)?"
+        shard = rf"{self.stem}-[0-9]+-of-[0-9]+\.{self.suffix}"
+        return FileSet(
+            weights=re.compile(f"{whole_or_index}|{shard}"),
+            entry_points=re.compile(whole_or_index),
+        )
+
+    def plan_file(self, model: Model, provenance: Provenance) -> FilePlan:
+        """The model as one file, whose name is the destination's."""
+        return self.plan("", model.tensors, provenance.as_json())
+
+    def plan_folder(self, model: Model, provenance: Provenance, most_bytes: int) -> list[FilePlan]:
+        return self.plan_shards(model.tensors, provenance.as_json(), most_bytes)
+
+    def plan_shards(
+        self, tensors: Mapping[str, Tensor], source: str, most_bytes: int
+    ) -> list[FilePlan]:
+        """One file if the tensors fit in `most_bytes`, and otherwise shards and their index."""
+        shards = self._packed(tensors, most_bytes)
+        if len(shards) == 1:
+            return [self.plan(f"{self.stem}.{self.suffix}", tensors, source)]
+
+        plans = []
+        weight_map: dict[str, str] = {}
+        for number, shard in enumerate(shards, start=1):
+            name = f"{self.stem}-{number:05}-of-{len(shards):05}.{self.suffix}"
+            plans.append(self.plan(name, shard.tensors, source))
+            weight_map |= dict.fromkeys(shard.tensors, name)
+        total_size = sum(shard.size for shard in shards)
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        return [*plans, text_file(f"{self.stem}.{self.suffix}.index.json", dump_json(index))]
+
+    def _packed(self, tensors: Mapping[str, Tensor], most_bytes: int) -> list[_Shard]:
+        """Fill one shard after another, so the input is read in order. No tensor is split."""
+        shards = [_Shard()]
+        shard_of: dict[Tensor, _Shard] = {}
+        for name, tensor in tensors.items():
+            if self.shares_ties and tensor in shard_of:
+                shard_of[tensor].tensors[name] = tensor
+                continue
+            if shards[-1].size and shards[-1].size + tensor.nbytes > most_bytes:
+                shards.append(_Shard())
+            shard = shard_of[tensor] = shards[-1]
+            shard.tensors[name] = tensor
+            shard.size += tensor.nbytes
+        return shards
 
 
-def _packed(
-    tensors: Mapping[str, Tensor], most: int, shares_ties: bool
-) -> tuple[list[dict[str, Tensor]], int]:
-    """Greedy and in order, so the input is read in order. A tensor is never split."""
-    shards: list[dict[str, Tensor]] = [{}]
-    homes: dict[Tensor, dict[str, Tensor]] = {}
-    used = total = 0
-    for name, tensor in tensors.items():
-        if not (shares_ties and tensor in homes):
-            if used and used + tensor.nbytes > most:
-                shards.append({})
-                used = 0
-            used, total = used + tensor.nbytes, total + tensor.nbytes
-            homes[tensor] = shards[-1]
-        homes[tensor][name] = tensor
-    return shards, total
+TORCH = Container("pytorch_model", "bin", torch_file.plan, shares_ties=True)
+SAFETENSORS = Container("model", "safetensors", safetensors_file.plan, shares_ties=False)

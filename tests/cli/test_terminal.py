@@ -85,8 +85,8 @@ def test_a_usage_error_is_one_line_and_one_object(cli, arguments):
 
 def test_completion_offers_flags_in_bash():
     script = """eval "$(ckptconv --completion bash)"
-        COMP_LINE="ckptconv convert --mer" COMP_POINT=22 COMP_TYPE=9
-        _python_argcomplete ckptconv; echo "${COMPREPLY[@]}" """
+        COMP_WORDS=(ckptconv convert --mer) COMP_CWORD=2
+        _ckptconv_completion ckptconv; echo "${COMPREPLY[@]}" """
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     assert subprocess.check_output(["bash", "-c", script], env=os.environ | path).split() == [
         b"--merge-lora"

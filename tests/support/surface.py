@@ -79,7 +79,9 @@ def json_facts():
     ]
     for command in commands:
         with (
-            mock.patch.multiple("ckptconv.hub", client=mock.DEFAULT, upload=lambda *_: ("url", [])),
+            mock.patch.multiple(
+                "ckptconv.pipeline.hub", client=mock.DEFAULT, upload=lambda *_: ("url", [])
+            ),
             contextlib.redirect_stdout(io.StringIO()) as printed,
         ):
             failed = run([*map(str, command), "--json"]) > 1

@@ -1,0 +1,119 @@
+"""What is to be printed, before it is known whether a terminal or a pipe will get it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TextIO
+
+COLUMN_GAP = 2
+
+
+class Styled(NamedTuple):
+    """Text and one of rich's styles, such as "bold" or "red". A pipe gets the text alone."""
+
+    text: str
+    style: str
+
+
+Piece = str | Styled
+
+
+class Row(NamedTuple):
+    """One line of a table. In a tree, it belongs to the nearest row above that is less deep."""
+
+    name: str
+    cells: Sequence[str]
+    remark: str = ""
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class Table:
+    """Named rows under headings. A column that is empty throughout is left out."""
+
+    title: str  # the heading of the names
+    headings: Sequence[str]
+    rows: Sequence[Row]
+    numeric: Sequence[str] = ()  # the headings of the columns that are aligned to the right
+    is_tree: bool = False
+
+    def column_widths(self) -> dict[int, int]:
+        """The width of each column that has anything in it, by its index."""
+        widths = {}
+        for index, heading in enumerate(self.headings):
+            longest = max((len(row.cells[index]) for row in self.rows), default=0)
+            if longest:
+                widths[index] = max(longest, len(heading))
+        return widths
+
+    def plain_lines(self) -> list[str]:
+        rows = [Row(self.title, self.headings), *self.rows]
+        names = [self._indent(row) + printable(row.name) for row in rows]
+        name_width = max(map(len, names))
+        widths = self.column_widths()
+        lines = []
+        for name, row in zip(names, rows, strict=True):
+            cells = [self._padded(row, index, width) for index, width in widths.items()]
+            lines.append((" " * COLUMN_GAP).join([name.ljust(name_width), *cells, row.remark]))
+        return lines
+
+    def _indent(self, row: Row) -> str:
+        return "  " * (row.depth + 1) if self.is_tree else ""
+
+    def _padded(self, row: Row, index: int, width: int) -> str:
+        if self.headings[index] in self.numeric:
+            return row.cells[index].rjust(width)
+        return row.cells[index].ljust(width)
+
+
+def printable(text: str) -> str:
+    """The text with its escapes, line breaks and direction marks spelt out, as Python would."""
+    if text.isprintable():
+        return text
+    return "".join(map(_spelt_out, text))
+
+
+def _spelt_out(character: str) -> str:
+    return character if character.isprintable() else ascii(character).strip("'")
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    """The text with the characters that the stream's encoding lacks spelt out."""
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def styled(piece: Piece) -> Styled:
+    return Styled(piece, "") if isinstance(piece, str) else piece
+
+
+def plain(pieces: Iterable[Piece]) -> str:
+    return "".join(printable(styled(piece).text) for piece in pieces)
+
+
+def size(amount: int) -> str:
+    """A number of bytes, such as 1.25 GB."""
+    return _scaled(amount, (" B", " kB", " MB", " GB", " TB"))
+
+
+def count(amount: int) -> str:
+    """A number of parameters, such as 4,610 or 7.24B."""
+    if amount < 1_000_000:
+        return f"{amount:,}"
+    return _scaled(amount, ("", "k", "M", "B", "T"))
+
+
+def _scaled(amount: float, units: Sequence[str]) -> str:
+    *smaller_units, largest_unit = units
+    for unit in smaller_units:
+        if amount < 999.5:  # any more would be rounded to four digits
+            return f"{amount:.3g}{unit}"
+        amount /= 1000
+    return f"{amount:.3g}{largest_unit}"
+
+
+def plural(amount: int, noun: str) -> str:
+    if amount == 1:
+        return f"1 {noun}"
+    return f"{amount:,} {noun}s"

@@ -1,0 +1,1 @@
+"""What the commands are made of: opening, converting, extracting, publishing and watching."""

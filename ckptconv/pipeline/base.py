@@ -1,0 +1,69 @@
+"""--base: a folder, a weights file or a Hub id. Only what is needed of it is read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import cache, partial
+
+from ckptconv.core.model import Base
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import UsageError
+from ckptconv.hf import files as hf_files
+from ckptconv.readers import detect, huggingface
+from ckptconv.storage.locate import PathLike, is_url
+from ckptconv.storage.session import ReadSession
+from ckptconv.storage.tree import File, Folder
+
+_HUB = "hf://"
+
+
+def open_base(given: PathLike | None, session: ReadSession) -> Base | None:
+    if not given:
+        return None
+    label = os.fspath(given)
+    address = _HUB + label if _is_hub_name(label) else label
+    place = session.locate(address)
+    folder = place.parent if isinstance(place, File) else place
+
+    assets = hf_files.assets_in(folder)
+    assets.pop(hf_files.ADAPTER_CONFIG, None)
+    opener = _opener_of_weights(place, folder)
+    if not assets and not opener:
+        raise UsageError(
+            f"--base {label} has neither a config.json nor weights. Pass the model's own folder."
+        )
+    return Base(label, assets, cache(partial(_tensors, opener)), _hub_id(address))
+
+
+def _is_hub_name(text: str) -> bool:
+    """Whether this is org/name or org/name@revision, and no local path is spelt the same."""
+    if is_url(text) or os.path.lexists(os.path.expanduser(text)):
+        return False
+    return hf_files.is_hub_id(text.partition("@")[0])
+
+
+def _hub_id(address: str) -> str | None:
+    if not address.startswith(_HUB):
+        return None
+    name = address.removeprefix(_HUB).partition("@")[0]
+    return name if hf_files.is_hub_id(name) else None
+
+
+def _opener_of_weights(place: File | Folder, folder: Folder) -> detect.Opener | None:
+    if isinstance(place, Folder) or place.name.endswith(hf_files.CONFIG):
+        return huggingface.find(folder)
+    if opener := huggingface.find(place):
+        return opener
+    return partial(detect.read, place) if detect.is_weights_name(place.name) else None
+
+
+def _tensors(opener: detect.Opener | None) -> Mapping[str, Tensor]:
+    """The base's weights. There are none where it has only a config, or only an adapter."""
+    if opener is None:
+        return {}
+    checkpoint = opener()
+    if checkpoint.format == "peft":
+        return {}
+    load_first = next(iter(checkpoint.models.values()))
+    return load_first().tensors

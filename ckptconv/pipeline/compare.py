@@ -1,0 +1,150 @@
+"""What `diff` does: pair two checkpoints' tensors by name, and list how they differ."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ckptconv.core.tensor import Tensor
+from ckptconv.engine.compare import Gap, Tolerance, gaps_between
+from ckptconv.engine.progress import Progress
+from ckptconv.errors import UsageError, listing
+from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, locate_input, open_located
+from ckptconv.runs.choose import Choice
+from ckptconv.storage.locate import PathLike
+from ckptconv.storage.session import ReadSession
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One name under which the two checkpoints don't hold the same tensor."""
+
+    name: str
+    kind: str  # only_in_a, only_in_b, shape, dtype or values
+    a: str | None  # dtype and shape
+    b: str | None
+    elements: int | None = None  # how many are outside the tolerance
+    max_abs: float | None = None
+    max_rel: float | None = None
+
+
+@dataclass(frozen=True)
+class Side:
+    """One checkpoint's tensors, under the names by which they are paired."""
+
+    tensors: dict[str, Tensor]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How two sides differ. `gap` is that of all the `compared` pairs together."""
+
+    compared: int
+    gap: Gap
+    differences: list[Difference]  # worst first
+
+
+def open_sides(
+    a: PathLike, b: PathLike, wanted: str | None, choice: Choice, session: ReadSession
+) -> list[Side]:
+    """Open both. `choice` applies to whichever is a run, and `wanted` to one of several models."""
+    both = [locate_input(path, session) for path in (a, b)]
+    has_run = any(located.run for located in both)
+    sources = []
+    for located in both:
+        is_beside_a_run = has_run and not located.run
+        sources.append(open_located(located, Choice() if is_beside_a_run else choice))
+
+    both_have_several = all(len(source.checkpoint.models) > 1 for source in sources)
+    if both_have_several and wanted is None:
+        return [_every_model(source) for source in sources]
+    return [_one_model(source, wanted) for source in sources]
+
+
+def _every_model(source: Input) -> Side:
+    """All the tensors, each under MODEL/NAME."""
+    models, warnings = source.load_with_weights(None)
+    tensors: dict[str, Tensor] = {}
+    for model_name, model in models.items():
+        tensors |= {f"{model_name}/{name}": tensor for name, tensor in model.tensors.items()}
+        warnings += model.warnings
+    return Side(tensors, warnings)
+
+
+def _one_model(source: Input, wanted: str | None) -> Side:
+    has_a_choice = len(source.checkpoint.models) > 1
+    models, warnings = source.load_with_weights(wanted if has_a_choice else None)
+    if len(models) > 1:
+        raise UsageError(
+            f"{source.label} holds several models ({listing(models, MOST_NAMES_OFFERED)}). "
+            "Choose one with --model."
+        )
+    (model,) = models.values()
+    return Side(dict(model.tensors), [*warnings, *model.warnings])
+
+
+def compare(
+    a: Mapping[str, Tensor],
+    b: Mapping[str, Tensor],
+    tolerance: Tolerance,
+    session: ReadSession,
+    progress: Progress | None,
+) -> Comparison:
+    shared = [name for name in a if name in b]
+    pairs = {name: (a[name], b[name]) for name in shared if a[name].shape == b[name].shape}
+    gaps = gaps_between(pairs, tolerance, session, progress)
+    session.finish()
+
+    differences = []
+    for name in {**a, **b}:
+        if name not in pairs:
+            differences.append(_unpaired(name, a.get(name), b.get(name)))
+        elif difference := _within_a_pair(name, a[name], b[name], gaps[name], tolerance):
+            differences.append(difference)
+
+    whole = Gap()
+    for gap in gaps.values():
+        whole = whole.joined(gap)
+    return Comparison(len(pairs), whole, sorted(differences, key=_worst_first))
+
+
+def _unpaired(name: str, a: Tensor | None, b: Tensor | None) -> Difference:
+    if a is None:
+        kind = "only_in_b"
+    elif b is None:
+        kind = "only_in_a"
+    else:
+        kind = "shape"
+    return Difference(name, kind, _described(a), _described(b))
+
+
+def _within_a_pair(
+    name: str, a: Tensor, b: Tensor, gap: Gap, tolerance: Tolerance
+) -> Difference | None:
+    if gap.elements:
+        kind = "values"
+    elif a.dtype != b.dtype and tolerance.is_exact:
+        kind = "dtype"
+    else:
+        return None
+    return Difference(
+        name=name,
+        kind=kind,
+        a=_described(a),
+        b=_described(b),
+        elements=gap.elements,
+        max_abs=gap.max_abs,
+        max_rel=gap.max_rel,
+    )
+
+
+def _described(tensor: Tensor | None) -> str | None:
+    return f"{tensor.dtype} {list(tensor.shape)}" if tensor else None
+
+
+def _worst_first(difference: Difference) -> tuple[int, float]:
+    """A sort key: tensors that have no partner, and then the rest by their largest gap."""
+    if difference.max_abs is None:
+        return 0, 0.0
+    return 1, -difference.max_abs

@@ -1,0 +1,204 @@
+"""What `inspect` says of each model of a checkpoint, from its metadata."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ckptconv.core.agent import Agent
+from ckptconv.core.model import Model
+from ckptconv.core.tensor import Tensor
+from ckptconv.engine.statistics import Statistics
+from ckptconv.errors import CkptconvError, listing
+from ckptconv.hf import files as hf_files
+from ckptconv.hf import peft_names
+from ckptconv.pipeline.extract import is_language_model
+from ckptconv.pipeline.opening import Input
+from ckptconv.runs.choose import Choice
+from ckptconv.transforms import completeness, names
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One name of a model. `tied_to` is an earlier name of the same tensor."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    tied_to: str | None
+    statistics: Statistics | None
+
+
+@dataclass(frozen=True)
+class PolicyInfo:
+    """How a model acts, and whether `extract-policy` can write it with no further flag."""
+
+    algorithm: str | None
+    observation_space: str | None
+    action_space: str | None
+    extractable: bool
+    reason: str | None  # why not
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """One model. A tied tensor counts once towards `parameters` and `bytes`."""
+
+    step: int | None
+    parameters: int
+    bytes: int
+    dtypes: list[str]
+    policy: PolicyInfo | None
+    tensors: dict[str, TensorInfo]
+
+
+@dataclass(frozen=True)
+class Description:
+    """A checkpoint's models, the warnings that converting it would give, and commands to try."""
+
+    models: dict[str, ModelInfo]
+    warnings: list[str]
+    commands: list[str]
+
+
+@dataclass(frozen=True)
+class _Assessment:
+    """What extracting a policy would come to."""
+
+    info: PolicyInfo | None = None
+    warnings: list[str] = field(default_factory=list)
+    commands: list[str] = field(default_factory=list)
+
+
+def describe(
+    source: Input,
+    models: Mapping[str, Model],
+    choice: Choice,
+    statistics: Mapping[Tensor, Statistics],
+) -> Description:
+    infos = {}
+    warnings = source.warnings + source.warnings_of_unsaved_models
+    extract_commands: list[str] = []  # for the first policy only
+    for name, model in models.items():
+        command = ["ckptconv", "extract-policy", source.given, "policy", *choice.flags]
+        if len(models) > 1:
+            command += ["--policy", name]
+        assessment = _assess(model, command)
+        infos[name] = _model_info(model, assessment.info, statistics)
+        warnings += assessment.warnings + _warnings(name, model, source)
+        extract_commands = extract_commands or assessment.commands
+
+    convert = ["ckptconv", "convert", source.given, *_convert_words(source, models), *choice.flags]
+    commands = [*extract_commands, shlex.join(convert)]
+    return Description(infos, list(dict.fromkeys(warnings)), commands)
+
+
+def _model_info(
+    model: Model, policy: PolicyInfo | None, statistics: Mapping[Tensor, Statistics]
+) -> ModelInfo:
+    first_names: dict[Tensor, str] = {}
+    tensors = {}
+    for name, tensor in model.tensors.items():
+        first_name = first_names.setdefault(tensor, name)
+        tensors[name] = TensorInfo(
+            dtype=tensor.dtype.name,
+            shape=tensor.shape,
+            tied_to=None if first_name == name else first_name,
+            statistics=statistics.get(tensor),
+        )
+    return ModelInfo(
+        step=model.step,
+        parameters=model.parameters,
+        bytes=sum(tensor.nbytes for tensor in first_names),
+        dtypes=model.dtypes,
+        policy=policy,
+        tensors=tensors,
+    )
+
+
+def _warnings(name: str, model: Model, source: Input) -> list[str]:
+    warnings = list(model.warnings)
+    if problem := completeness.describe_placeholders(model, source.shards_beside):
+        warnings.append(problem)
+    if not model.tensors:
+        warnings.append(f"{name} has no weights.")
+    if model.absent or model.lacks_frozen:
+        which = f" ({listing(model.absent, 3)})" if model.absent else ""
+        warnings.append(
+            f"{model.label} was saved without its frozen parameters{which}; --base supplies them."
+        )
+    return warnings
+
+
+def _assess(model: Model, command: list[str]) -> _Assessment:
+    """Lower a policy as `command` would, and keep only the verdict."""
+    if not model.agent or not model.tensors:
+        return _Assessment()
+
+    # These import NumPy, which a checkpoint with no policy is spared.
+    from ckptconv.pipeline.policy_advice import suggestions_for
+    from ckptconv.policy.lowering.lower import lower
+    from ckptconv.policy.refusals import CannotRun
+
+    agent = None
+    try:
+        agent = model.agent()
+        lowered = lower(model, agent, {})
+    except CannotRun as refusal:
+        commands = [way.command for way in suggestions_for(refusal, model, command)]
+        return _Assessment(_not_extractable(agent, refusal), commands=commands)
+    except CkptconvError as error:
+        return _Assessment(_not_extractable(agent, error))
+
+    info = PolicyInfo(
+        algorithm=lowered.algorithm,
+        observation_space=str(lowered.observation.original),
+        action_space=str(lowered.actions),
+        extractable=True,
+        reason=None,
+    )
+    warnings = [f"{model.label}: {warning}" for warning in lowered.warnings]
+    return _Assessment(info, warnings, [shlex.join(command)])
+
+
+def _not_extractable(agent: Agent | None, why: Exception) -> PolicyInfo:
+    reason = str(why).rstrip(".")
+    if agent is None:
+        return PolicyInfo(None, None, None, extractable=False, reason=reason)
+    return PolicyInfo(
+        algorithm=agent.algorithm,
+        observation_space=str(agent.observation_space) if agent.observation_space else None,
+        action_space=str(agent.action_space) if agent.action_space else None,
+        extractable=False,
+        reason=reason,
+    )
+
+
+def _convert_words(source: Input, models: Mapping[str, Model]) -> list[str]:
+    """The destination and the flags of the `convert` command that suits these models."""
+    model = next(iter(models.values()))
+    if is_language_model(model):
+        return ["model", *_flags_for_a_whole_model(model)]
+
+    if len(models) > 1:
+        words = ["weights", "--to", "safetensors"]
+    elif source.given.endswith(".safetensors"):
+        words = ["model.pt"]
+    else:
+        words = ["model.safetensors"]
+    if names.wrappers_in(model.tensors):
+        words.append("--unwrap")
+    return words
+
+
+def _flags_for_a_whole_model(model: Model) -> list[str]:
+    """What `convert` needs to make a folder that from_pretrained opens."""
+    has_lora = peft_names.has_lora(model.tensors)
+    flags = []
+    if has_lora or model.absent or hf_files.CONFIG not in model.assets:
+        flags += ["--base", "BASE_MODEL"]
+    if has_lora:
+        flags.append("--merge-lora")
+        if model.assets.keys().isdisjoint([hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA]):
+            flags += ["--lora-alpha", "ALPHA"]
+    return flags

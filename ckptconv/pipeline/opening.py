@@ -1,0 +1,172 @@
+"""SRC, opened: the checkpoint that the user means, and the models wanted from it."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckptconv import limits
+from ckptconv.core.model import Checkpoint, Model, Provenance
+from ckptconv.errors import UnsupportedError, UsageError, listing
+from ckptconv.readers import detect
+from ckptconv.runs import discover, trainers
+from ckptconv.runs.choose import Choice, choose
+from ckptconv.runs.run import Run, Saved
+from ckptconv.storage.locate import PathLike
+from ckptconv.storage.session import ReadSession
+from ckptconv.storage.tree import File, Folder
+
+MOST_NAMES_OFFERED = 20  # in a message that asks the user to choose one
+
+
+@dataclass(frozen=True)
+class Selected:
+    """The checkpoint that was picked from a run, and the metric by which it was."""
+
+    checkpoint: str  # relative to the run
+    training_iteration: int | None
+    trial: str | None
+    metric: str | None
+    value: float | None
+
+
+@dataclass(frozen=True)
+class Located:
+    """What SRC names, before any checkpoint is chosen or opened."""
+
+    given: str  # as the user typed it
+    place: File | Folder
+    run: Run | None  # None where the place is one checkpoint
+    session: ReadSession
+
+
+class Loaded(NamedTuple):
+    """Models that have weights, by name, and the warnings that concern no one of them."""
+
+    models: dict[str, Model]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Input:
+    """One open checkpoint. Its models are read on request, and their tensors stay on disk."""
+
+    given: str  # as the user typed it
+    place: File | Folder  # the run's folder, where the checkpoint was picked from one
+    checkpoint: Checkpoint
+    session: ReadSession
+    run: Run | None = None
+    selected: Selected | None = None
+
+    @property
+    def label(self) -> str:
+        return self.place.label
+
+    @property
+    def warnings(self) -> list[str]:
+        of_the_run = self.run.warnings if self.run else []
+        return [*of_the_run, *self.checkpoint.warnings]
+
+    @property
+    def warnings_of_unsaved_models(self) -> list[str]:
+        return [f"{why}." for why in self.checkpoint.never_saved.values()]
+
+    def provenance(self, model: Model, base_model: str | None = None) -> Provenance:
+        """What an output made from `model` records about where it came from."""
+        selected = self.selected
+        if selected is None:
+            return Provenance(self.checkpoint.format, model.step, base_model=base_model)
+        is_finite = selected.value is not None and math.isfinite(selected.value)
+        return Provenance(
+            format=self.checkpoint.format,
+            step=selected.training_iteration if model.step is None else model.step,
+            checkpoint=selected.checkpoint or None,
+            metric=selected.metric,
+            value=selected.value if is_finite else None,
+            base_model=base_model,
+        )
+
+    def shards_beside(self) -> list[str]:
+        """The DeepSpeed checkpoints in this folder, to suggest where a file lacks its weights."""
+        folder = self.place if isinstance(self.place, Folder) else self.place.parent
+        return [tag.label for tag in trainers.tags_in(folder).values()]
+
+    def require_model(self, name: str, flag: str = "--model") -> None:
+        """Raise, with the reason, unless the checkpoint has this model."""
+        if name in self.checkpoint.never_saved:
+            why = self.checkpoint.never_saved[name]
+            raise UnsupportedError(f"{self.label} has no {name}. {why}.")
+        if name not in self.checkpoint.models:
+            names = listing(self.checkpoint.models, MOST_NAMES_OFFERED)
+            raise UsageError(f"{self.label} has no {name}. For {flag} it has {names}.")
+
+    def load(self, wanted: str | None, flag: str = "--model") -> dict[str, Model]:
+        """The model that is `wanted`, or else all of them, even those that have no weights."""
+        names = list(self.checkpoint.models)
+        if wanted is not None:
+            self.require_model(wanted, flag)
+            names = [wanted]
+        models = {name: self.checkpoint.models[name]() for name in names}
+
+        bytes_on_disk = sum(stamp.size for stamp in self.place.store.pinned.values())
+        for model in models.values():
+            described = sum(tensor.nbytes for tensor in model.tensors.values())
+            limits.check_expansion(model.label, described, bytes_on_disk)
+        return models
+
+    def load_with_weights(self, wanted: str | None, flag: str = "--model") -> Loaded:
+        """As `load`, but a model without weights is skipped with a warning."""
+        models = self.load(wanted, flag)
+        filled = {name: model for name, model in models.items() if model.tensors or model.absent}
+        empty = [name for name in models if name not in filled]
+        if not filled:
+            raise UnsupportedError(
+                f"{self.label} holds no weights for {listing(empty)}. Choose another checkpoint."
+            )
+        warnings = self.warnings + [f"{name} has no weights, and is skipped." for name in empty]
+        if wanted is None:
+            warnings += self.warnings_of_unsaved_models
+        return Loaded(filled, warnings)
+
+
+def open_input(path: PathLike, choice: Choice, session: ReadSession) -> Input:
+    return open_located(locate_input(path, session), choice)
+
+
+def locate_input(path: PathLike, session: ReadSession) -> Located:
+    place = discover.place_meant_by(session.locate(path))
+    return Located(os.fspath(path), place, discover.find_run(place), session)
+
+
+def open_located(located: Located, choice: Choice) -> Input:
+    """Open the one checkpoint that is there, or the one that `choice` picks from a run."""
+    if located.run:
+        return open_saved(located, choose(located.run, choice), choice.best)
+
+    place = located.place
+    names_itself = choice == Choice(tag=place.name)
+    if choice.flags and not names_itself:
+        raise UsageError(
+            f"{place.label} is one checkpoint, and {choice.flags[0]} chooses from a run. "
+            "Pass the run's folder."
+        )
+    return Input(located.given, place, detect.read(place), located.session)
+
+
+def open_saved(located: Located, saved: Saved, metric: str | None) -> Input:
+    """Open one checkpoint of a run. `metric` is the one that it was chosen by, if any."""
+    run = located.run
+    assert run is not None
+    trial = next(trial for trial in run.trials if saved in trial.saved)
+    selected = Selected(
+        checkpoint=saved.path,
+        training_iteration=saved.step,
+        trial=trial.id or None,
+        metric=metric,
+        value=saved.value(metric) if metric else None,
+    )
+    # Other checkpoints were read in choosing. They may be pruned now without harm to this one.
+    run.folder.store.unpin_outside(saved.folders)
+    return Input(located.given, run.folder, saved.checkpoint, located.session, run, selected)

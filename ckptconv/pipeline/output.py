@@ -1,0 +1,79 @@
+"""Everything that a command will write, gathered before any of it is."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ckptconv.core.model import Model
+from ckptconv.core.plan import FilePlan
+from ckptconv.pipeline.opening import Input
+
+_UNSAFE_IN_A_NAME = re.compile(r"^[.-]|[^\w.=-]")
+_MOST_NAME_LENGTH = 60
+
+
+class PlacedModel(NamedTuple):
+    """A model as it will be written, and the sub-folder that it goes in ("" for none)."""
+
+    model: Model
+    folder: str
+
+
+@dataclass
+class Output:
+    """The planned files of one destination, and the models that they hold."""
+
+    source: Input
+    layout: str  # an output format's name, or "policy"
+    source_warnings: list[str]  # those that concern no one model
+    plans: list[FilePlan] = field(default_factory=list)
+    models: dict[str, PlacedModel] = field(default_factory=dict)
+
+    def add(self, name: str, model: Model, plans: Iterable[FilePlan], folder: str = "") -> None:
+        self.models[name] = PlacedModel(model, folder)
+        self.plans += [plan.inside(folder) if folder else plan for plan in plans]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {plan.name: plan.size for plan in self.plans}
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = list(self.source_warnings)
+        for model, _ in self.models.values():
+            warnings += model.warnings
+        return list(dict.fromkeys(warnings))
+
+    @property
+    def notes(self) -> list[str]:
+        """Each model's notes, which start with its name where there are several."""
+        notes = []
+        for name, (model, _) in self.models.items():
+            prefix = f"{name}: " if len(self.models) > 1 else ""
+            notes += [prefix + note for note in model.notes]
+        return notes
+
+
+def folder_names(model_names: Collection[str]) -> dict[str, str]:
+    """A sub-folder for each model, distinct even where case is ignored. One alone needs none."""
+    if len(model_names) == 1:
+        return dict.fromkeys(model_names, "")
+    folders: dict[str, str] = {}
+    taken: set[str] = set()
+    for name in model_names:
+        folder = stem = safe_name(name)
+        number = len(taken)
+        while folder.lower() in taken:
+            folder = f"{stem}-{number}"
+            number += 1
+        taken.add(folder.lower())
+        folders[name] = folder
+    return folders
+
+
+def safe_name(text: str) -> str:
+    """Text from a checkpoint as one file name, which is not hidden and cannot lead elsewhere."""
+    return _UNSAFE_IN_A_NAME.sub("_", text)[:_MOST_NAME_LENGTH] or "_"

@@ -1,0 +1,96 @@
+"""Planning a policy folder in each of three ways: lowered, with --trust, or --weights-only."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ckptconv.core.agent import Agent
+from ckptconv.core.model import Model, Provenance
+from ckptconv.core.plan import FilePlan
+from ckptconv.errors import UnsupportedError
+from ckptconv.pipeline import policy_advice
+from ckptconv.pipeline.extraction import Extraction
+from ckptconv.pipeline.opening import Input, Loaded
+from ckptconv.pipeline.output import Output, folder_names
+from ckptconv.policy import folder
+from ckptconv.policy.deployable import Deployable
+from ckptconv.policy.lowering.lower import lower
+from ckptconv.policy.lowering.settings import parse_overrides
+from ckptconv.policy.refusals import CannotRun
+
+_BRING_THE_NETWORK = "bring the network yourself, with load(network=MyNet()); README.md shows how"
+
+
+class _PlannedPolicy(NamedTuple):
+    """A policy's files, and its model with only the tensors that they hold."""
+
+    model: Model
+    plans: list[FilePlan]
+
+
+def plan_all(
+    source: Input, loaded: Loaded, extraction: Extraction, with_value: bool, command: list[str]
+) -> Output:
+    """A folder for each loaded policy. A refusal suggests `command` with the flags that help."""
+    output = Output(source, "policy", loaded.warnings)
+    for name, sub_folder in folder_names(loaded.models).items():
+        model = loaded.models[name]
+        assert model.agent is not None
+        planner = _Planner(model, source.provenance(model), extraction, with_value)
+        try:
+            planned = planner.plan(model.agent())
+        except CannotRun as refusal:
+            choice = ["--policy", name] if len(source.checkpoint.models) > 1 else []
+            raise policy_advice.as_error(refusal, model, command + choice, extraction) from None
+        output.add(name, planned.model, planned.plans, sub_folder)
+    return output
+
+
+@dataclass(frozen=True)
+class _Planner:
+    """Plans the folder of one policy."""
+
+    model: Model
+    provenance: Provenance
+    extraction: Extraction
+    with_value: bool
+
+    def plan(self, agent: Agent) -> _PlannedPolicy:
+        if self.extraction.trust:
+            return self._exported_from_the_framework(agent)
+        if self.extraction.weights_only:
+            return self._without_the_network(agent)
+        lowered = lower(
+            self.model, agent, parse_overrides(self.extraction.settings), self.with_value
+        )
+        return self._folder_of(Deployable(lowered, self.model.label))
+
+    def _exported_from_the_framework(self, agent: Agent) -> _PlannedPolicy:
+        from ckptconv.trust import export  # the one place that reaches it
+
+        extraction = self.extraction
+        overrides = parse_overrides(extraction.settings)
+        lowered, exported, note = export.run(
+            self.model, agent, overrides, extraction.python, extraction.onnx
+        )
+        return self._folder_of(Deployable(lowered, self.model.label, exported), note)
+
+    def _without_the_network(self, agent: Agent) -> _PlannedPolicy:
+        """The steps around the network, or the bare weights where not even those can be run."""
+        model = self.model
+        overrides = parse_overrides(self.extraction.settings)
+        try:
+            lowered = lower(model, agent, overrides, external_network=folder.left_to_the_user)
+        except (CannotRun, UnsupportedError) as refusal:
+            why = str(refusal)
+            warning = f"{model.label}: only the weights were written, since {why.rstrip('.')}."
+            plans = folder.plan_weights(model, self.provenance, why)
+            return _PlannedPolicy(model.warned(warning), plans)
+        return self._folder_of(Deployable(lowered, model.label), _BRING_THE_NETWORK)
+
+    def _folder_of(self, policy: Deployable, *notes: str) -> _PlannedPolicy:
+        warnings = [f"{policy.label}: {warning}" for warning in policy.lowered.warnings]
+        written = replace(self.model, tensors=policy.lowered.graph.weights)
+        plans = folder.plan(policy, self.provenance, self.extraction.optional_backends)
+        return _PlannedPolicy(written.noted(*notes).warned(*warnings), plans)

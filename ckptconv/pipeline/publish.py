@@ -1,0 +1,58 @@
+"""From plans to a published output, the same way for every command that writes."""
+
+from __future__ import annotations
+
+import posixpath
+from dataclasses import dataclass, field
+
+from ckptconv.engine import local
+from ckptconv.engine.progress import Progress, counting
+from ckptconv.engine.threads import pace_for
+from ckptconv.errors import UsageError
+from ckptconv.pipeline.output import Output
+from ckptconv.storage.destination import Rules, Stage
+from ckptconv.storage.locate import PathLike, destination
+from ckptconv.storage.session import Checksums
+
+
+@dataclass(frozen=True)
+class Writing:
+    """How an output is written, whatever it holds."""
+
+    rules: Rules = field(default_factory=Rules)
+    dry_run: bool = False
+    ray: str | None = None  # the address of a cluster to write on
+    progress: Progress | None = None
+
+
+def publish(output: Output, dst: PathLike, writing: Writing) -> Checksums:
+    """Write the output whole or not at all, and say which inputs' checksums were verified."""
+    session = output.source.session
+    target = destination(dst)
+    names = list(output.sizes)
+    read = session.opened_paths
+    if writing.rules.replaces_only and any(
+        target.contains(path) and writing.rules.replaces_only.fullmatch(posixpath.basename(path))
+        for path in read
+    ):
+        raise UsageError(f"{target.label} holds the input under the output's name. Choose another.")
+    target.check_replaceable(names, writing.rules, [output.source.place.path, *read])
+    target.check_room(output.sizes)
+    if writing.dry_run:
+        return Checksums(verified=[], unchecked=[])
+
+    with target.staged(names, writing.rules) as stage:
+        _write(output, stage, writing)
+        return session.finish()  # inside the block, so that a bad checksum publishes nothing
+
+
+def _write(output: Output, stage: Stage, writing: Writing) -> None:
+    session = output.source.session
+    pace = pace_for(session)
+    advance = counting(sum(output.sizes.values()), writing.progress)
+    if writing.ray:
+        from ckptconv.engine import on_ray
+
+        on_ray.write_all(output.plans, stage, pace, session.ledger, advance, writing.ray)
+    else:
+        local.write_all(output.plans, stage, pace, session.ledger, advance)

@@ -1,0 +1,105 @@
+"""What the user asks of a conversion, checked before anything is read."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ckptconv.core.dtypes import DType
+from ckptconv.errors import UsageError
+from ckptconv.storage.locate import PathLike
+from ckptconv.writers.formats import FORMATS, HF, OutputFormat
+
+DEFAULT_SHARD_SIZE = "5GB"
+
+# A destination with one of these suffixes is a mistake, and not the name of a folder.
+_OTHER_TOOLS_SUFFIX = re.compile(
+    r"\.(onnx|gguf|ggml|h5|hdf5|keras|pb|tflite|npz|npy|pkl|pickle|msgpack|mlmodel|engine|pt2"
+    r"|zip|tar|gz|json)"
+)
+_SIZE = re.compile(r"(?P<number>[0-9]{1,18}(\.[0-9]+)?) *((?P<unit>[kmgt])(?P<binary>i)?)?b?")
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def parse_size(size: str | int) -> int:
+    """A number of bytes, as transformers reads it: 1 GB is 10^9, and 1 GiB is 2^30."""
+    amount = 0
+    if match := _SIZE.fullmatch(str(size).strip().lower()):
+        kilo = 1024 if match["binary"] else 1000
+        amount = int(float(match["number"]) * kilo ** _POWERS[match["unit"]])
+    if amount < 1:
+        raise UsageError(f"--max-shard-size {size} is not a size, such as 500MB or 5GB.")
+    return amount
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the output is laid out on disk."""
+
+    format: OutputFormat = HF
+    is_one_file: bool = False
+    max_shard_size: int = parse_size(DEFAULT_SHARD_SIZE)
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Which tensors are written, and under which names."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    unwrap: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that `convert` does to a model. The default changes nothing."""
+
+    layout: Layout = Layout()
+    naming: Naming = field(default_factory=Naming)
+    dtype: DType | None = None
+    base: PathLike | None = None
+    merge_lora: bool = False
+    lora_alpha: float | None = None
+    with_value: bool = False
+
+
+def as_globs(given: Sequence[str] | None) -> tuple[str, ...]:
+    """One string is one glob, and not a glob for each of its characters."""
+    if isinstance(given, str):
+        return (given,)
+    return tuple(given or ())
+
+
+def layout_for(dst: PathLike, to: str | None, max_shard_size: str | int) -> Layout:
+    """A destination with a format's suffix is one file. Any other is a folder, laid out as `to`."""
+    name = os.fspath(dst)
+    suffix = posixpath.splitext(name)[1].lower()
+    if to is not None and to not in FORMATS:
+        *others, last = FORMATS
+        raise UsageError(f"--to {to} is not one of {', '.join(others)} and {last}.")
+
+    for format in FORMATS.values():
+        if suffix not in format.suffixes:
+            continue
+        if to not in (None, format.name):
+            raise UsageError(
+                f"{name} names a {suffix} file, which --to {to} doesn't write. "
+                "Drop --to, or name a folder."
+            )
+        return Layout(format, is_one_file=True, max_shard_size=parse_size(max_shard_size))
+
+    if _OTHER_TOOLS_SUFFIX.fullmatch(suffix):
+        raise _not_written(name, suffix)
+    format = FORMATS[to] if to else HF
+    return Layout(format, is_one_file=False, max_shard_size=parse_size(max_shard_size))
+
+
+def _not_written(name: str, suffix: str) -> UsageError:
+    advice = "Name a .pt or .safetensors file, or a folder."
+    if suffix == ".onnx":
+        advice = f"For a policy, use `extract-policy --onnx`. {advice}"
+    return UsageError(f"{name}: ckptconv doesn't write {suffix} files. {advice}")

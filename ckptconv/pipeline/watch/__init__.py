@@ -1,0 +1,1 @@
+"""Exporting each new checkpoint of a run while it trains."""

@@ -1,0 +1,68 @@
+"""`inspect --check`: checksums, NaN and infinity, and placeholders."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ckptconv.core.model import Model
+from ckptconv.core.tensor import Tensor
+from ckptconv.engine.progress import Progress
+from ckptconv.engine.statistics import Statistics, statistics_of
+from ckptconv.errors import DamagedError, UnsupportedError
+from ckptconv.storage.session import Checksums, ReadSession
+from ckptconv.transforms.completeness import placeholders
+
+_MAY_BE_INFINITE = "log_std_clip_param_const"  # RLlib's way of saying that there is no limit
+
+
+@dataclass(frozen=True)
+class Check:
+    """What is wrong with a checkpoint, which is sound if it has no problems."""
+
+    problems: list[str]
+    checksums: Checksums
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A check, and the statistics that were gathered on the way. A damaged input has none."""
+
+    check: Check
+    statistics: Mapping[Tensor, Statistics]
+
+
+def check_weights(
+    models: Collection[Model], session: ReadSession, progress: Progress | None
+) -> Verdict:
+    """Read every weight of the models."""
+    tensors = [tensor for model in models for tensor in model.distinct]
+    try:
+        statistics = statistics_of(tensors, session, progress)
+        checksums = session.finish()
+        for model in models:
+            _read_agent(model)
+    except DamagedError as error:
+        session.check_unchanged()  # a file that is still being written isn't unsound
+        return Verdict(Check([str(error)], Checksums(verified=[], unchecked=[])), statistics={})
+
+    problems = [problem for model in models for problem in _problems(model, statistics)]
+    return Verdict(Check(problems, checksums), statistics)
+
+
+def _read_agent(model: Model) -> None:
+    """Raise if a policy's filter or config is damaged. One that we merely can't run is sound."""
+    if model.agent and model.tensors:
+        with suppress(UnsupportedError):
+            model.agent()
+
+
+def _problems(model: Model, statistics: Mapping[Tensor, Statistics]) -> list[str]:
+    problems = [f"{model.label}: {name} is an empty placeholder." for name in placeholders(model)]
+    for name, tensor in model.tensors.items():
+        counts = {"NaN": statistics[tensor].nan, "infinite": statistics[tensor].inf}
+        found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        if found and not name.endswith(_MAY_BE_INFINITE):
+            problems.append(f"{model.label}: {name} has {found} among {tensor.numel:,} values.")
+    return problems

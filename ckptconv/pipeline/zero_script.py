@@ -1,0 +1,52 @@
+"""Converting as DeepSpeed's zero_to_fp32.py does, with its file names and its habits."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from ckptconv.core.dtypes import FLOAT32
+from ckptconv.errors import UnsupportedError
+from ckptconv.pipeline.convert import plan_models
+from ckptconv.pipeline.opening import Input, Located
+from ckptconv.pipeline.output import Output
+from ckptconv.pipeline.recipe import Layout, Naming, Recipe, layout_for
+from ckptconv.readers.deepspeed import reader as deepspeed
+from ckptconv.runs.choose import Choice, choose
+from ckptconv.storage.tree import Folder
+from ckptconv.writers.formats import PT, SAFETENSORS
+
+# Both formats' old files go, since from_pretrained would prefer a stale model.safetensors.
+REPLACED_FILES = re.compile(f"{PT.files.weights.pattern}|{SAFETENSORS.files.weights.pattern}")
+
+
+def script_layout(dst: str, safe_serialization: bool, max_shard_size: str) -> Layout:
+    """Bare shards, as the script writes them; or one file, as its older versions did."""
+    layout = layout_for(dst, None, max_shard_size)
+    if layout.is_one_file:
+        return layout
+    return replace(layout, format=SAFETENSORS if safe_serialization else PT)
+
+
+def plan_as_the_script(
+    located: Located, tag: str | None, layout: Layout, exclude_frozen: bool
+) -> Output:
+    """Names stay as DeepSpeed has them, so an RLHF role's prefix is not removed."""
+    checkpoint = deepspeed.read(_tag_folder(located, tag), exclude_frozen)
+    source = Input(located.given, located.place, checkpoint, located.session, located.run)
+    recipe = Recipe(layout, dtype=FLOAT32)
+    if source.load(None)["model"].lacks_frozen:  # the script writes what is there, and so do we
+        recipe = replace(recipe, naming=Naming(include=("*",)))
+    return plan_models(source, None, recipe)
+
+
+def _tag_folder(located: Located, tag: str | None) -> Folder:
+    folder = located.place
+    if located.run and located.run.kind == "deepspeed":
+        folder = choose(located.run, Choice(tag=tag)).folders[0]
+    if not isinstance(folder, Folder) or not deepspeed.find(folder):
+        raise UnsupportedError(
+            f"{located.place.label} is not a DeepSpeed checkpoint. "
+            "Pass the folder that has `latest` in it, or use `ckptconv convert`."
+        )
+    return folder

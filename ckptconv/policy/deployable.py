@@ -1,0 +1,48 @@
+"""A policy that is ready to be written, whichever way its network came."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ckptconv.policy import manifest
+from ckptconv.policy.lowering.lower import Lowered
+from ckptconv.policy.manifest import Ports
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A network that --trust took from the live framework."""
+
+    ports: Ports
+    program: bytes  # torch.export's file
+    onnx: bytes | None
+
+
+@dataclass(frozen=True)
+class Deployable:
+    """What a back end plans its files from.
+
+    The network is in the lowered graph, or is `exported`, or is left for the user to bring.
+    """
+
+    lowered: Lowered
+    label: str  # the checkpoint to name in messages
+    exported: Exported | None = None
+
+    @property
+    def has_lowered_network(self) -> bool:
+        return not self.exported and bool(self.lowered.graph.stages["network"])
+
+    @property
+    def has_network(self) -> bool:
+        return self.has_lowered_network or self.exported is not None
+
+    @property
+    def ports(self) -> Ports:
+        """The values of the graph that go into the network, and those that come out of it."""
+        if self.exported:
+            return self.exported.ports
+        if self.has_lowered_network:
+            return manifest.network_ports(self.lowered)
+        observations = list(self.lowered.observation.values.values())
+        return Ports(observations, [self.lowered.outputs.dist_inputs])

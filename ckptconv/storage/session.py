@@ -1,0 +1,88 @@
+"""The one owner of everything that a job holds while it reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import TracebackType
+
+from ckptconv.errors import DamagedError
+from ckptconv.storage.checksums import Ledger
+from ckptconv.storage.locate import PathLike, locate
+from ckptconv.storage.tree import File, Folder, Store
+
+
+@dataclass(frozen=True)
+class Checksums:
+    """The input files that weights were read from."""
+
+    verified: list[str]
+    unchecked: list[str]  # these have no checksum
+
+
+class ReadSession:
+    """The stores of one job, the version of each file that it read, its ledger and its open files.
+
+    Read inside `with session:`, and call `finish` before trusting the result. Leaving the block
+    closes the files. The block may be entered again, and a checksum is still verified only once.
+    """
+
+    def __init__(self, keeps_unpacked: bool = False) -> None:
+        """`keeps_unpacked` spares the temporary copies of compressed data between blocks."""
+        self.ledger = Ledger()
+        self._stores: list[Store] = []
+        self._keeps_unpacked = keeps_unpacked
+
+    def __enter__(self) -> ReadSession:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            # A file that a trainer is still writing looks damaged, but trying again may help.
+            if isinstance(error, DamagedError):
+                self.check_unchanged()
+        finally:
+            self._close()
+
+    def locate(self, path: PathLike) -> File | Folder:
+        """The file or folder that the user named, on a store that this session looks after."""
+        place = locate(path)
+        self._stores.append(place.store)
+        return place
+
+    @property
+    def opened_paths(self) -> list[str]:
+        return [path for store in self._stores for path in store.pinned]
+
+    @property
+    def is_latency_bound(self) -> bool:
+        """Whether reads wait on a network, and so gain from being large and many."""
+        return any(store.latency_bound for store in self._stores)
+
+    def check_unchanged(self) -> None:
+        for store in self._stores:
+            store.check_unchanged()
+
+    def finish(self) -> Checksums:
+        """Finish the checksums of all that was read, and see that no input has changed."""
+        self.ledger.finish()
+        self.check_unchanged()
+        verified = self.ledger.verified
+        return Checksums(sorted(verified), sorted(self.ledger.unchecked - verified))
+
+    def start_over(self) -> None:
+        """Forget what was read, for a job that goes on to another checkpoint of the same run."""
+        self.ledger = Ledger()
+        for store in self._stores:
+            store.forget()
+
+    def _close(self) -> None:
+        self.ledger.abandon_unfinished()
+        for store in self._stores:
+            store.close_files()
+            if not self._keeps_unpacked:
+                store.close_unpacked()

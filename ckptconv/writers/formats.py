@@ -1,0 +1,57 @@
+"""The table of formats that `convert` writes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ckptconv.core.file_set import FileSet
+from ckptconv.core.model import Base, Model, Provenance
+from ckptconv.core.plan import FilePlan
+from ckptconv.hf import files as hf_files
+from ckptconv.hf import folder as hf_folder_rules
+from ckptconv.writers import hf_folder, shards
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """All that the pipeline knows of one format. A new format is a new row of FORMATS."""
+
+    name: str  # the value of --to
+    files: FileSet
+    plan_folder: Callable[
+        [Model, Provenance, int], list[FilePlan]
+    ]  # given the most bytes in a shard
+    # A destination with one of these suffixes is written as one file, by `plan_file`.
+    suffixes: tuple[str, ...] = ()
+    plan_file: Callable[[Model, Provenance], FilePlan] | None = None
+    # Makes the model into what this format's loader expects, given --base and --lora-alpha.
+    prepare: Callable[[Model, Base | None, float | None], Model] | None = None
+
+
+PT = OutputFormat(
+    name="pt",
+    files=shards.TORCH.files,
+    plan_folder=shards.TORCH.plan_folder,
+    suffixes=(".pt", ".pth", ".ckpt", ".bin"),
+    plan_file=shards.TORCH.plan_file,
+)
+SAFETENSORS = OutputFormat(
+    name="safetensors",
+    files=shards.SAFETENSORS.files,
+    plan_folder=shards.SAFETENSORS.plan_folder,
+    suffixes=(".safetensors",),
+    plan_file=shards.SAFETENSORS.plan_file,
+)
+HF = OutputFormat(
+    name="hf",
+    files=FileSet(
+        weights=hf_files.SAVED_WEIGHTS,
+        entry_points=hf_files.ENTRY_POINT,
+        companions=re.compile(rf"README\.md|{hf_files.ASSET.pattern}|[\w-]+\.jinja"),
+    ),
+    plan_folder=hf_folder.plan,
+    prepare=hf_folder_rules.for_hf,
+)
+FORMATS = {row.name: row for row in (PT, SAFETENSORS, HF)}
