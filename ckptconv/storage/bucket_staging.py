@@ -1,8 +1,8 @@
 """Writing to a bucket, which has no rename.
 
-Each file is made on the local disk and then uploaded in parts. Those that a loader starts from,
-and all of them when there is an old output, wait under a hidden prefix until everything has been
-verified, and are then copied into place by the server.
+Each file is made on the local disk and then uploaded in parts. Some files wait under a hidden
+prefix until everything has been verified, and are then copied into place by the server: the
+keystones (the files that a loader starts from), or all of them when there is an old output.
 """
 
 from __future__ import annotations
@@ -22,14 +22,19 @@ from ckptconv.storage.destination import Destination, Rules, Stage, is_keystone
 from ckptconv.storage.remote import first_line
 from ckptconv.storage.tree import Folder
 
-_PART, _MOST_PARTS = 16 << 20, 9000
+_LEAST_PART_BYTES = 16 << 20
+_MOST_PARTS = 9000  # S3 allows 10,000 in one upload
+
+_ONE_FILE = ""  # the name of an output that is a single file, not a folder
 
 
 def _joined(url: str, name: str) -> str:
-    return f"{url}/{name}" if name else url
+    """The URL of the file `name` in the output at `url`."""
+    return url if name == _ONE_FILE else f"{url}/{name}"
 
 
-def _writing(store: BucketStore, url: str, request: Callable[[], object]) -> None:
+def _request_write(store: BucketStore, url: str, request: Callable[[], object]) -> None:
+    """Make a request that changes the bucket, with retries. A failure becomes an OutputError."""
     try:
         store.retrying(url, request)
     except (IncompleteError, UsageError) as error:
@@ -41,22 +46,26 @@ def _writing(store: BucketStore, url: str, request: Callable[[], object]) -> Non
 
 @dataclass(frozen=True)
 class _BucketStage(Stage):
+    """Hands out a temporary local path for each file, and uploads the file once it is written."""
+
     store: BucketStore
-    urls: Mapping[str, str]
+    urls: Mapping[str, str]  # where each file is uploaded to, by name
     sync: bool = False
 
     @contextmanager
     def file(self, name: str) -> Iterator[str]:
         with tempfile.TemporaryDirectory(prefix="ckptconv-") as folder:
-            yield (path := os.path.join(folder, "file"))
-            _writing(self.store, self.urls[name], partial(self._upload, path, self.urls[name]))
+            path = os.path.join(folder, "file")
+            yield path
+            url = self.urls[name]
+            _request_write(self.store, url, partial(self._upload, path, url))
 
     def _upload(self, path: str, url: str) -> None:
-        part = max(_PART, os.path.getsize(path) // _MOST_PARTS)
-        remote = self.store.fs.open(url, "wb", block_size=part, autocommit=False)
+        part_bytes = max(_LEAST_PART_BYTES, os.path.getsize(path) // _MOST_PARTS)
+        remote = self.store.fs.open(url, "wb", block_size=part_bytes, autocommit=False)
         try:
             with open(path, "rb") as local:
-                shutil.copyfileobj(local, remote, part)
+                shutil.copyfileobj(local, remote, part_bytes)
             remote.close()
             remote.commit()
         except BaseException:
@@ -67,21 +76,27 @@ class _BucketStage(Stage):
 
 
 class BucketDestination(Destination):
+    """An output in a bucket: one object, or all the objects under a prefix."""
+
     def __init__(self, url: str) -> None:
         self.store = BucketStore(url)
         self.label = self.path = self.store.url
 
     def existing(self) -> list[str]:
-        names = [file.path[len(self.path) + 1 :] for file in Folder(self.store, self.path).walk()]
-        return names or [""] * self.store.retrying(
-            self.path, lambda: bool(self.store.fs.isfile(self.path))
-        )
+        files = Folder(self.store, self.path).walk()
+        names = [file.path.removeprefix(f"{self.path}/") for file in files]
+        if names:
+            return names
+        is_file = self.store.retrying(self.path, lambda: bool(self.store.fs.isfile(self.path)))
+        return [_ONE_FILE] if is_file else []
 
     def contains(self, path: str) -> bool:
         return f"{path}/".startswith(f"{self.path}/")
 
     def check_room(self, sizes: Mapping[str, int]) -> None:
-        folder, largest = tempfile.gettempdir(), max(sizes.values())
+        """Raise unless the largest file fits on the local disk, where it is made."""
+        folder = tempfile.gettempdir()
+        largest = max(sizes.values())
         if largest > shutil.disk_usage(folder).free:
             raise OutputError(
                 f"{self.label}: a file of {largest:,} bytes doesn't fit in {folder}, where it is "
@@ -89,6 +104,7 @@ class BucketDestination(Destination):
             )
 
     def remove(self) -> None:
+        """Delete the output, keystones first, so that nobody loads a part of it."""
         self._delete(
             [_joined(self.path, name) for name in sorted(self.existing(), key=is_keystone)[::-1]]
         )
@@ -99,27 +115,49 @@ class BucketDestination(Destination):
                 self.store.fs.rm_file(url)
 
         for url in urls:
-            _writing(self.store, url, partial(delete, url))
+            _request_write(self.store, url, partial(delete, url))
 
     @contextmanager
     def staged(self, names: list[str], rules: Rules) -> Iterator[Stage]:
-        folder = posixpath.dirname(self.path) if names == [""] else self.path
-        hidden, before = f"{folder}/.staging.ckptconv-{os.urandom(4).hex()}", self.existing()
+        """Yield a stage to upload `names` through, and publish them if the block succeeds."""
+        before = self.existing()
+        # Only a file that replaces nothing, and that no loader starts from, goes straight in place.
         waiting = [name for name in names if before or not name or is_keystone(name)]
-        urls = {name: _joined(self.path, name) for name in names}
-        urls |= {name: f"{hidden}/{index}" for index, name in enumerate(waiting)}
-        leftovers = list(urls.values())
+        upload_urls = self._upload_urls(names, waiting)
+        leftovers = list(upload_urls.values())  # until the output is whole, a failure removes all
         try:
             with self.reporting_failure():
-                yield _BucketStage(self.store, urls)
-            only = rules.replaces_only
-            old = [name for name in before if name and (not only or only.fullmatch(name))]
+                yield _BucketStage(self.store, upload_urls)
+
+            # The old keystones go first and the new ones come last, so no loader sees a mixture.
+            old = _files_to_replace(before, rules)
             self._delete([_joined(self.path, name) for name in old if is_keystone(name)])
             for name in sorted(waiting, key=is_keystone):
-                url = _joined(self.path, name)
-                _writing(self.store, url, partial(self.store.fs.cp_file, urls[name], url))
-            leftovers = [urls[name] for name in waiting]
-            self._delete([_joined(self.path, name) for name in old if name not in urls])
+                self._copy(source=upload_urls[name], target=_joined(self.path, name))
+            leftovers = [upload_urls[name] for name in waiting]
+
+            not_overwritten = [name for name in old if name not in upload_urls]
+            self._delete([_joined(self.path, name) for name in not_overwritten])
         finally:
             with suppress(OutputError):
                 self._delete(leftovers)
+
+    def _upload_urls(self, names: list[str], waiting: list[str]) -> dict[str, str]:
+        """Where each file is uploaded to: its final place, or a hidden one if it has to wait."""
+        folder = posixpath.dirname(self.path) if names == [_ONE_FILE] else self.path
+        hidden = f"{folder}/.staging.ckptconv-{os.urandom(4).hex()}"
+        urls = {name: _joined(self.path, name) for name in names}
+        for index, name in enumerate(waiting):
+            urls[name] = f"{hidden}/{index}"
+        return urls
+
+    def _copy(self, source: str, target: str) -> None:
+        _request_write(self.store, target, partial(self.store.fs.cp_file, source, target))
+
+
+def _files_to_replace(existing: list[str], rules: Rules) -> list[str]:
+    """The files of an old folder that make way for the new output."""
+    in_folder = [name for name in existing if name != _ONE_FILE]  # one file is just overwritten
+    if rules.replaces_only is None:
+        return in_folder
+    return [name for name in in_folder if rules.replaces_only.fullmatch(name)]

@@ -1,11 +1,12 @@
-"""hf://org/name[@revision][/path], read by ranges at one commit.
+"""Reading hf://org/name[@revision][/path] by ranges of bytes, all at one commit.
 
-Not the client's own fsspec file system, which follows a branch as it moves.
+huggingface_hub's own fsspec file system is not used, because it follows a branch as it moves.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -16,47 +17,72 @@ from ckptconv.storage.remote import RemoteStore
 from ckptconv.storage.tree import Stamp
 
 _URL = re.compile(r"hf://(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>refs/pr/[0-9]+|[^/]+))?")
+_TIMEOUT_SECONDS = 60
+
+# HTTP statuses.
+_PARTIAL_CONTENT = 206
+_DENIED_OR_MISSING = (401, 403, 404)
 
 
 def hub_library(purpose: str) -> Any:
+    """Import huggingface_hub, or raise an error that says `purpose` needs it installed."""
     hub = extras.require("huggingface_hub", "hub", purpose)
     extras.require("huggingface_hub.utils", "hub", purpose)  # the package doesn't import it
     return hub
 
 
 def status_of(error: BaseException) -> int | None:
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    """The HTTP status of the response that caused an error, or None if there was no response."""
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None)
     return status if isinstance(status, int) else None
 
 
 class HubStore(RemoteStore):
+    """A model repository on the Hugging Face Hub, as it was when first listed."""
+
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self.hub = hub_library(url)
-        if not (match := _URL.match(url)):
+        match = _URL.match(url)
+        if not match:
             raise UsageError(f"{url} is not of the form hf://org/name or hf://org/name@revision.")
-        self.root, self.repo, self.revision = (
-            match[0],
-            match["repo"],
-            unquote(match["revision"] or "") or None,
-        )
+        self.root = match[0]  # the URL without any path inside the repository
+        self.repo = match["repo"]
+        self.revision = unquote(match["revision"]) if match["revision"] else None
 
     @cached_property
     def _stamps(self) -> dict[str, Stamp]:
-        def listed() -> dict[str, Stamp]:
-            api = self.hub.HfApi()
-            commit = api.model_info(self.repo, revision=self.revision).sha
-            entries = api.list_repo_tree(self.repo, recursive=True, revision=commit)
-            files = (entry for entry in entries if isinstance(entry, self.hub.RepoFile))
-            return {f"{self.root}/{file.path}": Stamp(file.size, commit) for file in files}
+        """The size and commit of every file in the repository, by URL."""
+        return self.retrying(self.root, self._list_repository)
 
-        return self.retrying(self.root, listed)
+    def _list_repository(self) -> dict[str, Stamp]:
+        api = self.hub.HfApi()
+        commit = api.model_info(self.repo, revision=self.revision).sha
+        entries = api.list_repo_tree(self.repo, recursive=True, revision=commit)
+        files = (entry for entry in entries if isinstance(entry, self.hub.RepoFile))
+        return {f"{self.root}/{file.path}": Stamp(file.size, commit) for file in files}
+
+    @cached_property
+    def _folders(self) -> dict[str, dict[str, bool]]:
+        """For each folder's URL: the names in it, and whether each is a folder itself."""
+        folders: dict[str, dict[str, bool]] = {}
+        for url in self._stamps:
+            *folder_names, file_name = self._path_in_repository(url).split("/")
+            folder = self.root
+            for name in folder_names:
+                folders.setdefault(folder, {})[name] = True
+                folder = f"{folder}/{name}"
+            folders.setdefault(folder, {})[file_name] = False
+        return folders
+
+    def _path_in_repository(self, url: str) -> str:
+        return url.removeprefix(f"{self.root}/")
 
     def entries(self, path: str) -> dict[str, bool]:
         if not path.startswith(self.root):
             return {}
-        inside = (url[len(path) + 1 :] for url in self._stamps if url.startswith(f"{path}/"))
-        return {rest.partition("/")[0]: "/" in rest for rest in inside}
+        return dict(self._folders.get(path, {}))
 
     def stamp(self, path: str) -> Stamp:
         if path not in self._stamps:
@@ -64,26 +90,24 @@ class HubStore(RemoteStore):
         return self._stamps[path]
 
     def fetch(self, path: str, stamp: Stamp, start: int, stop: int) -> bytes:
-        url = self.hub.hf_hub_url(self.repo, path[len(self.root) + 1 :], revision=stamp.version)
+        url = self.hub.hf_hub_url(self.repo, self._path_in_repository(path), revision=stamp.version)
         headers = {
             **self.hub.utils.build_hf_headers(),
             "Range": f"bytes={start}-{stop - 1}",
             "Accept-Encoding": "identity",
         }
-        options: dict[str, Any] = {"headers": headers, "follow_redirects": True, "timeout": 60}
-        with self.hub.get_session().stream("GET", url, **options) as response:
+        request = self.hub.get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        )
+        with request as response:
             response.raise_for_status()
-            if response.status_code == 206:
+            if response.status_code == _PARTIAL_CONTENT:
                 return bytes(response.read())
-            data, position = bytearray(), 0  # a mirror may ignore the range
-            for piece in response.iter_bytes():
-                data += piece[max(0, start - position) : stop - position]
-                if (position := position + len(piece)) >= stop:
-                    break
-            return bytes(data)
+            # A mirror may ignore the range, and send the whole file.
+            return _cut_range(response.iter_bytes(), start, stop)
 
-    def lasting(self, path: str, error: Exception) -> CkptconvError | None:
-        if status_of(error) in (401, 403, 404) or isinstance(error, ValueError):
+    def permanent_error(self, path: str, error: Exception) -> CkptconvError | None:
+        if status_of(error) in _DENIED_OR_MISSING or isinstance(error, ValueError):
             return UsageError(
                 f"{path} is not on the Hub, or is private or gated. Check the name and the "
                 "revision, or log in with `hf auth login`."
@@ -93,3 +117,15 @@ class HubStore(RemoteStore):
                 f"{path} cannot be read while HF_HUB_OFFLINE is set. Pass a local folder."
             )
         return None
+
+
+def _cut_range(pieces: Iterable[bytes], start: int, stop: int) -> bytes:
+    """The bytes from `start` to `stop` of a file that arrives in pieces. The rest is not read."""
+    data = bytearray()
+    position = 0
+    for piece in pieces:
+        data += piece[max(0, start - position) : stop - position]
+        position += len(piece)
+        if position >= stop:
+            break
+    return bytes(data)

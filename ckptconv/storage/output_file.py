@@ -8,25 +8,34 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_WORTH_PREALLOCATING = 8 << 20
+_WORTH_PREALLOCATING = 8 << 20  # bytes
+_PAGE_BYTES = 4096
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class OutputFile:
+    """An open file. Each write names its offset, so threads need no lock between them."""
+
     def __init__(self, descriptor: int, sync: bool) -> None:
-        self._descriptor, self._sync = descriptor, sync
+        self._descriptor = descriptor
+        self._sync = sync
 
     def write(self, offset: int, data: memoryview) -> None:
-        done = 0
-        while done < len(data):
-            done += os.pwrite(self._descriptor, data[done:], offset + done)
-        if self._sync and sys.platform == "linux" and len(data) > 4096:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self._descriptor, data[written:], offset + written)
+        if self._sync and sys.platform == "linux" and len(data) > _PAGE_BYTES:
             # This starts write-back without waiting for it, so the final sync is short.
             os.posix_fadvise(self._descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager
 def create(path: str, size: int, sync: bool) -> Iterator[OutputFile]:
-    """A file of that name is unlinked, not reused: a worker given up for dead may still hold it."""
+    """Make a file that will hold `size` bytes. With `sync`, flush it to disk when the block ends.
+
+    An existing file of that name is unlinked, not reused: a worker that was given up for dead may
+    still be writing to it.
+    """
     if os.path.lexists(path):
         os.remove(path)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
@@ -41,11 +50,22 @@ def create(path: str, size: int, sync: bool) -> Iterator[OutputFile]:
 
 
 def _preallocate(descriptor: int, size: int) -> None:
-    """Not os.posix_fallocate, which writes to every block where the file system lacks the call."""
-    if sys.platform == "linux":
-        import ctypes
+    """Reserve the file's space where that is possible. Only a lack of room is an error.
 
-        call = getattr(ctypes.CDLL(None, use_errno=True), "fallocate64", None)
-        failed = call and call(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
-        if failed and (number := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise OSError(number, os.strerror(number))
+    os.posix_fallocate won't do: where the file system lacks the call, it writes to every block.
+    """
+    if sys.platform != "linux":
+        return
+    import ctypes
+
+    libc = ctypes.CDLL(None, use_errno=True)
+    fallocate = getattr(libc, "fallocate64", None)
+    if fallocate is None:
+        return
+    default_mode = 0
+    start = ctypes.c_int64(0)
+    if fallocate(descriptor, default_mode, start, ctypes.c_int64(size)) == 0:
+        return
+    error_number = ctypes.get_errno()
+    if error_number in _NO_ROOM:
+        raise OSError(error_number, os.strerror(error_number))

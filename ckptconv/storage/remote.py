@@ -8,43 +8,59 @@ import time
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ckptconv.errors import CkptconvError, IncompleteError, UsageError
 from ckptconv.storage.tree import File, Folder, Stamp, Store
 
 Result = TypeVar("Result")
 
-_LEAST_BLOCK, _MOST_BLOCK, _CACHE_BYTES = 4 << 10, 256 << 10, 32 << 20
+# Small reads are served from cached blocks. A block is a small share of its file, so that little
+# is fetched beyond what is wanted.
+_BLOCKS_PER_FILE = 256
+_LEAST_BLOCK_BYTES = 4 << 10
+_MOST_BLOCK_BYTES = 256 << 10
+_CACHE_BYTES = 32 << 20
+
 _PAUSES = (0.2, 1, 3, 10)  # seconds before each further try
+_MOST_QUOTED = 200  # characters of another library's error
+
+
+class _BlockKey(NamedTuple):
+    path: str
+    stamp: Stamp
+    start: int
 
 
 class RemoteStore(Store):
-    """Its paths are URLs."""
+    """A store whose paths are URLs, and where every read is a request that may fail."""
 
     latency_bound = True
 
     def __init__(self, url: str) -> None:
         super().__init__()
         self.url = url.rstrip("/")
-        self._blocks: OrderedDict[tuple[str, Stamp, int], bytes] = OrderedDict()
-        self._cached, self._lock = 0, threading.Lock()
+        self._blocks: OrderedDict[_BlockKey, bytes] = OrderedDict()  # the oldest first
+        self._cached_bytes = 0
+        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Send another process only the URL and the versions that were read, not the cache."""
         return type(self), (self.url,), {"pinned": self.pinned}
 
     @abstractmethod
     def fetch(self, path: str, stamp: Stamp, start: int, stop: int) -> bytes:
-        """One request, for that version of the file only."""
+        """Make one request for a range of bytes, from that version of the file only."""
 
     @abstractmethod
-    def lasting(self, path: str, error: Exception) -> CkptconvError | None:
-        """The error to give if trying again cannot help."""
+    def permanent_error(self, path: str, error: Exception) -> CkptconvError | None:
+        """The error to give the user if trying again cannot help, or None if it may."""
 
     def label(self, path: str) -> str:
         return path
 
     def locate(self) -> File | Folder:
+        """The folder or file that the store's own URL names."""
         if self.entries(self.url):
             return Folder(self, self.url)
         try:
@@ -56,6 +72,7 @@ class RemoteStore(Store):
         return File(self, self.url)
 
     def retrying(self, path: str, request: Callable[[], Result]) -> Result:
+        """Call `request` until it succeeds, fails for good, or has used up its tries."""
         pauses = list(_PAUSES)
         while True:
             try:
@@ -63,8 +80,8 @@ class RemoteStore(Store):
             except CkptconvError:
                 raise
             except Exception as error:  # each client library has exceptions of its own
-                if lasting := self.lasting(path, error):
-                    raise lasting from error
+                if permanent := self.permanent_error(path, error):
+                    raise permanent from error
                 if not pauses:
                     raise IncompleteError(
                         f"{path} cannot be reached: {first_line(error)}. Check the network, and try"
@@ -74,34 +91,50 @@ class RemoteStore(Store):
 
     def snapshot(self, path: str, most: int) -> bytes:
         stamp = self.stamp(path)
-        return self._exactly(path, stamp, 0, min(most, stamp.size)) if stamp.size else b""
+        if not stamp.size:
+            return b""
+        return self._fetch_exactly(path, stamp, start=0, stop=min(most, stamp.size))
 
     def read_into(self, path: str, stamp: Stamp, offset: int, out: memoryview) -> None:
-        # A block is a small share of its file, so that little is fetched beyond what is wanted.
-        size = min(_MOST_BLOCK, max(_LEAST_BLOCK, stamp.size // 256))
-        if len(out) >= size:
-            out[:] = self._exactly(path, stamp, offset, offset + len(out))
+        """Fill `out`: by a request of its own if it is large, and from cached blocks if not."""
+        block_size = _block_size(stamp.size)
+        if len(out) >= block_size:
+            out[:] = self._fetch_exactly(path, stamp, start=offset, stop=offset + len(out))
             return
-        while len(out):
-            start = offset - offset % size
-            piece = self._block(path, stamp, start, size)[offset - start :][: len(out)]
+        filled = 0
+        while filled < len(out):
+            position = offset + filled
+            within_block = position % block_size
+            block = self._block(path, stamp, start=position - within_block, size=block_size)
+            wanted = len(out) - filled
+            piece = block[within_block : within_block + wanted]
             if not piece:
                 raise self.changed(path)
-            out[: len(piece)] = piece
-            offset, out = offset + len(piece), out[len(piece) :]
+            out[filled : filled + len(piece)] = piece
+            filled += len(piece)
 
     def _block(self, path: str, stamp: Stamp, start: int, size: int) -> memoryview:
-        key = path, stamp, start
-        if (data := self._blocks.get(key)) is None:
-            data = self._exactly(path, stamp, start, min(start + size, stamp.size))
-            with self._lock:
-                self._cached += len(data) - len(self._blocks.pop(key, b""))
-                self._blocks[key] = data
-                while self._cached > _CACHE_BYTES:
-                    self._cached -= len(self._blocks.popitem(last=False)[1])
+        """One block of a file, from the cache if it is there. A file's last block may be short."""
+        key = _BlockKey(path, stamp, start)
+        data = self._blocks.get(key)
+        if data is None:
+            data = self._fetch_exactly(path, stamp, start=start, stop=min(start + size, stamp.size))
+            self._cache_block(key, data)
         return memoryview(data)
 
-    def _exactly(self, path: str, stamp: Stamp, start: int, stop: int) -> bytes:
+    def _cache_block(self, key: _BlockKey, data: bytes) -> None:
+        """Keep a block, and drop the oldest ones if that overfills the cache."""
+        with self._lock:
+            replaced = self._blocks.pop(key, b"")  # another thread may have fetched it too
+            self._blocks[key] = data
+            self._cached_bytes += len(data) - len(replaced)
+            while self._cached_bytes > _CACHE_BYTES:
+                _, oldest = self._blocks.popitem(last=False)
+                self._cached_bytes -= len(oldest)
+
+    def _fetch_exactly(self, path: str, stamp: Stamp, start: int, stop: int) -> bytes:
+        """Fetch a range of bytes, and try again if the request fails or the wrong number comes."""
+
         def request() -> bytes:
             data = self.fetch(path, stamp, start, stop)
             if len(data) != stop - start:
@@ -111,9 +144,18 @@ class RemoteStore(Store):
         return self.retrying(path, request)
 
 
+def _block_size(file_size: int) -> int:
+    share = file_size // _BLOCKS_PER_FILE
+    return min(_MOST_BLOCK_BYTES, max(_LEAST_BLOCK_BYTES, share))
+
+
 def first_line(error: BaseException) -> str:
-    return (str(error).strip().partition("\n")[0][:200] or type(error).__name__).rstrip(".")
+    """Another library's error, cut short and without a full stop, to quote inside a sentence."""
+    line = str(error).strip().partition("\n")[0]
+    text = line[:_MOST_QUOTED] or type(error).__name__
+    return text.rstrip(".")
 
 
 def name_of(path: str) -> str:
+    """The last part of a URL or an object's key, whether or not a slash follows it."""
     return posixpath.basename(path.rstrip("/"))

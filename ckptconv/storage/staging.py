@@ -1,9 +1,18 @@
-"""Staging on a local file system.
+"""Writing an output on a local file system, so that it appears whole or not at all.
 
-.NAME.ckptconv-1a2b3c4d/    beside the destination; inside it, if it cannot be renamed
-    lock                    held while the run lives, so that others can tell a dead run
-    new                     the output, until it is published
-    old                     what it replaces
+The output is first written in a hidden work folder:
+
+    .NAME.ckptconv-1a2b3c4d/
+        lock     held while the run lives, so that others can tell a dead run
+        new      the output, until it is published
+        ready    `new`, renamed once the old files are out of its way (only when in place)
+        old      what the output replaces
+        gone     `old`, renamed before it is deleted
+
+Usually the work folder is beside the destination, and a rename publishes the output. If the
+destination cannot be renamed, or must keep other files, the output is published "in place": the
+work folder is inside the destination, and files move one by one. Keystones, the files that a loader
+starts from, then leave first and arrive last.
 """
 
 from __future__ import annotations
@@ -23,50 +32,62 @@ from ckptconv.errors import OutputError, UsageError
 from ckptconv.storage import renames
 from ckptconv.storage.destination import Destination, Rules, Stage, is_keystone
 
-_STAGING = re.compile(r"\..*\.ckptconv-[0-9a-f]{8}", re.DOTALL)
-_MOST_LISTED = 100_000
-_SECONDS_TO_LOCK = 60
+_WORK_FOLDER = re.compile(r"\.(?P<output>.*)\.ckptconv-[0-9a-f]{8}", re.DOTALL)
+_MOST_NAME_CHARACTERS = 50  # of the output's name in a work folder's, to suit any file system
+_MOST_LISTED = 100_000  # files in a destination
+_SECONDS_TO_LOCK = 60  # a work folder that is older, and still has no lock, is a dead run's
+
+_ONE_FILE = ""  # the name of an output that is a single file, not a folder
 
 
 @dataclass(frozen=True)
 class _LocalStage(Stage):
+    """Hands out paths under `root`, which is a work folder's `new`."""
+
     root: str
     sync: bool
 
     @contextmanager
     def file(self, name: str) -> Iterator[str]:
-        yield os.path.join(self.root, name) if name else self.root
+        yield self.root if name == _ONE_FILE else os.path.join(self.root, name)
 
 
 class LocalDestination(Destination):
+    """An output file or folder on a local file system."""
+
     def __init__(self, given: str) -> None:
         self.label = given
         self.path = os.path.realpath(os.path.expanduser(given))
         self.parent, name = os.path.split(self.path)
-        self.prefix = f".{name[:50]}.ckptconv-"  # short enough for any file system
-        if os.path.islink(given) and os.path.isfile(given):  # replace the link, not a cached blob
+        self._work_prefix = f".{name[:_MOST_NAME_CHARACTERS]}.ckptconv-"
+        if os.path.islink(given) and os.path.isfile(given):
+            # Replace the link itself, since its target may be a blob in a cache.
             self.parent = os.path.realpath(os.path.dirname(given))
             self.path = os.path.join(self.parent, os.path.basename(given))
 
     def existing(self) -> list[str]:
         with self.reporting_failure():
-            if not _is_folder(self.path):
-                return [""] if os.path.lexists(self.path) else []
-            return _files_below(self.path)
+            if _is_folder(self.path):
+                return _files_below(self.path)
+            return [_ONE_FILE] if os.path.lexists(self.path) else []
 
     def contains(self, path: str) -> bool:
+        """Whether `path` is this destination or lies inside it. For a link, either end counts."""
         if not os.path.isabs(path):  # a URL
             return False
         folder, name = os.path.split(path)
-        forms = (os.path.realpath(path), os.path.join(os.path.realpath(folder), name))
-        return any(os.path.commonpath([self.path, form]) == self.path for form in forms)
+        target = os.path.realpath(path)
+        link = os.path.join(os.path.realpath(folder), name)
+        return any(os.path.commonpath([self.path, end]) == self.path for end in (target, link))
 
     def check_room(self, sizes: Mapping[str, int]) -> None:
+        """Raise unless files of these sizes fit on the destination's disk."""
         folder = self.path
         while not os.path.isdir(folder):
             folder = os.path.dirname(folder)
         with self.reporting_failure():
-            usage, needed = shutil.disk_usage(folder), sum(sizes.values())
+            usage = shutil.disk_usage(folder)
+        needed = sum(sizes.values())
         if usage.total and needed > usage.free:  # some mounts report no size at all
             raise OutputError(
                 f"{self.label} needs {needed:,} bytes, and its disk has {usage.free:,} free. "
@@ -74,35 +95,39 @@ class LocalDestination(Destination):
             )
 
     def remove(self) -> None:
-        with self.reporting_failure(), self._workspace(self.parent) as work:
+        """Delete the output. It is first moved into a work folder, so it vanishes in one step."""
+        with self.reporting_failure(), self._work_folder(self.parent) as work:
             if os.path.lexists(self.path):
-                os.rename(self.path, os.path.join(work, "new"))  # whole or absent, here too
+                os.rename(self.path, os.path.join(work, "new"))
 
     @contextmanager
     def staged(self, names: list[str], rules: Rules) -> Iterator[Stage]:
+        """Yield a stage to write `names` in, and publish them if the block succeeds."""
         with self.reporting_failure(), _created(self.parent):
-            in_place = _is_folder(self.path) and (bool(rules.replaces_only) or self._is_fixed())
+            in_place = self._must_publish_in_place(rules)
+            changed_folder = self.path if in_place else self.parent
             self.sweep()
-            with self._workspace(self.path if in_place else self.parent) as work:
+            with self._work_folder(changed_folder) as work:
                 new = os.path.join(work, "new")
-                folders = {os.path.join(new, os.path.dirname(name)) for name in names if name}
-                for folder in folders:
-                    os.makedirs(folder, exist_ok=True)
+                new_folders = _make_folders_for(names, root=new)
                 yield _LocalStage(new, rules.sync)
-                for folder in folders | {work} if rules.sync else ():
-                    renames.sync_folder(folder)
-                with renames.exclusive(self.path if in_place else self.parent):
+
+                if rules.sync:
+                    for folder in new_folders | {work}:
+                        renames.sync_folder(folder)
+                with renames.exclusive(changed_folder):
                     self.check_replaceable(names, rules, ())  # another run may have finished first
                     if in_place:
                         self._publish_in_place(work, rules)
                     else:
-                        self._publish(work)
+                        self._publish_by_rename(work)
                 if rules.sync:
                     with suppress(OSError):  # it is published, so this is no longer a failure
-                        renames.sync_folder(self.path if in_place else self.parent)
+                        renames.sync_folder(changed_folder)
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        """Keep other watchers out of this folder, and clear away what killed ones left in it."""
         with self.reporting_failure():
             os.makedirs(self.path, exist_ok=True)
             lock = open(os.path.join(self.path, ".watch.lock"), "ab")  # noqa: SIM115
@@ -114,48 +139,62 @@ class LocalDestination(Destination):
                     f"another watch is writing to {self.label}. Stop it first."
                 ) from None
             except OSError:
-                pass
-            for name in filter(_STAGING.fullmatch, os.listdir(self.path)):
-                LocalDestination(os.path.join(self.path, name[1:].rpartition(".")[0])).sweep()
+                pass  # this file system has no locks
+            self._sweep_outputs_inside()
             yield
 
-    def _is_fixed(self) -> bool:
-        """A mount point can't be renamed, and a shell would be left in the old working folder."""
-        return (
-            renames.is_mount_point(self.path)
-            or self.contains(os.getcwd())
-            or not os.access(self.parent, os.W_OK)
-        )
+    def _must_publish_in_place(self, rules: Rules) -> bool:
+        """Whether the destination is a folder that has to stay, while only its files change."""
+        if not _is_folder(self.path):
+            return False
+        if rules.replaces_only:  # its other files are kept
+            return True
+        if renames.is_mount_point(self.path):  # these cannot be renamed
+            return True
+        if self.contains(os.getcwd()):  # the user's shell would be left in the old folder
+            return True
+        return not os.access(self.parent, os.W_OK)
 
-    def _publish(self, work: str) -> None:
-        new, old = os.path.join(work, "new"), os.path.join(work, "old")
+    def _publish_by_rename(self, work: str) -> None:
+        """Put `new` in the destination's place, in one step where the system can."""
+        new = os.path.join(work, "new")
         if not _is_folder(self.path):
             os.replace(new, self.path)
-        elif not renames.exchange(new, self.path):
-            os.rename(self.path, old)
+            return
+        was_swapped = renames.exchange(new, self.path)
+        if not was_swapped:
+            os.rename(self.path, os.path.join(work, "old"))
             os.rename(new, self.path)
 
     def _publish_in_place(self, work: str, rules: Rules) -> None:
-        only = rules.replaces_only
-        outgoing = [name for name in self.existing() if not only or only.fullmatch(name)]
+        """Move the old files out of the destination, and then the new ones in."""
+        outgoing = self.existing()
+        if rules.replaces_only:
+            outgoing = [name for name in outgoing if rules.replaces_only.fullmatch(name)]
         _move(sorted(outgoing, key=is_keystone, reverse=True), self.path, os.path.join(work, "old"))
+        # After this rename, an interrupted publication is finished instead of undone.
         os.rename(os.path.join(work, "new"), os.path.join(work, "ready"))
         _move_all(os.path.join(work, "ready"), self.path)
 
     def _recover(self, work: str) -> None:
         """Undo or finish a publication that stopped half-way."""
-        old, ready = os.path.join(work, "old"), os.path.join(work, "ready")
-        if os.path.dirname(work) == self.path:
-            _move_all(ready if _is_folder(ready) else old, self.path)
-        elif _is_folder(old) and not os.path.lexists(self.path):
+        old = os.path.join(work, "old")
+        ready = os.path.join(work, "ready")
+        was_in_place = os.path.dirname(work) == self.path
+        if was_in_place:
+            survivor = ready if _is_folder(ready) else old
+            _move_all(survivor, self.path)
+        elif _is_folder(old) and not os.path.lexists(self.path):  # stopped between two renames
             os.rename(old, self.path)
 
     @contextmanager
-    def _workspace(self, folder: str) -> Iterator[str]:
-        work = os.path.join(folder, self.prefix + os.urandom(4).hex())
+    def _work_folder(self, parent: str) -> Iterator[str]:
+        """Make and lock a work folder. Afterwards, mend any half-done publication and delete it."""
+        work = os.path.join(parent, self._work_prefix + os.urandom(4).hex())
         with ExitStack() as stack:
             try:
                 os.mkdir(work)
+                # The lock gets its name only once it is held, or a sweep could take it first.
                 lock = stack.enter_context(open(os.path.join(work, "locking"), "wb"))
                 with suppress(OSError):  # without locks, nothing is swept on this file system
                     fcntl.flock(lock, fcntl.LOCK_EX)
@@ -166,38 +205,57 @@ class LocalDestination(Destination):
                 _discard(work)
 
     def sweep(self) -> None:
-        """Clear away what killed runs left."""
+        """Clear away the work folders that killed runs left for this destination."""
         for folder in (self.parent, self.path):
-            names = os.listdir(folder) if os.path.isdir(folder) else []
-            for name in names:
-                if name.startswith(self.prefix) and _STAGING.fullmatch(name):
-                    self._sweep_one(os.path.join(folder, name))
+            if not os.path.isdir(folder):
+                continue
+            for name in os.listdir(folder):
+                if name.startswith(self._work_prefix) and _WORK_FOLDER.fullmatch(name):
+                    self._sweep_if_dead(os.path.join(folder, name))
 
-    def _sweep_one(self, work: str) -> None:
+    def _sweep_outputs_inside(self) -> None:
+        """Sweep for each output in this folder that has a work folder beside it."""
+        for name in os.listdir(self.path):
+            if match := _WORK_FOLDER.fullmatch(name):
+                LocalDestination(os.path.join(self.path, match["output"])).sweep()
+
+    def _sweep_if_dead(self, work: str) -> None:
+        """Recover from a work folder and delete it, unless its run is still alive."""
         with suppress(OSError):
             if "lock" not in os.listdir(work):
-                if time.time() - os.stat(work).st_mtime > _SECONDS_TO_LOCK:
+                age = time.time() - os.stat(work).st_mtime
+                if age > _SECONDS_TO_LOCK:
                     _discard(work)
                 return
             with open(os.path.join(work, "lock"), "r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises if the run is alive
                 self._recover(work)
                 _discard(work)
 
 
+def _make_folders_for(names: list[str], root: str) -> set[str]:
+    """Make the folders under `root` that files of these names go in, and return their paths."""
+    folders = {os.path.join(root, os.path.dirname(name)) for name in names if name != _ONE_FILE}
+    for folder in folders:
+        os.makedirs(folder, exist_ok=True)
+    return folders
+
+
 def _discard(work: str) -> None:
-    """`old` is renamed first, so that a half-removed one is never restored. The lock goes last."""
+    """Delete a work folder, leaving its lock until the outputs in it have gone."""
     with suppress(OSError):
+        # A half-deleted `old` must never be restored, so it loses that name first.
         os.rename(os.path.join(work, "old"), os.path.join(work, "gone"))
     for name in ("gone", "new"):
+        file_or_folder = os.path.join(work, name)
         with suppress(OSError):
-            os.remove(os.path.join(work, name))
-        shutil.rmtree(os.path.join(work, name), ignore_errors=True)
+            os.remove(file_or_folder)
+        shutil.rmtree(file_or_folder, ignore_errors=True)
     shutil.rmtree(work, ignore_errors=True)
 
 
 def _is_folder(path: str) -> bool:
-    """Unlike os.path.isdir, this doesn't take an I/O error for a no."""
+    """Whether `path` is a folder. Unlike os.path.isdir, this doesn't take an I/O error for a no."""
     try:
         return stat.S_ISDIR(os.stat(path).st_mode)
     except (FileNotFoundError, NotADirectoryError):
@@ -205,47 +263,56 @@ def _is_folder(path: str) -> bool:
 
 
 def _files_below(root: str) -> list[str]:
+    """The sorted relative names of the files and links below `root`, outside any work folder.
+
+    The listing stops early in a tree that is far too large to be an output.
+    """
     found: list[str] = []
-    for folder, inner, files in os.walk(root, onerror=_unless_missing):
-        inner[:] = [name for name in inner if not _STAGING.fullmatch(name)]
-        links = [name for name in inner if os.path.islink(os.path.join(folder, name))]
-        found += [os.path.relpath(os.path.join(folder, name), root) for name in (*files, *links)]
+    for folder, subfolders, files in os.walk(root, onerror=_raise_unless_missing):
+        subfolders[:] = [name for name in subfolders if not _WORK_FOLDER.fullmatch(name)]
+        links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
+        for name in (*files, *links):
+            found.append(os.path.relpath(os.path.join(folder, name), root))
         if len(found) > _MOST_LISTED:
             break
     return sorted(found)
 
 
-def _unless_missing(error: OSError) -> None:
-    """A folder that cannot be listed must not pass for an empty one."""
+def _raise_unless_missing(error: OSError) -> None:
+    """Stop os.walk at a folder that cannot be listed, which must not pass for an empty one."""
     if not isinstance(error, FileNotFoundError):
         raise error
 
 
 def _move(names: list[str], source: str, target: str) -> None:
+    """Move files from one folder to another, in order, removing subfolders as they empty."""
     for name in names:
-        os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
-        os.replace(os.path.join(source, name), os.path.join(target, name))
-        if inner := os.path.dirname(name):
-            with suppress(OSError):
-                os.rmdir(os.path.join(source, inner))
+        new_path = os.path.join(target, name)
+        os.makedirs(os.path.dirname(new_path), exist_ok=True)
+        os.replace(os.path.join(source, name), new_path)
+        if subfolder := os.path.dirname(name):
+            with suppress(OSError):  # it may not be empty yet
+                os.rmdir(os.path.join(source, subfolder))
 
 
 def _move_all(source: str, target: str) -> None:
+    """Move every file from one folder to another, keystones last."""
     _move(sorted(_files_below(source), key=is_keystone), source, target)
 
 
 @contextmanager
 def _created(folder: str) -> Iterator[None]:
-    """Make the folders on the way, and take them back if the output fails."""
-    missing = []
-    while not os.path.lexists(folder):
-        missing.append(folder)
-        folder = os.path.dirname(folder)
-    if not os.path.isdir(folder):
-        raise OSError(errno.ENOTDIR, f"{folder} is not a folder")
+    """Make `folder` and any missing parents, and remove them again if the block fails."""
+    missing = []  # the deepest first
+    ancestor = folder
+    while not os.path.lexists(ancestor):
+        missing.append(ancestor)
+        ancestor = os.path.dirname(ancestor)
+    if not os.path.isdir(ancestor):
+        raise OSError(errno.ENOTDIR, f"{ancestor} is not a folder")
     try:
         if missing:
-            os.makedirs(missing[0], exist_ok=True)
+            os.makedirs(folder, exist_ok=True)
         yield
     except BaseException:
         for made in missing:

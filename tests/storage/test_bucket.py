@@ -89,7 +89,7 @@ def test_a_failed_upload_is_aborted_and_leaves_what_was_there(
     if has_old_output:
         ckptconv.convert(case("hf-tied").source, f"{bucket}/out")
     before = objects(server, bucket)
-    monkeypatch.setattr(bucket_staging, "_PART", 5 << 20)
+    monkeypatch.setattr(bucket_staging, "_LEAST_PART_BYTES", 5 << 20)
     server.fault = lambda request: "403 Forbidden" if "partNumber=2" in request else None
     with pytest.raises(ckptconv.OutputError):
         ckptconv.convert("run", f"{bucket}/out", force=True)
