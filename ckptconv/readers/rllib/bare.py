@@ -1,4 +1,4 @@
-"""RLlib weights that were saved with nothing around them."""
+"""RLlib weights that were saved with nothing around them: no spaces, config or connectors."""
 
 from __future__ import annotations
 
@@ -7,35 +7,48 @@ from typing import Literal
 
 from ckptconv.core.agent import Agent, Observer
 
+# Settings that change how a policy acts, and that its weights don't show.
 ACTION_SCALING = frozenset({"normalize_actions", "clip_actions"})
 NETWORK_SETTINGS = frozenset(
-    {"fcnet_activation", "head_fcnet_activation", "post_fcnet_activation", "conv_activation",
-     "conv_filters", "actor_hidden_activation", "v_min", "v_max"}
-)  # fmt: skip
+    {
+        "fcnet_activation",
+        "head_fcnet_activation",
+        "post_fcnet_activation",
+        "conv_activation",
+        "conv_filters",
+        "actor_hidden_activation",
+        "v_min",
+        "v_max",
+    }
+)
+
 NO_CONNECTORS = (
     "no connectors or filter were saved with these weights. If training used any (such as "
     "MeanStdFilter), this policy will act wrongly: pass the whole checkpoint instead."
 )
 
+# How weights' names start in RLlib's own networks, in the new API and in the old.
+_RL_MODULE_PREFIXES = ("pi.net.mlp.", "af.net.mlp.", "_pi_head.net.mlp.")
+_MODEL_V2_PREFIXES = ("_hidden_layers.0._model.", "_convs.0._model.", "action_model._logits.")
+
 
 def bare_agent(names: Iterable[str]) -> Callable[[], Agent] | None:
-    """For a state dict whose names are those of RLlib's own networks."""
+    """A function that gives a state dict's agent, or None if its names are not RLlib's."""
     for name in names:
-        if name.startswith(("pi.net.mlp.", "af.net.mlp.", "_pi_head.net.mlp.")):
+        if name.startswith(_RL_MODULE_PREFIXES):
             return lambda: unknown_agent("RLModule")
-        if name.startswith(
-            ("_hidden_layers.0._model.", "_convs.0._model.", "action_model._logits.")
-        ):
+        if name.startswith(_MODEL_V2_PREFIXES):
             return lambda: unknown_agent("ModelV2")
     return None
 
 
 def unknown_agent(api: Literal["RLModule", "ModelV2"]) -> Agent:
+    """An agent of which only the API is known, so its settings must be assumed or asked for."""
     return Agent(
-        api,
-        None,
-        None,
-        {None: Observer(None)},
+        api=api,
+        algorithm=None,
+        action_space=None,
+        observers={None: Observer(space=None)},
         assumed=ACTION_SCALING,
         required=NETWORK_SETTINGS,
         warnings=(NO_CONNECTORS,),

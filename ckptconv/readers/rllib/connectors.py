@@ -1,8 +1,18 @@
-"""The new API's connector pipelines, as steps from an observation to the module's input."""
+"""The new API's connector pipelines: what happens before a module is called, and after.
+
+    env_to_module_connector/       from an observation to the module's input
+        class_and_ctor_args.pkl    the environment's spaces, and the list of connectors
+        MeanStdFilter/state.pkl    a connector's folder is named after its class
+    module_to_env_connector/       from the module's output to an action
+
+Here an "agent id" names one of the agents of a multi-agent environment. It is None if there is
+only one.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ckptconv.core.agent import (
@@ -15,177 +25,269 @@ from ckptconv.core.agent import (
     Unknown,
 )
 from ckptconv.core.spaces import Space
-from ckptconv.errors import IncompleteError, damaged
+from ckptconv.errors import IncompleteError
 from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import read_space
 from ckptconv.formats.records import class_name, dig, fields, qualified_name
+from ckptconv.readers.rllib.ctor import CTOR_FILE, Ctor
 from ckptconv.readers.rllib.filters import read_filter
-from ckptconv.storage.tree import Folder
+from ckptconv.storage.tree import File, Folder
 
-CTOR = "class_and_ctor_args.pkl"
-_ADDS_OBSERVATION = "AddObservationsFromEpisodesToBatch"
-_ONLY_MOVE_DATA = {
-    _ADDS_OBSERVATION, "AddStatesFromEpisodesToBatch", "AddTimeDimToBatchAndZeroPad",
-    "AgentToModuleMapping", "BatchIndividualItems", "NumpyToTensor", "WriteObservationsToEpisodes",
-    "GetActions", "TensorToNumpy", "UnBatchToIndividualItems", "ModuleToAgentUnmapping",
-    "RemoveSingleTsTimeRankFromBatch", "ListifyDataForVectorEnv",
-}  # fmt: skip
+_COLLECTIONS = (list, tuple, set)
+
+_FILTER = "MeanStdFilter"
 _FRAME_STACKING = ("FrameStacking", "_FrameStacking")
-
-
-class Ctor:
-    """A component's class_and_ctor_args.pkl."""
-
-    def __init__(self, folder: Folder) -> None:
-        if CTOR not in folder.files:
-            raise IncompleteError(f"{folder.label} lacks {CTOR}. Copy the whole checkpoint.")
-        self.document = Document(folder.files[CTOR])
-        self.cls, call = (
-            dig(self.document.root, "class"),
-            dig(self.document.root, "ctor_args_and_kwargs"),
-        )
-        if self.cls is None or call is None:
-            raise damaged(self.document.label, "it names no class")
-        self.args, self.kwargs = dig(call, 0), fields(dig(call, 1))
+_ADDS_OBSERVATION_TO_BATCH = "AddObservationsFromEpisodesToBatch"
+_ONLY_MOVE_DATA = {
+    # From the environment to the module.
+    _ADDS_OBSERVATION_TO_BATCH,
+    "AddStatesFromEpisodesToBatch",
+    "AddTimeDimToBatchAndZeroPad",
+    "AgentToModuleMapping",
+    "BatchIndividualItems",
+    "NumpyToTensor",
+    "WriteObservationsToEpisodes",
+    # From the module to the environment.
+    "GetActions",
+    "TensorToNumpy",
+    "UnBatchToIndividualItems",
+    "ModuleToAgentUnmapping",
+    "RemoveSingleTsTimeRankFromBatch",
+    "ListifyDataForVectorEnv",
+}
 
 
 @dataclass(frozen=True)
 class _Connector:
-    name: str
-    is_rays: bool
-    options: dict[Any, Any] | None  # None in Ray 2.33, which doesn't save them
+    """One connector of a pipeline."""
 
+    name: str  # of its class
+    is_stock: bool  # it is Ray's own class, not a user's that may have the same name
+    options: dict[Any, Any]  # its keyword arguments; empty in Ray 2.33, which doesn't save them
 
-class Pipeline:
-    def __init__(self, folder: Folder) -> None:
-        self.folder, self.ctor = folder, Ctor(folder)
-        listed = self.ctor.kwargs.get("connectors")
-        if isinstance(listed, list):
-            self.connectors = [_connector(dig(item, 0), fields(dig(item, 2))) for item in listed]
-        else:
-            self.connectors = [
-                _connector(Ctor(inner).cls, None) for inner in self._in_likely_order()
-            ]
+    @staticmethod
+    def of_class(saved_class: Any, options: dict[Any, Any]) -> _Connector:
+        is_stock = qualified_name(saved_class).startswith("ray.rllib.connectors.")
+        return _Connector(name=class_name(saved_class), is_stock=is_stock, options=options)
 
-    def _in_likely_order(self) -> list[Folder]:
-        """Ray 2.33 keeps no order. Only the filter's place varies, and its input space tells it."""
-        order = ["PrevActionsPrevRewards", "FlattenObservations", "_FrameStacking"]
-        if inner := self.folder.folders.get("MeanStdFilter"):
-            ctor = Ctor(inner)
-            raw, seen = (read_space(dig(c.args, 0), c.document) for c in (self.ctor, ctor))
-            is_first = raw is not None and seen is not None and raw.matches(seen)
-            order.insert(
-                0 if is_first else 1 if seen and "_orig_obs" in seen.children else 2, inner.name
-            )
-        return sorted(
-            self.folder.folders.values(),
-            key=lambda f: order.index(f.name) if f.name in order else 9,
+    @property
+    def only_moves_data(self) -> bool:
+        return self.is_stock and self.name in _ONLY_MOVE_DATA
+
+    @property
+    def scales_actions(self) -> bool:
+        return self.is_stock and self.name == "NormalizeAndClipActions"
+
+    def as_unknown_step(self, may_change: str) -> Unknown:
+        return Unknown(
+            f"the connector {self.name or '(unnamed)'} may change the {may_change}, and is code"
+            " that we don't run"
         )
 
-    def action_scaling(self) -> tuple[SavedConfig | None, list[ObservationStep]]:
-        """For the pipeline from module to environment: its settings, and what we cannot run."""
-        values: dict[str, Any] | None = {"normalize_actions": False, "clip_actions": False}
-        problems: list[ObservationStep] = []
-        for connector in self.connectors:
-            if connector.is_rays and connector.name == "NormalizeAndClipActions":
-                values = connector.options and self.ctor.document.plain(connector.options, 1)
-            elif not connector.is_rays or connector.name not in _ONLY_MOVE_DATA:
-                problems.append(_unknown(connector, "action"))
-        return SavedConfig(f"{self.folder.name}/{CTOR}", values) if values else None, problems
+
+class ActionPipeline:
+    """The connectors between a module's output and the environment."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._ctor = Ctor(folder)
+        self._connectors = _read_connectors(folder, self._ctor)
+
+    def scaling(self) -> SavedConfig | None:
+        """The settings normalize_actions and clip_actions, or None if they were not saved."""
+        source = f"{self._folder.name}/{CTOR_FILE}"
+        scalers = [connector for connector in self._connectors if connector.scales_actions]
+        if not scalers:
+            return SavedConfig(source, {"normalize_actions": False, "clip_actions": False})
+        values = self._ctor.document.plain(scalers[-1].options, depth=1)
+        return SavedConfig(source, values) if values else None
+
+    def unknown_steps(self) -> list[ObservationStep]:
+        """A step for each connector that cannot be run, which keeps the policy from extraction."""
+        return [
+            connector.as_unknown_step(may_change="action")
+            for connector in self._connectors
+            if not connector.scales_actions and not connector.only_moves_data
+        ]
+
+
+class ObservationPipeline:
+    """The connectors between the environment and a module's input."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._ctor = Ctor(folder)
+        self._connectors = _read_connectors(folder, self._ctor)
 
     def observers(
-        self, module_id: str, module_space: Space | None, actions: Space | None
+        self, module_id: str, module_observations: Space | None, module_actions: Space | None
     ) -> dict[Any, Observer]:
-        if all(c.is_rays and c.name in _ONLY_MOVE_DATA for c in self.connectors):
-            return {None: Observer(module_space)}
-        raw, raw_actions = (read_space(dig(self.ctor.args, i), self.ctor.document) for i in (0, 1))
-        if not any(connector.name == "AgentToModuleMapping" for connector in self.connectors):
-            return {None: Observer(raw, self._steps(None))}
-        # Which agents use this module is decided by a pickled function, so go by ids and spaces.
-        if (
-            not raw
-            or not raw_actions
-            or raw.kind != "Dict"
-            or raw.children.keys() != raw_actions.children.keys()
-        ):
-            return {None: Observer(raw, self._steps(None))}
-        fitting = [
-            a for a, space in raw_actions.children.items() if not actions or space.matches(actions)
-        ]
-        agents = [a for a in fitting if str(a) == module_id] or fitting or list(raw.children)
-        return {agent: Observer(raw.children[agent], self._steps(agent)) for agent in agents}
+        """By agent id, the observation space and the steps of each agent that may use a module."""
+        if all(connector.only_moves_data for connector in self._connectors):
+            return {None: Observer(module_observations)}
 
-    def _steps(self, agent: Any) -> tuple[ObservationStep, ...]:
+        env_observations = _input_observation_space(self._ctor)
+        env_actions = read_space(self._ctor.argument(1), self._ctor.document)
+        agent_ids = self._agents_using(module_id, module_actions, env_observations, env_actions)
+        if env_observations is None or not agent_ids:
+            return {None: Observer(env_observations, self._steps(agent_id=None))}
+        return {
+            agent_id: Observer(env_observations.children[agent_id], self._steps(agent_id))
+            for agent_id in agent_ids
+        }
+
+    def _agents_using(
+        self,
+        module_id: str,
+        module_actions: Space | None,
+        env_observations: Space | None,
+        env_actions: Space | None,
+    ) -> list[Any]:
+        """The ids of the agents that may use a module. Empty unless the spaces are by agent id.
+
+        A pickled function links agents to modules, and it cannot be run, so this goes by their ids
+        and action spaces.
+        """
+        if not self._is_multi_agent() or env_observations is None or env_actions is None:
+            return []
+        if not _are_by_agent_id(env_observations, env_actions):
+            return []
+        fitting = [
+            agent_id
+            for agent_id, actions in env_actions.children.items()
+            if module_actions is None or actions.matches(module_actions)
+        ]
+        namesakes = [agent_id for agent_id in fitting if str(agent_id) == module_id]
+        return namesakes or fitting or list(env_observations.children)
+
+    def _is_multi_agent(self) -> bool:
+        return any(connector.name == "AgentToModuleMapping" for connector in self._connectors)
+
+    def _steps(self, agent_id: Any) -> tuple[ObservationStep, ...]:
+        """What the connectors do to one agent's observation, in order."""
         steps: list[ObservationStep] = []
-        in_batch = False  # from here on, a change to the episode no longer reaches the module
-        for index, connector in enumerate(self.connectors):
-            if connector.is_rays and connector.name in _ONLY_MOVE_DATA:
-                in_batch |= connector.name == _ADDS_OBSERVATION
-            elif in_batch or any(
-                c.name == connector.name == "MeanStdFilter" for c in self.connectors[:index]
-            ):
-                steps.append(
-                    Unknown(
-                        f"the connector {connector.name} is repeated or stands in an unusual place"
-                    )
-                )
-            elif step := self._step(connector, agent):
+        # Once the observation is in the batch, a change to the episode doesn't reach the module.
+        is_in_batch = False
+        has_filter = False
+        for connector in self._connectors:
+            if connector.only_moves_data:
+                if connector.name == _ADDS_OBSERVATION_TO_BATCH:
+                    is_in_batch = True
+                continue
+
+            is_second_filter = has_filter and connector.name == _FILTER
+            if connector.name == _FILTER:
+                has_filter = True
+            if is_in_batch or is_second_filter:
+                why = f"the connector {connector.name} is repeated or stands in an unusual place"
+                steps.append(Unknown(why))
+                continue
+
+            step = self._step(connector, agent_id)
+            if step is not None:
                 steps.append(step)
-                in_batch |= isinstance(step, StackFrames)
+            if isinstance(step, StackFrames):  # it writes straight to the batch
+                is_in_batch = True
         return tuple(steps)
 
-    def _step(self, connector: _Connector, agent: Any) -> ObservationStep | None:
-        options = connector.options or {}
-
-        def count(key: str) -> int | None:
-            value = self.ctor.document.number(options.get(key))
-            return value if type(value) is int and value >= 0 else None
-
-        name = connector.name if connector.is_rays else None
-        if name == "FlattenObservations":
-            only, without = options.get("agent_ids"), options.get("keys_to_remove")
-            if agent is not None and isinstance(only, list | tuple | set) and agent not in only:
-                return None
-            return Flatten(
-                without=(
-                    tuple(k for k in without if isinstance(k, str))
-                    if isinstance(without, list | tuple | set)
-                    else ()
-                )
+    def _step(self, connector: _Connector, agent_id: Any) -> ObservationStep | None:
+        """What one connector does to an agent's observation, or None if it leaves it alone."""
+        if not connector.is_stock:
+            return connector.as_unknown_step(may_change="observation")
+        if connector.name == "FlattenObservations":
+            return _flatten_step(connector.options, agent_id)
+        if connector.name == _FILTER:
+            return self._filter_step(agent_id)
+        if connector.name == "PrevActionsPrevRewards":
+            return AddHistory(
+                actions=self._count_option(connector, "n_prev_actions"),
+                rewards=self._count_option(connector, "n_prev_rewards"),
             )
-        if name == "MeanStdFilter":
-            return self._filter(agent)
-        if name == "PrevActionsPrevRewards":
-            return AddHistory(count("n_prev_actions"), count("n_prev_rewards"))
-        if name in _FRAME_STACKING:
-            return StackFrames(count("num_frames"))
-        return _unknown(connector, "observation")
+        if connector.name in _FRAME_STACKING:
+            return StackFrames(count=self._count_option(connector, "num_frames"))
+        return connector.as_unknown_step(may_change="observation")
 
-    def _filter(self, agent: Any) -> ObservationStep:
-        folder = self.folder.folders.get("MeanStdFilter")
-        file = folder and folder.first("state.pkl", "state.msgpack")
-        if not file:
+    def _count_option(self, connector: _Connector, key: str) -> int | None:
+        """A connector's option, or None if it wasn't saved or is not a count."""
+        value = self._ctor.document.number(connector.options.get(key))
+        return value if type(value) is int and value >= 0 else None
+
+    def _filter_step(self, agent_id: Any) -> ObservationStep:
+        filter_by_agent = fields(self._filter_state.root)
+        if agent_id not in filter_by_agent:
+            whose = "" if agent_id is None else f" for agent {agent_id}"
+            return Unknown(f"its MeanStdFilter has no statistics{whose}")
+        source = f"{_FILTER}/{self._filter_file().name}"
+        return read_filter(self._filter_state, filter_by_agent[agent_id], source)
+
+    @cached_property
+    def _filter_state(self) -> Document:
+        """The file that holds every agent's statistics, parsed once for all of them."""
+        return Document(self._filter_file())
+
+    def _filter_file(self) -> File:
+        folder = self._folder.folders.get(_FILTER)
+        file = folder.first("state.pkl", "state.msgpack") if folder else None
+        if file is None:
             raise IncompleteError(
-                f"{self.folder.label} has a MeanStdFilter, but lacks its statistics "
+                f"{self._folder.label} has a MeanStdFilter, but lacks its statistics "
                 "(MeanStdFilter/state.pkl). Copy the whole checkpoint."
             )
-        document = Document(file)
-        if agent not in fields(document.root):
-            return Unknown(
-                "its MeanStdFilter has no"
-                f" statistics{'' if agent is None else f' for agent {agent}'}"
-            )
-        return read_filter(document, dig(document.root, agent), f"MeanStdFilter/{file.name}")
+        return file
 
 
-def _connector(cls: Any, options: dict[Any, Any] | None) -> _Connector:
-    return _Connector(
-        class_name(cls), qualified_name(cls).startswith("ray.rllib.connectors."), options
-    )
+def _are_by_agent_id(observations: Space, actions: Space) -> bool:
+    """Whether an environment's spaces look like Dicts that have one entry for each agent."""
+    return observations.kind == "Dict" and observations.children.keys() == actions.children.keys()
 
 
-def _unknown(connector: _Connector, what: str) -> Unknown:
-    return Unknown(
-        f"the connector {connector.name or '(unnamed)'} may change the {what}, and is code that we"
-        " don't run"
-    )
+def _flatten_step(options: dict[Any, Any], agent_id: Any) -> Flatten | None:
+    """The step of a FlattenObservations, or None if it is limited to other agents."""
+    limited_to = options.get("agent_ids")
+    if agent_id is not None and isinstance(limited_to, _COLLECTIONS) and agent_id not in limited_to:
+        return None
+    removed = options.get("keys_to_remove")
+    if not isinstance(removed, _COLLECTIONS):
+        return Flatten()
+    return Flatten(without=tuple(key for key in removed if isinstance(key, str)))
+
+
+def _read_connectors(folder: Folder, pipeline: Ctor) -> list[_Connector]:
+    """A pipeline's connectors, in the order in which they run."""
+    listed = pipeline.kwargs.get("connectors")
+    if isinstance(listed, list):  # of (class, args, kwargs)
+        return [_Connector.of_class(dig(item, 0), options=fields(dig(item, 2))) for item in listed]
+    return [
+        _Connector.of_class(Ctor(connector_folder).cls, options={})
+        for connector_folder in _in_likely_order(folder, pipeline)
+    ]
+
+
+def _in_likely_order(folder: Folder, pipeline: Ctor) -> list[Folder]:
+    """Order the connectors' folders for Ray 2.33, which saves no list of them.
+
+    Among the connectors that change the observation, only the filter's place varies. All other
+    connectors are put after these.
+    """
+    order = ["PrevActionsPrevRewards", "FlattenObservations", "_FrameStacking"]
+    if filter_folder := folder.folders.get(_FILTER):
+        follower = _connector_after_filter(pipeline, filter_ctor=Ctor(filter_folder))
+        order.insert(order.index(follower), _FILTER)
+    place_of = {name: place for place, name in enumerate(order)}
+    return sorted(folder.folders.values(), key=lambda inner: place_of.get(inner.name, len(order)))
+
+
+def _connector_after_filter(pipeline: Ctor, filter_ctor: Ctor) -> str:
+    """The name of the connector that would follow the filter, going by the filter's input."""
+    env_space = _input_observation_space(pipeline)
+    filtered_space = _input_observation_space(filter_ctor)
+    if env_space and filtered_space and env_space.matches(filtered_space):
+        return "PrevActionsPrevRewards"  # nothing has changed the observation yet
+    if filtered_space and "_orig_obs" in filtered_space.children:
+        return "FlattenObservations"  # the history has been added, and is still a Dict
+    return "_FrameStacking"
+
+
+def _input_observation_space(ctor: Ctor) -> Space | None:
+    """Read the observation space that a pipeline or connector took as its first argument."""
+    return read_space(ctor.argument(0), ctor.document)

@@ -1,70 +1,127 @@
-"""MeanStdFilter's statistics, under the names that each Ray gave them."""
+"""Reading a MeanStdFilter, which scales observations by their running mean and deviation.
+
+The filter computes (x - mean) / (sqrt(squares / (count - 1)) + epsilon), and may then clip it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv.core.agent import Moments, Normalize
 from ckptconv.errors import damaged
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import fields
 
+# The names that versions of Ray have given each field, the newest first.
+_STATISTICS = ("running_stats", "rs")
+_COUNT = ("num_pushes", "_n")
+_MEAN = ("mean_array", "_M")
+_SQUARES = ("sum_sq_diff_array", "std_array", "_S")  # each is the sum of squared deviations
+_SUBTRACTS_MEAN = ("de_mean_to_zero", "demean")
+_DIVIDES_BY_DEVIATION = ("de_std_to_one", "destd")
+_CLIP = ("clip_by_value", "clip")
 
-def _first(state: dict[Any, Any], *keys: str) -> Any:
-    return next((state[key] for key in keys if key in state), None)
+_EPSILON = 1e-6
+_EPSILON_BEFORE_1_10 = 1e-8
+
+# Shared references let a small pickle describe an endless tree, so the search is bounded.
+_MOST_DEPTH = 4
+_MOST_NESTED_CHILDREN = 32
+
+
+class _RunningStatistics(NamedTuple):
+    """What a filter has seen of one part of the observation. The arrays are float64."""
+
+    samples: float
+    mean: Any
+    deviation: Any
 
 
 def read_filter(document: Document, saved: Any, source: str) -> Normalize:
+    """Turn a filter saved in `document` into a step. `source` names its file in messages."""
     import numpy as np
 
     state = fields(saved)
-    is_early = "rs" in state and "no_preprocessor" not in state  # before Ray 1.10
-    moments, problem = [], None
-    for stats in _each_leaf(_first(state, "running_stats", "rs")):
-        count = document.number(_first(stats, "num_pushes", "_n"))
-        mean = document.array(_first(stats, "mean_array", "_M")).astype(np.float64)
-        # Whatever its name, this is the sum of squared deviations.
-        squares = document.array(_first(stats, "sum_sq_diff_array", "std_array", "_S")).astype(
-            np.float64
-        )
-        if count is None or mean.shape != squares.shape:
-            raise damaged(document.label, "its filter's statistics are malformed")
-        with np.errstate(all="ignore"):
-            if count > 1:
-                deviation = np.sqrt(np.maximum(squares / (count - 1), 0))
-            else:
-                deviation = np.zeros_like(mean) if "sum_sq_diff_array" in stats else abs(mean)
-        if count <= 1 and mean.ndim:
-            problem = "are empty, so it divides by almost zero"
-        elif not (np.isfinite(mean).all() and np.isfinite(deviation).all()):
-            problem = "are not finite"
-        scale = deviation + (1e-8 if is_early else 1e-6)
-        moments.append(
-            Moments(
-                mean if _first(state, "de_mean_to_zero", "demean") else np.zeros_like(mean),
-                scale if _first(state, "de_std_to_one", "destd") else np.ones_like(mean),
-            )
-        )
+    is_before_1_10 = "rs" in state and "no_preprocessor" not in state
+    epsilon = _EPSILON_BEFORE_1_10 if is_before_1_10 else _EPSILON
+    subtracts_mean = _field(state, _SUBTRACTS_MEAN)
+    divides = _field(state, _DIVIDES_BY_DEVIATION)
+
+    moments = []
+    warning = None
+    for saved_part in _statistics_of_each_part(_field(state, _STATISTICS)):
+        part = _read_statistics(document, saved_part)
+        mean = part.mean if subtracts_mean else np.zeros_like(part.mean)
+        scale = part.deviation + epsilon if divides else np.ones_like(part.mean)
+        moments.append(Moments(mean, scale))
+        if problem := _problem_with(part):
+            warning = f"the filter's statistics in {source} {problem}. RLlib would act as badly."
     if not moments:
         raise damaged(document.label, "its filter has no statistics")
-    warning = (
-        problem and f"the filter's statistics in {source} {problem}. RLlib would act as badly."
+
+    return Normalize(
+        moments=tuple(moments),
+        clip=document.number(_field(state, _CLIP)) or None,
+        source=source,
+        keeps_dtype=not is_before_1_10,
+        warning=warning,
     )
-    clip = document.number(_first(state, "clip_by_value", "clip"))
-    return Normalize(tuple(moments), clip or None, source, not is_early, warning)
 
 
-def _each_leaf(node: Any, depth: int = 0) -> Iterator[dict[Any, Any]]:
-    """A filter over a Dict or Tuple has statistics for each part, in sorted order."""
+def _field(state: dict[Any, Any], names: tuple[str, ...]) -> Any:
+    """The value under the first of a field's names that `state` has, or None if it has none."""
+    for name in names:
+        if name in state:
+            return state[name]
+    return None
+
+
+def _statistics_of_each_part(node: Any, depth: int = 0) -> Iterator[dict[Any, Any]]:
+    """Yield each set of statistics. Over a Dict or Tuple, each part has one, in sorted order."""
     state = fields(node)
-    if "num_pushes" in state or "_n" in state:
+    if any(name in state for name in _COUNT):
         yield state
-    elif depth < 4:
-        children = (
-            node
-            if isinstance(node, list | tuple)
-            else [state[key] for key in sorted(state, key=repr)]
-        )
-        for child in children[:32] if depth else children:
-            yield from _each_leaf(child, depth + 1)
+        return
+    if depth >= _MOST_DEPTH:
+        return
+    if isinstance(node, list | tuple):
+        children = node
+    else:
+        children = [state[key] for key in sorted(state, key=repr)]
+    if depth > 0:
+        children = children[:_MOST_NESTED_CHILDREN]
+    for child in children:
+        yield from _statistics_of_each_part(child, depth + 1)
+
+
+def _read_statistics(document: Document, saved: dict[Any, Any]) -> _RunningStatistics:
+    import numpy as np
+
+    count = document.number(_field(saved, _COUNT))
+    mean = document.array(_field(saved, _MEAN)).astype(np.float64)
+    squares = document.array(_field(saved, _SQUARES)).astype(np.float64)
+    if count is None or mean.shape != squares.shape:
+        raise damaged(document.label, "its filter's statistics are malformed")
+
+    # Fewer than two samples have no variance. The versions of Ray that save sum_sq_diff_array
+    # then take it to be zero, and older ones take the square of the mean.
+    with np.errstate(all="ignore"):
+        if count > 1:
+            deviation = np.sqrt(np.maximum(squares / (count - 1), 0))
+        elif "sum_sq_diff_array" in saved:
+            deviation = np.zeros_like(mean)
+        else:
+            deviation = abs(mean)
+    return _RunningStatistics(samples=count, mean=mean, deviation=deviation)
+
+
+def _problem_with(part: _RunningStatistics) -> str | None:
+    """Why these statistics would ruin an observation, as the end of a sentence, if they would."""
+    import numpy as np
+
+    if part.samples <= 1 and part.mean.ndim > 0:
+        return "are empty, so it divides by almost zero"
+    if not np.isfinite(part.mean).all() or not np.isfinite(part.deviation).all():
+        return "are not finite"
+    return None

@@ -1,137 +1,179 @@
-"""Checkpoints of RLlib's new API: a tree of components, with a folder for each RLModule."""
+"""Finding the modules in a checkpoint of RLlib's new API, and reading their weights.
+
+A checkpoint is a tree of components, and the user may point at any level of it:
+
+    checkpoint/                            the "root"
+        rllib_checkpoint.json
+        algorithm_state.pkl
+        env_runner/                        the connectors
+        learner_group/learner/rl_module/   the "holder": a MultiRLModule
+            <module id>/                   one RLModule
+                module_state.pkl           its weights
+                class_and_ctor_args.pkl    its class, spaces and config
+
+Ray 2.20 has learner/module_state/<module id>/ instead, which holds rl_module_metadata.json and
+module_state_dir/module_state.pt.
+"""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from ckptconv.core.agent import Agent, ObservationStep, Observer, SavedConfig, Unknown
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.errors import CkptconvError, IncompleteError, damaged, listing
 from ckptconv.formats.document import Document
-from ckptconv.formats.gym_spaces import read_space
-from ckptconv.formats.records import dig, fields, qualified_name
-from ckptconv.readers.rllib import bare
-from ckptconv.readers.rllib.connectors import CTOR, Ctor, Pipeline
-from ckptconv.readers.rllib.weights import (
-    read_weights,
-    recorded_iteration,
-    recorded_version,
-    version_numbers,
-)
+from ckptconv.formats.records import fields
+from ckptconv.readers.rllib.ctor import CTOR_FILE, Ctor
+from ckptconv.readers.rllib.new_agents import ALGORITHM_STATE, MODULE_METADATA, read_agent
+from ckptconv.readers.rllib.versions import producer_name, version_in_json
+from ckptconv.readers.rllib.weights import read_weights, recorded_iteration
 from ckptconv.storage.tree import File, Folder
 
-_STATE = ("module_state.pkl", "module_state.msgpack", "module_state.pt")
-_ALGORITHM_STATE = ("algorithm_state.pkl", "algorithm_state.msgpack")
-_METADATA_2_20 = "rl_module_metadata.json"
-_WAYS_DOWN = (("learner_group", "learner", "rl_module"), ("learner", "rl_module"), ("rl_module",),
-              ("learner", "module_state"), ("module_state",),
-              ("env_runner", "rl_module"))  # fmt: skip
-_STOCK = re.compile(
-    r"ray\.rllib\.algorithms\..*\.(?:Default)?(PPO|APPO|BC|DQN|SAC|CQL)(?:Rainbow)?TorchRLModule"
+_CHECKPOINT_JSON = "rllib_checkpoint.json"
+_MODULE_STATE = ("module_state.pkl", "module_state.msgpack", "module_state.pt")
+_STATE_FOLDER = "module_state_dir"  # only in Ray 2.20
+
+# The ways down to the holder from the folders above it. The first that exists is taken.
+_PATHS_TO_HOLDER = (
+    ("learner_group", "learner", "rl_module"),
+    ("learner", "rl_module"),
+    ("rl_module",),
+    ("learner", "module_state"),
+    ("module_state",),
+    ("env_runner", "rl_module"),
 )
-_MASKING = re.compile(
-    r"ray\.rllib\.examples\.rl_modules\.classes\.action_masking_rlm\.ActionMaskingTorchRLModule"
-)
+_MOST_LEVELS_TO_ROOT = 4  # from a module's folder
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
-    if isinstance(place, File):
-        if place.name not in _STATE:
-            return None
-        place = place.parent
-    if place.name == "module_state_dir":
-        place = place.parent
-    holder = next(filter(None, (place.below(*way) for way in _WAYS_DOWN)), None)
-    if holder or (_state_file(place) or _METADATA_2_20 in place.files):
-        modules = _modules_in(holder or place)
-        if holder or modules:
-            return partial(_read, holder or place, modules, True)
-        in_tree = (
-            _algorithm_folder(place)
-            or CTOR in place.parent.files
-            or _METADATA_2_20 in place.parent.files
-        )
-        return partial(_read, place, {place.name if in_tree else "model": place}, False)
+    """A function that reads the checkpoint at `place`, or None if it is not of the new API."""
+    if isinstance(place, File) and place.name not in _MODULE_STATE:
+        return None
+    folder = place.parent if isinstance(place, File) else place
+    if folder.name == _STATE_FOLDER:
+        folder = folder.parent
+
+    if holder := _holder_below(folder):
+        return partial(_read, holder, _modules_in(holder), is_holder=True)
+
+    # What is left is a holder itself, or one module.
+    if not _state_file(folder) and MODULE_METADATA not in folder.files:
+        return None
+    if modules := _modules_in(folder):
+        return partial(_read, folder, modules, is_holder=True)
+    return partial(_read, folder, {_name_of_lone_module(folder): folder}, is_holder=False)
+
+
+def _holder_below(folder: Folder) -> Folder | None:
+    """The folder that holds the modules, if it lies in one of the usual places below this one."""
+    for path in _PATHS_TO_HOLDER:
+        if holder := folder.below(*path):
+            return holder
     return None
 
 
 def _state_file(module: Folder) -> File | None:
-    return module.folders.get("module_state_dir", module).first(*_STATE)
+    """The file that holds a module's weights, if it is there."""
+    folder = module.folders.get(_STATE_FOLDER, module)
+    return folder.first(*_MODULE_STATE)
+
+
+def _is_component(folder: Folder) -> bool:
+    """Whether a folder records which class was saved in it."""
+    return CTOR_FILE in folder.files or MODULE_METADATA in folder.files
 
 
 def _modules_in(folder: Folder) -> dict[str, Folder]:
-    """A MultiRLModule's own module_state.pkl is an empty decoy."""
-    is_component = folder.first(CTOR, _METADATA_2_20) or not _state_file(folder)
-    return {
-        name: inner
-        for name, inner in folder.folders.items()
-        if name != "module_state_dir"
-        and (_state_file(inner) or (is_component and inner.first(CTOR, _METADATA_2_20)))
-    }
+    """The modules' folders inside a folder, by module id.
+
+    A state file in `folder` itself doesn't make it a module: a MultiRLModule's is an empty decoy.
+    """
+    # A module that has lost its weights is listed too, so that reading it can say so. The
+    # exception is beside bare weights, whose neighbours may be anything.
+    holds_bare_weights = _state_file(folder) is not None and not _is_component(folder)
+    modules = {}
+    for name, inner in folder.folders.items():
+        if name == _STATE_FOLDER:
+            continue
+        if _state_file(inner) or (not holds_bare_weights and _is_component(inner)):
+            modules[name] = inner
+    return modules
 
 
-def _algorithm_folder(module: Folder) -> Folder | None:
-    """The whole checkpoint, if this folder is still in its place in one."""
-    for folder in module.ancestors(4):
-        holders = (folder.below(*way) for way in _WAYS_DOWN)
-        holds_it = any(h and h.path in (module.path, module.parent.path) for h in holders)
-        if holds_it and (
-            folder.first("rllib_checkpoint.json", *_ALGORITHM_STATE)
-            or "env_runner" in folder.folders
-        ):
-            return folder
+def _name_of_lone_module(module: Folder) -> str:
+    """Name a module after its folder only inside a checkpoint, where that name is its id."""
+    if _root_above(module) or _is_component(module.parent):
+        return module.name
+    return "model"
+
+
+def _root_above(folder: Folder) -> Folder | None:
+    """The whole checkpoint, if this holder or module is still in its place in one."""
+    possible_holders = (folder.path, folder.parent.path)
+    for ancestor in folder.ancestors(_MOST_LEVELS_TO_ROOT):
+        holders = (ancestor.below(*path) for path in _PATHS_TO_HOLDER)
+        leads_here = any(holder and holder.path in possible_holders for holder in holders)
+        if not leads_here:
+            continue
+        if ancestor.first(_CHECKPOINT_JSON, *ALGORITHM_STATE) or "env_runner" in ancestor.folders:
+            return ancestor
     return None
 
 
-def _read(holder: Folder, modules: dict[str, Folder], is_multi: bool) -> Checkpoint:
+def _read(folder: Folder, modules: dict[str, Folder], is_holder: bool) -> Checkpoint:
+    """Describe the modules of `folder`, which is their holder or the only module's own folder."""
     if not modules:
         raise IncompleteError(
-            f"{holder.label} holds no module's folder. Copy the whole checkpoint, or wait until it"
+            f"{folder.label} holds no module's folder. Copy the whole checkpoint, or wait until it"
             " is saved."
         )
-    root = _algorithm_folder(holder)
-    version = recorded_version(
-        root.first("rllib_checkpoint.json") if root else holder.first("metadata.json")
-    )
-    step = recorded_iteration(root.first(*_ALGORITHM_STATE)) if root else None
+    root = _root_above(folder)
+    if root:
+        checkpoint_json = root.first(_CHECKPOINT_JSON)
+        algorithm_state = root.first(*ALGORITHM_STATE)
+        version = version_in_json(checkpoint_json)
+        step = recorded_iteration(algorithm_state)
+        lacks_root_files = checkpoint_json is None or algorithm_state is None
+    else:
+        version = version_in_json(folder.first("metadata.json"))
+        step = None
+        lacks_root_files = False
+
     models = {
-        name: partial(_model, name, folder, root, version, step) for name, folder in modules.items()
+        module_id: partial(_read_module, module_id, module, root=root, version=version, step=step)
+        for module_id, module in modules.items()
     }
-    lost = [name for name in _listed_modules(holder) if name not in modules] if is_multi else []
-    warnings = (
-        (f"{holder.label} lacks the folders of these modules: {listing(lost)}.",) if lost else ()
-    )
-    unfinished = bool(lost) or bool(
-        root and not (root.first(*_ALGORITHM_STATE) and root.first("rllib_checkpoint.json"))
-    )
+    expected = _listed_module_ids(folder) if is_holder else []
+    lost = [module_id for module_id in expected if module_id not in modules]
+    warnings = []
+    if lost:
+        warnings.append(f"{folder.label} lacks the folders of these modules: {listing(lost)}.")
     return Checkpoint(
-        "rllib-new",
-        models,
-        f"Ray {version}" if version else "Ray",
-        warnings,
-        may_be_unfinished=unfinished,
+        format="rllib-new",
+        models=models,
+        producer=producer_name(version),
+        warnings=tuple(warnings),
+        may_be_unfinished=bool(lost) or lacks_root_files,
     )
 
 
-def _listed_modules(holder: Folder) -> list[str]:
+def _listed_module_ids(holder: Folder) -> list[str]:
+    """The ids of the modules that a MultiRLModule was built with. Empty if they cannot be read."""
     try:
-        return [
-            name
-            for name in fields(Ctor(holder).kwargs.get("rl_module_specs"))
-            if isinstance(name, str)
-        ]
+        specs = fields(Ctor(holder).kwargs.get("rl_module_specs"))
     except CkptconvError:
         return []
+    return [module_id for module_id in specs if isinstance(module_id, str)]
 
 
-def _model(
-    name: str, folder: Folder, root: Folder | None, version: str | None, step: int | None
+def _read_module(
+    module_id: str, folder: Folder, *, root: Folder | None, version: str | None, step: int | None
 ) -> Model:
-    if not (file := _state_file(folder)):
+    """Read a module's weights. How it acts is read later, and only if that is asked for."""
+    file = _state_file(folder)
+    if file is None:
         raise IncompleteError(
             f"{folder.label} lacks module_state.pkl, which holds the weights. Copy it again."
         )
@@ -139,127 +181,5 @@ def _model(
     if not isinstance(document.root, dict):
         raise damaged(file.label, "it should hold a state dict, and does not")
     model = read_weights(document, document.root)
-    return replace(model, step=step, agent=partial(_agent, name, folder, root, version))
-
-
-@dataclass(frozen=True)
-class _ModuleSpec:
-    document: Document
-    source: str
-    cls: str
-    catalog: str
-    values: dict[Any, Any]
-
-
-def _module_spec(folder: Folder) -> _ModuleSpec | None:
-    if _METADATA_2_20 in folder.files:
-        document = Document(folder.files[_METADATA_2_20], json_too=True)
-        spec = fields(dig(document.root, "module_spec_dict"))
-        values = fields(spec.get("module_config"))
-        return _ModuleSpec(
-            document,
-            _METADATA_2_20,
-            str(spec.get("module_class")),
-            str(values.get("catalog_class_path") or ""),
-            values,
-        )
-    if CTOR not in folder.files:
-        return None
-    ctor = Ctor(folder)
-    values = (
-        fields(dig(ctor.args, 0) or ctor.kwargs.get("config")) or ctor.kwargs
-    )  # 2.33 has a config object
-    catalog = qualified_name(values.get("catalog_class"))
-    return _ModuleSpec(
-        ctor.document, f"the module's {CTOR}", qualified_name(ctor.cls), catalog, values
-    )
-
-
-def _agent(name: str, folder: Folder, root: Folder | None, version: str | None) -> Agent:
-    spec = _module_spec(folder)
-    agent = _module_agent(spec) if spec else bare.unknown_agent("RLModule")
-    agent = replace(agent, version=version_numbers(version), code={"module": folder.path})
-    if root is None:
-        return replace(agent, assumed=bare.ACTION_SCALING, warnings=(bare.NO_CONNECTORS,))
-    return _with_connectors(replace(agent, assumed=frozenset(), warnings=()), name, root)
-
-
-def _module_agent(spec: _ModuleSpec) -> Agent:
-    observations, actions = (
-        read_space(spec.values.get(k), spec.document) for k in ("observation_space", "action_space")
-    )
-    saved = spec.values.get("model_config") or spec.values.get("model_config_dict")
-    config = spec.document.plain(fields(saved))
-    if (
-        "model_config" not in spec.values and "post_fcnet_activation" in config
-    ):  # its name before 2.38
-        config["head_fcnet_activation"] = config["post_fcnet_activation"]
-    stock, is_masking = _STOCK.fullmatch(spec.cls), _MASKING.fullmatch(spec.cls)
-    own_catalog = spec.catalog and not spec.catalog.startswith("ray.rllib.algorithms.")
-    return Agent(
-        "RLModule",
-        stock[1] if stock else "PPO with action masking" if is_masking else None,
-        actions,
-        {None: Observer(observations)},
-        (SavedConfig(spec.source, config),),
-        network_space=observations,
-        unknown_class=None if stock or is_masking else spec.cls.rpartition(".")[2] or "(unnamed)",
-        custom_network=f"the catalog {spec.catalog.rpartition('.')[2]}" if own_catalog else None,
-    )
-
-
-def _with_connectors(agent: Agent, name: str, root: Folder) -> Agent:
-    runners = (root.folders.get("env_runner"), root, root.folders.get("eval_env_runner"))
-    runner = next((r for r in runners if r and "env_to_module_connector" in r.folders), None)
-    incoming = runner and runner.folders["env_to_module_connector"]
-    outgoing = runner and runner.folders.get("module_to_env_connector")
-    scaling, problems = Pipeline(outgoing).action_scaling() if outgoing else (None, [])
-    observers = (
-        Pipeline(incoming).observers(name, agent.network_space, agent.action_space)
-        if incoming
-        else agent.observers
-    )
-    if scaling is None or incoming is None:
-        config = _algorithm_config(root)
-        keys = [
-            key
-            for key, pipeline in (
-                ("_env_to_module_connector", incoming),
-                ("_module_to_env_connector", outgoing),
-            )
-            if not pipeline
-        ]
-        problems += _unsaved_connectors(config, keys)
-        scaling = scaling or SavedConfig(
-            config.source, {k: config.values[k] for k in bare.ACTION_SCALING if k in config.values}
-        )
-    observers = {key: replace(o, steps=(*o.steps, *problems)) for key, o in observers.items()}
-    return replace(agent, observers=observers, configs=(*agent.configs, scaling))
-
-
-def _algorithm_config(root: Folder) -> SavedConfig:
-    """Its "model" is the old API's, which is always there and has no effect here."""
-    if CTOR in root.files:
-        ctor = Ctor(root)
-        return SavedConfig(
-            CTOR, ctor.document.plain(fields(dig(ctor.args, 0) or ctor.kwargs.get("config")), 1)
-        )
-    if file := root.first(*_ALGORITHM_STATE):
-        document = Document(file)
-        if config := fields(dig(document.root, "config")):
-            return SavedConfig(file.name, document.plain(config, 1))
-    raise IncompleteError(
-        f"{root.label} lacks the algorithm's config ({CTOR} or algorithm_state.pkl), which says "
-        "how observations and actions are scaled. Copy the whole checkpoint."
-    )
-
-
-def _unsaved_connectors(config: SavedConfig, keys: list[str]) -> list[ObservationStep]:
-    return [
-        Unknown(
-            f"its config sets {key.lstrip('_')}, but those connectors and their state are not in"
-            " the checkpoint"
-        )
-        for key in keys
-        if config.values.get(key)
-    ]
+    agent = partial(read_agent, module_id, folder, root=root, version=version)
+    return replace(model, step=step, agent=agent)

@@ -1,279 +1,212 @@
-"""Where each of the old API's layouts keeps a policy's spaces, config and filter."""
+"""Where each of the old API's layouts keeps a policy's spec, config and filter.
+
+from_policy_state        a policy_state.pkl, in a folder for each policy
+from_worker              a checkpoint-N file, which holds every policy
+from_exported_network    a model.pt
+"""
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ckptconv.core.agent import Agent, Flatten, ObservationStep, Observer, SavedConfig, Unknown
-from ckptconv.core.spaces import Space
-from ckptconv.errors import CkptconvError, IncompleteError
+from ckptconv.core.agent import Agent, ObservationStep, SavedConfig, Unknown
+from ckptconv.errors import IncompleteError
 from ckptconv.formats.document import Document
-from ckptconv.formats.gym_spaces import original_space, read_space
 from ckptconv.formats.records import Record, class_name, dig, fields, qualified_name
 from ckptconv.readers.rllib import bare
 from ckptconv.readers.rllib.filters import read_filter
-from ckptconv.readers.rllib.weights import recorded_version, version_numbers
+from ckptconv.readers.rllib.old_configs import find_shared_config, read_config
+from ckptconv.readers.rllib.old_specs import agent_from_spec
+from ckptconv.readers.rllib.versions import version_in_json, version_in_tune_metadata
 from ckptconv.storage.tree import File, Folder
 
-ALGORITHM_STATE = ("algorithm_state.pkl", "algorithm_state.msgpck")
-_POLICY_CLASS = re.compile(r"(\w+?)(Torch|TF[12]?)Policy(?:_eager|_traced)*")
-_ALGORITHMS = {
-    "PPO": "PPO", "APPO": "APPO", "AsyncPPO": "APPO", "Impala": "IMPALA", "VTrace": "IMPALA",
-    "A3C": "A2C", "PG": "PG", "MARWIL": "MARWIL", "DQN": "DQN", "SimpleQ": "DQN", "SAC": "SAC",
-    "CQL": "CQL", "DDPG": "DDPG",
-}  # fmt: skip
-_STOCK_MODELS = ("FullyConnectedNetwork", "VisionNetwork", "ComplexInputNetwork", "SACTorchModel")
-_PASSIVE = {
-    "ObsPreprocessorConnector", "StateBufferConnector", "ViewRequirementAgentConnector",
-    "ClipRewardAgentConnector", "ConvertToNumpyConnector", "NormalizeActionsConnector",
-    "ClipActionsConnector", "ImmutableActionsConnector",
-}  # fmt: skip
+ALGORITHM_STATE = ("algorithm_state.pkl", "algorithm_state.msgpck")  # RLlib's own spelling
+CHECKPOINT_JSON = "rllib_checkpoint.json"
+
 _SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
+_STOCK_MODELS = ("FullyConnectedNetwork", "VisionNetwork", "ComplexInputNetwork", "SACTorchModel")
+
+# These either only move data, or do what the spaces and the settings already tell.
+_CONNECTORS_WITHOUT_A_STEP = {
+    "ObsPreprocessorConnector",
+    "StateBufferConnector",
+    "ViewRequirementAgentConnector",
+    "ClipRewardAgentConnector",
+    "ConvertToNumpyConnector",
+    "NormalizeActionsConnector",
+    "ClipActionsConnector",
+    "ImmutableActionsConnector",
+}
 
 
-def from_policy_state(
-    document: Document, file: File, name: str, root: Folder | None, version: str | None
-) -> Agent:
-    spec = fields(dig(document.root, "policy_spec"))
-    config = _config(document, spec.get("config"), file.name)
-    steps: list[ObservationStep] = []
-    connectors = [
-        c
-        for side in ("agent", "action")
-        for c in _listed(dig(document.root, "connector_configs", side, 1))
-    ]
-    for connector, options in connectors:
-        if connector.endswith("MeanStdObservationFilterAgentConnector"):
-            steps.append(read_filter(document, options, file.name))
-        elif connector not in _PASSIVE:
-            steps.append(Unknown(f"the connector {connector} is code that we don't run"))
-    if not steps and config.values.get("observation_filter", "NoFilter") != "NoFilter":
-        steps = _filter_of_algorithm(file, name, root, config)
-    configs = [config]
-    if connectors:  # they, not the config, are what the sampler obeyed
-        present = dict(connectors)
-        clip = document.plain(present.get("ClipRewardAgentConnector"), 1) or {}
-        actual = {
-            "normalize_actions": "NormalizeActionsConnector" in present,
-            "clip_actions": "ClipActionsConnector" in present,
-            "clip_reward_inputs": dig(clip, "sign") or dig(clip, "limit") or False,
-        }
-        configs.insert(0, SavedConfig(f"the connectors in {file.name}", actual))
-    agent = _agent(document, spec, configs, steps, version)
-    return replace(agent, code={"policy_state": file.path})
+class _PolicyConnector(NamedTuple):
+    """One connector, as a policy's state lists it."""
+
+    name: str
+    options: Any
 
 
-def _listed(connectors: Any) -> list[tuple[str, Any]]:
-    items = connectors if isinstance(connectors, list | tuple) else ()
-    return [
-        (name if isinstance(name := dig(item, 0), str) else "(unnamed)", dig(item, 1))
-        for item in items
-    ]
-
-
-def _filter_of_algorithm(
-    file: File, name: str, root: Folder | None, config: SavedConfig
-) -> list[ObservationStep]:
-    """Without connectors, the only copy of the statistics is in the algorithm's state."""
-    state = root.first(*ALGORITHM_STATE) if root else None
-    if not state:
-        raise IncompleteError(
-            f"{file.label} was trained with the filter {config.values['observation_filter']}, whose"
-            " statistics are in algorithm_state.pkl, two folders up. Pass the whole checkpoint."
-        )
-    document = Document(state)
-    steps = _filter(document, dig(document.root, "worker", "filters", name), state.name)
-    return steps or [
-        Unknown(f"the statistics of its {config.values['observation_filter']} were not saved")
-    ]
-
-
-def _filter(document: Document, saved: Any, source: str) -> list[ObservationStep]:
-    kind = class_name(saved)
-    if saved is None or kind == "NoFilter":
-        return []
-    if kind.endswith("MeanStdFilter") and qualified_name(saved).startswith("ray."):
-        return [read_filter(document, saved, source)]
-    return [Unknown(f"the observation filter {kind or '(unnamed)'} is code that we don't run")]
-
-
-def from_worker(worker: Document, file: File, metadata: File | None, key: Any) -> Agent:
-    saved = dig(worker.root, "policy_specs", key)
-    is_tuple = isinstance(saved, Record) and saved.args  # a namedtuple in 1.x
-    spec = (
-        dict(zip(_SPEC_FIELDS, saved.args if is_tuple else saved, strict=False))
-        if is_tuple or isinstance(saved, tuple)
-        else fields(saved)
-    )
-    shared = _shared_config(worker, file, metadata)
-    configs = [_config(worker, spec.get("config"), file.name), *filter(None, [shared])]
-    steps = _filter(worker, dig(worker.root, "filters", key), file.name)
-    agent = _agent(worker, spec, configs, steps, version_in(metadata))
-    agent = replace(agent, version=agent.version or (1,))
-    if (
-        not spec and shared and "normalize_actions" not in shared.values
-    ):  # before 1.5 the defaults differed
-        return replace(agent, required=bare.ACTION_SCALING)
-    return agent if shared else replace(agent, assumed=bare.ACTION_SCALING | bare.NETWORK_SETTINGS)
-
-
-def _shared_config(worker: Document, file: File, metadata: File | None) -> SavedConfig | None:
-    if config := dig(worker.root, "policy_config"):
-        return _config(worker, config, file.name)
-    places: list[tuple[File | None, tuple[str, ...]]] = [(metadata, ("last_result", "config"))]
-    places += [
-        (f.files.get(name), ())
-        for f in (file.parent.parent, file.parent)
-        for name in ("params.pkl", "params.json")
-    ]
-    problem = None
-    for source, keys in places:
-        try:
-            document = Document(source, json_too=True) if source else None
-        except CkptconvError as error:
-            problem = problem or error
-            continue
-        if source and document and fields(config := dig(document.root, *keys)):
-            return _config(document, config, source.name)
-    if problem:
-        raise problem
+def root_above(policy_folder: Folder) -> Folder | None:
+    """The whole checkpoint, if a policy's folder is still in its place in one."""
+    if policy_folder.parent.name == "policies":
+        return policy_folder.parent.parent
     return None
 
 
-def version_in(metadata: File | None) -> str | None:
-    try:
-        version = dig(Document(metadata).root, "ray_version") if metadata else None
-    except CkptconvError:
-        return None
-    return version[:40] if isinstance(version, str) else None
+def from_policy_state(
+    document: Document, file: File, *, policy_id: str, root: Folder | None, version: str | None
+) -> Agent:
+    """Describe the policy in a policy_state.pkl. `root` is the checkpoint around it, if any."""
+    spec = fields(dig(document.root, "policy_spec"))
+    config = read_config(document, spec.get("config"), file.name)
+    connectors = _read_connectors(document)
+
+    steps = _connector_steps(document, connectors, file.name)
+    filter_name = config.values.get("observation_filter", "NoFilter")
+    if not steps and filter_name != "NoFilter":
+        steps = _filter_in_algorithm_state(filter_name, file, policy_id=policy_id, root=root)
+
+    configs = [config]
+    if connectors:  # they, not the config, are what the sampler obeyed
+        configs = [_connector_settings(document, connectors, file.name), config]
+
+    agent = agent_from_spec(document, spec, configs=configs, later_steps=steps, version=version)
+    return replace(agent, code={"policy_state": file.path})
 
 
-def from_module(document: Document, file: File) -> Agent:
-    """policy.export_model pickles the whole network, and nothing of the policy around it."""
-    if beside := file.parent.parent.first("policy_state.pkl"):
-        folder = beside.parent
-        root = folder.parent.parent if folder.parent.name == "policies" else None
-        version = recorded_version(folder.first("rllib_checkpoint.json"))
-        return from_policy_state(Document(beside), beside, folder.name, root, version)
-    state = fields(document.root)
-    spec = {"observation_space": state["obs_space"], "action_space": state["action_space"]}
-    config = {
-        "model": state["model_config"],
-        "policy_model_config": dig(state, "_modules", "action_model", "model_config"),
+def _read_connectors(policy_state: Document) -> list[_PolicyConnector]:
+    """A policy's connectors: those before the network ("agent"), then those after ("action")."""
+    connectors = []
+    for side in ("agent", "action"):
+        # Each side is saved as (the pipeline's name, [(a connector's name, its options), ...]).
+        pipeline = dig(policy_state.root, "connector_configs", side)
+        listed = dig(pipeline, 1)
+        if not isinstance(listed, list | tuple):
+            continue
+        for item in listed:
+            name = dig(item, 0)
+            if not isinstance(name, str):
+                name = "(unnamed)"
+            connectors.append(_PolicyConnector(name, options=dig(item, 1)))
+    return connectors
+
+
+def _connector_steps(
+    document: Document, connectors: list[_PolicyConnector], source: str
+) -> list[ObservationStep]:
+    """A step for each connector that is a filter, and an unknown one for each of the user's."""
+    steps: list[ObservationStep] = []
+    for connector in connectors:
+        if connector.name.endswith("MeanStdObservationFilterAgentConnector"):
+            steps.append(read_filter(document, connector.options, source))
+        elif connector.name not in _CONNECTORS_WITHOUT_A_STEP:
+            steps.append(Unknown(f"the connector {connector.name} is code that we don't run"))
+    return steps
+
+
+def _connector_settings(
+    document: Document, connectors: list[_PolicyConnector], source: str
+) -> SavedConfig:
+    """The scaling of actions and the clipping of rewards, going by which connectors there are."""
+    options_by_name = {connector.name: connector.options for connector in connectors}
+    clipping = document.plain(options_by_name.get("ClipRewardAgentConnector"), depth=1)
+    values = {
+        "normalize_actions": "NormalizeActionsConnector" in options_by_name,
+        "clip_actions": "ClipActionsConnector" in options_by_name,
+        "clip_reward_inputs": dig(clipping, "sign") or dig(clipping, "limit") or False,
     }
-    agent = _agent(document, spec, [_config(document, config, file.name)], [], None)
-    is_stock = (
-        qualified_name(document.root).startswith("ray.rllib.")
-        and class_name(document.root) in _STOCK_MODELS
-    )
+    return SavedConfig(f"the connectors in {source}", values)
+
+
+def _filter_in_algorithm_state(
+    filter_name: str, policy_file: File, *, policy_id: str, root: Folder | None
+) -> list[ObservationStep]:
+    """Read a filter from the algorithm's state, which has the only copy if connectors are off."""
+    state_file = root.first(*ALGORITHM_STATE) if root else None
+    if state_file is None:
+        raise IncompleteError(
+            f"{policy_file.label} was trained with the filter {filter_name}, whose"
+            " statistics are in algorithm_state.pkl, two folders up. Pass the whole checkpoint."
+        )
+    document = Document(state_file)
+    saved = dig(document.root, "worker", "filters", policy_id)
+    steps = _filter_steps(document, saved, state_file.name)
+    return steps or [Unknown(f"the statistics of its {filter_name} were not saved")]
+
+
+def _filter_steps(document: Document, saved: Any, source: str) -> list[ObservationStep]:
+    """The one step of a pickled filter object, or no step if it does nothing."""
+    filter_class = class_name(saved)
+    if saved is None or filter_class == "NoFilter":
+        return []
+    if filter_class.endswith("MeanStdFilter") and qualified_name(saved).startswith("ray."):
+        return [read_filter(document, saved, source)]
+    name = filter_class or "(unnamed)"
+    return [Unknown(f"the observation filter {name} is code that we don't run")]
+
+
+def from_worker(worker: Document, file: File, *, policy_id: Any, metadata: File | None) -> Agent:
+    """Describe one policy of a checkpoint-N file, whose inner pickle is `worker`."""
+    spec = _spec_as_dict(dig(worker.root, "policy_specs", policy_id))
+    shared_config = find_shared_config(worker, file, metadata)
+    overrides = read_config(worker, spec.get("config"), file.name)
+    configs = [overrides, shared_config] if shared_config else [overrides]
+    steps = _filter_steps(worker, dig(worker.root, "filters", policy_id), file.name)
+    version = version_in_tune_metadata(metadata)
+
+    agent = agent_from_spec(worker, spec, configs=configs, later_steps=steps, version=version)
+    if not agent.version:
+        agent = replace(agent, version=(1,))  # this layout is Ray 1's, and ended with 2.0
+    if shared_config is None:
+        return replace(agent, assumed=bare.ACTION_SCALING | bare.NETWORK_SETTINGS)
+    if not spec and "normalize_actions" not in shared_config.values:
+        # Without a spec it is from before Ray 1.5, whose defaults differed.
+        return replace(agent, required=bare.ACTION_SCALING)
+    return agent
+
+
+def _spec_as_dict(saved: Any) -> dict[Any, Any]:
+    """The fields of a PolicySpec, which is a namedtuple in Ray 1 and an object in Ray 2.0."""
+    if isinstance(saved, Record) and saved.args:  # a namedtuple is pickled as a call
+        return dict(zip(_SPEC_FIELDS, saved.args, strict=False))
+    if isinstance(saved, tuple):
+        return dict(zip(_SPEC_FIELDS, saved, strict=False))
+    return fields(saved)
+
+
+def from_exported_network(document: Document, file: File) -> Agent:
+    """Describe a model.pt, which holds the whole network and nothing of the policy around it.
+
+    If it was exported into a subfolder of its policy's folder, the policy's state is read instead.
+    """
+    if state_file := file.parent.parent.first("policy_state.pkl"):
+        policy_folder = state_file.parent
+        version = version_in_json(policy_folder.first(CHECKPOINT_JSON))
+        return from_policy_state(
+            Document(state_file),
+            state_file,
+            policy_id=policy_folder.name,
+            root=root_above(policy_folder),
+            version=version,
+        )
+
+    network = fields(document.root)
+    spec = {"observation_space": network["obs_space"], "action_space": network["action_space"]}
+    saved_config = {
+        "model": network["model_config"],
+        "policy_model_config": dig(network, "_modules", "action_model", "model_config"),  # SAC's
+    }
+    config = read_config(document, saved_config, file.name)
+    agent = agent_from_spec(document, spec, configs=[config], later_steps=[], version=None)
+
+    model_class = class_name(document.root)
+    is_rllibs = qualified_name(document.root).startswith("ray.rllib.")
+    is_stock = is_rllibs and model_class in _STOCK_MODELS
     return replace(
         agent,
-        custom_network=None if is_stock else f"the model {class_name(document.root)}",
+        custom_network=None if is_stock else f"the model {model_class}",
         assumed=bare.ACTION_SCALING,
         warnings=(*agent.warnings, bare.NO_CONNECTORS),
         code={"model": file.path},
     )
-
-
-def _config(document: Document, saved: Any, source: str) -> SavedConfig:
-    """The model's keys are lifted to the top, where --set has them."""
-    values = document.plain(
-        {k: v for k, v in fields(saved).items() if k not in ("env_config", "evaluation_config")}, 2
-    )
-    values |= {
-        key: document.plain(fields(dig(saved, key)))
-        for key in ("policy_model_config", "q_model_config", "policy_model", "Q_model")
-        if dig(saved, key)
-    }
-    return SavedConfig(source, values | document.plain(fields(dig(saved, "model"))))
-
-
-def _agent(
-    document: Document,
-    spec: dict[Any, Any],
-    configs: list[SavedConfig],
-    steps: list[ObservationStep],
-    version: str | None,
-) -> Agent:
-    values = {key: value for config in reversed(configs) for key, value in config.values.items()}
-    stored = spec.get("observation_space")
-    flat, original = read_space(stored, document), read_space(original_space(stored), document)
-    if values.get("custom_preprocessor"):
-        steps = [
-            Unknown(
-                f"the custom preprocessor {values['custom_preprocessor']} is code that we don't run"
-            )
-        ]
-    elif flat and flat.kind == "Box" and (original or _is_scaled_ram(flat, values)):
-        steps = [_flatten(original or flat, flat), *steps]
-    if values.get("observation_fn"):
-        steps = [Unknown("its observation_fn is code that we don't run")]
-
-    saved_class = spec.get("policy_class")
-    name = saved_class if isinstance(saved_class, str) else class_name(saved_class)
-    match = _POLICY_CLASS.fullmatch(name)
-    algorithm = _ALGORITHMS.get(match[1]) if match and _is_rays(saved_class) else None
-    custom = (
-        values.get("custom_model")
-        or dig(values, "policy_model_config", "custom_model")
-        or dig(values, "policy_model", "custom_model")
-    )
-    is_atari = values.get("_is_atari") is True or re.search(
-        "^ALE/|NoFrameskip", str(values.get("env"))
-    )
-    return Agent(
-        "ModelV2",
-        algorithm,
-        read_space(spec.get("action_space"), document),
-        {None: Observer(original or flat, tuple(steps))},
-        tuple(configs),
-        unknown_class=name if name and not algorithm else None,
-        custom_network=f"the model {str(custom).strip('<>')}" if custom else None,
-        framework="tf" if match and match[2] != "Torch" else "torch",
-        version=version_numbers(version),
-        warnings=(_ATARI,) * bool(is_atari) + (_UNSORTED,) * _is_unsorted(original),
-    )
-
-
-def _is_rays(policy_class: Any) -> bool:
-    """Those that build_policy_class made are pickled by value, on top of its own `new_base`."""
-    if isinstance(policy_class, str) or qualified_name(policy_class).startswith("ray."):
-        return True
-    base = dig(policy_class.args, 2, 0) if isinstance(policy_class, Record) else None
-    return class_name(base) == "new_base" or qualified_name(base).startswith("ray.rllib.policy.")
-
-
-_ATARI = (
-    "RLlib wrapped this Atari environment (resizing and frame stacking). Feed the policy the"
-    " wrapped observations."
-)
-
-
-_UNSORTED = (
-    "its Dict observation is flattened in the space's own order, as RLlib does for an OrderedDict. "
-    "If the environment returned plain dicts, RLlib sorted their keys instead."
-)
-
-
-def _is_unsorted(space: Space | None) -> bool:
-    return space is not None and list(space.leaves()) != list(space.leaves(sort_keys=False))
-
-
-def _is_scaled_ram(flat: Space, values: dict[str, Any]) -> bool:
-    """Early versions keep no original space for it, only the preprocessor's made-up bounds."""
-    is_made_up = flat.shape == (128,) and (flat.low == -1).all() and (flat.high == 1).all()
-    return (
-        bool(is_made_up)
-        and not values.get("_disable_preprocessor_api")
-        and values.get("preprocessor_pref", "") is not None
-    )
-
-
-def _flatten(original: Space, flat: Space) -> ObservationStep:
-    if len(flat.shape) != 1 or any(leaf.shape == (210, 160, 3) for _, leaf in original.leaves()):
-        return Unknown(
-            "RLlib's Atari preprocessor crops and resizes its images, which is not implemented"
-        )
-    return Flatten(sort_keys=False, scales_atari_ram=True)

@@ -1,4 +1,21 @@
-"""Checkpoints of RLlib's old API: a folder for each policy, one checkpoint-N file, or model.pt."""
+"""Finding the policies in a checkpoint of RLlib's old API, and reading their weights.
+
+There are three layouts. Since Ray 2.1, each policy has a folder:
+
+    checkpoint/                        the "root"
+        rllib_checkpoint.json
+        algorithm_state.pkl
+        policies/<policy id>/
+            rllib_checkpoint.json
+            policy_state.pkl           weights, spaces, config and connectors
+
+Before that, one file holds them all:
+
+    checkpoint-N                       a pickle, whose "worker" is the bytes of a second pickle
+    checkpoint-N.tune_metadata         in Ray 2.0, just .tune_metadata
+
+And policy.export_model writes model.pt, which is one whole pickled network.
+"""
 
 from __future__ import annotations
 
@@ -15,34 +32,51 @@ from ckptconv.formats.numpy_arrays import as_source
 from ckptconv.formats.records import Record, dig, fields
 from ckptconv.formats.text import read_json
 from ckptconv.readers.rllib import old_agents
-from ckptconv.readers.rllib.weights import read_weights, recorded_iteration, recorded_version
+from ckptconv.readers.rllib.old_agents import ALGORITHM_STATE, CHECKPOINT_JSON
+from ckptconv.readers.rllib.versions import producer_name, version_in_json, version_in_tune_metadata
+from ckptconv.readers.rllib.weights import read_weights, recorded_iteration
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import File, Folder
 
-SINGLE_FILE = re.compile(r"checkpoint-([0-9]{1,18})")
-_POLICY_STATE = ("policy_state.pkl", "policy_state.msgpck")
-_JSON = "rllib_checkpoint.json"
+SINGLE_FILE = re.compile(r"checkpoint-([0-9]{1,18})")  # the number is the iteration
+
+_FORMAT = "rllib-old"
+_POLICY_STATE = ("policy_state.pkl", "policy_state.msgpck")  # RLlib's own spelling
+_DEFAULT_POLICY = "default_policy"  # RLlib's id for an only policy; used where the id is lost
+_NETWORK_ATTRIBUTES = {"obs_space", "action_space", "model_config"}
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
-    if isinstance(place, File):
-        if SINGLE_FILE.fullmatch(place.name):
-            return partial(_read_single_file, place)
-        return find(place.parent) if place.name in _POLICY_STATE else None
-    if place.first(*_POLICY_STATE):
-        root = place.parent.parent if place.parent.name == "policies" else None
-        return partial(
-            _read_folders, {place.name if root else "default_policy": place}, root, False
-        )
-    policies = place if place.name == "policies" else place.folders.get("policies")
-    if policies and any(f.first(*_POLICY_STATE, _JSON) for f in policies.folders.values()):
-        return partial(_read_folders, policies.folders, policies.parent, True)
-    files = [file for _, file in place.matching(SINGLE_FILE)]
-    if len(files) == 1:
-        return partial(_read_single_file, files[0])
-    if not files and (place.first(_JSON, ".is_checkpoint", *old_agents.ALGORITHM_STATE)):
-        return partial(_refuse_without_weights, place)
+    """A function that reads the checkpoint at `place`, or None if it is not of the old API."""
+    if isinstance(place, Folder):
+        return _find_in_folder(place)
+    if SINGLE_FILE.fullmatch(place.name):
+        return partial(_read_single_file, place)
+    if place.name in _POLICY_STATE:
+        return _find_in_folder(place.parent)
     return None
+
+
+def _find_in_folder(folder: Folder) -> Callable[[], Checkpoint] | None:
+    if folder.first(*_POLICY_STATE):  # it is one policy's folder
+        root = old_agents.root_above(folder)
+        policy_id = folder.name if root else _DEFAULT_POLICY
+        return partial(_read_folders, {policy_id: folder}, root=root, is_whole=False)
+
+    policies = folder if folder.name == "policies" else folder.folders.get("policies")
+    if policies and any(map(_is_policy_folder, policies.folders.values())):
+        return partial(_read_folders, policies.folders, root=policies.parent, is_whole=True)
+
+    single_files = [file for _, file in folder.matching(SINGLE_FILE)]
+    if len(single_files) == 1:
+        return partial(_read_single_file, single_files[0])
+    if not single_files and folder.first(CHECKPOINT_JSON, ".is_checkpoint", *ALGORITHM_STATE):
+        return partial(_refuse_without_weights, folder)
+    return None
+
+
+def _is_policy_folder(folder: Folder) -> bool:
+    return folder.first(*_POLICY_STATE, CHECKPOINT_JSON) is not None
 
 
 def _refuse_without_weights(folder: Folder) -> Checkpoint:
@@ -53,106 +87,153 @@ def _refuse_without_weights(folder: Folder) -> Checkpoint:
 
 
 def _read_folders(policies: dict[str, Folder], root: Folder | None, is_whole: bool) -> Checkpoint:
-    described_by = (root and root.first(_JSON)) or next(iter(policies.values())).first(_JSON)
-    version = recorded_version(described_by)
-    state = root.first(*old_agents.ALGORITHM_STATE) if root else None
-    step = recorded_iteration(state)
+    """Describe policies' folders. With `is_whole`, they should be all that the checkpoint has."""
+    root_json = root.first(CHECKPOINT_JSON) if root else None
+    algorithm_state = root.first(*ALGORITHM_STATE) if root else None
+    first_policy, *_ = policies.values()
+    checkpoint_json = root_json or first_policy.first(CHECKPOINT_JSON)
+    version = version_in_json(checkpoint_json)
+    step = recorded_iteration(algorithm_state)
+
     models = {
-        name: partial(_policy_folder, name, folder, root, version, step)
-        for name, folder in policies.items()
+        policy_id: partial(_read_policy, policy_id, folder, root=root, version=version, step=step)
+        for policy_id, folder in policies.items()
     }
-    lost = (
-        [name for name in _listed_policies(described_by) if name not in policies]
-        if is_whole
-        else []
-    )
-    warnings = (f"{_JSON} lists policies that are not on disk: {listing(lost)}.",) if lost else ()
-    unfinished = is_whole and (bool(lost) or not state or not (root and root.first(_JSON)))
+    expected = _listed_policy_ids(checkpoint_json) if is_whole else []
+    lost = [policy_id for policy_id in expected if policy_id not in policies]
+    warnings = []
+    if lost:
+        warnings.append(f"{CHECKPOINT_JSON} lists policies that are not on disk: {listing(lost)}.")
+    lacks_something = bool(lost) or algorithm_state is None or root_json is None
     return Checkpoint(
-        "rllib-old",
-        models,
-        f"Ray {version}" if version else "Ray",
-        warnings,
-        may_be_unfinished=unfinished,
+        format=_FORMAT,
+        models=models,
+        producer=producer_name(version),
+        warnings=tuple(warnings),
+        may_be_unfinished=is_whole and lacks_something,
     )
 
 
-def _listed_policies(file: File | None) -> list[str]:
+def _listed_policy_ids(checkpoint_json: File | None) -> list[str]:
+    """The ids of the policies that were saved. Empty if they cannot be read."""
+    if checkpoint_json is None:
+        return []
     try:
-        names = read_json(file).get("policy_ids") if file else None
+        listed = read_json(checkpoint_json).get("policy_ids")
     except CkptconvError:
         return []
-    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+    if not isinstance(listed, list):
+        return []
+    return [policy_id for policy_id in listed if isinstance(policy_id, str)]
 
 
-def _policy_folder(
-    name: str, folder: Folder, root: Folder | None, version: str | None, step: int | None
+def _read_policy(
+    policy_id: str, folder: Folder, *, root: Folder | None, version: str | None, step: int | None
 ) -> Model:
-    if not (file := folder.first(*_POLICY_STATE)):
+    """Read the weights in a policy's folder. How it acts is read only if that is asked for."""
+    file = folder.first(*_POLICY_STATE)
+    if file is None:
         raise IncompleteError(
             f"{folder.label} lacks policy_state.pkl, which holds the weights. Copy it again."
         )
     document = Document(file)
     if "weights" not in fields(document.root):
         raise damaged(file.label, "it should hold a policy's state, and does not")
-    agent = partial(old_agents.from_policy_state, document, file, name, root, version)
-    return replace(read_weights(document, dig(document.root, "weights")), step=step, agent=agent)
+    model = read_weights(document, dig(document.root, "weights"))
+    agent = partial(
+        old_agents.from_policy_state,
+        document,
+        file,
+        policy_id=policy_id,
+        root=root,
+        version=version,
+    )
+    return replace(model, step=step, agent=agent)
 
 
 def _read_single_file(file: File) -> Checkpoint:
+    """Read a file that is named checkpoint-N, and so has to be RLlib's."""
     document = Document(file)
     if checkpoint := from_document(document, file):
         return checkpoint
-    if Document.is_tensor(dig(document.root, "weights")):  # ES and ARS keep one flat vector
-        model = read_weights(document, dig(document.root, "weights"))
-        return Checkpoint("rllib-old", {"default_policy": lambda: model}, "Ray")
+    weights = dig(document.root, "weights")
+    if Document.is_tensor(weights):  # ES and ARS keep one flat vector
+        return _checkpoint_of_one_policy(read_weights(document, weights))
     raise damaged(file.label, "it should hold an RLlib worker's state, and does not")
 
 
 def from_document(document: Document, file: File) -> Checkpoint | None:
-    """Recognise a checkpoint by its content, whatever the file is called."""
-    root = document.root
-    if (
-        isinstance(root, Record)
-        and {"obs_space", "action_space", "model_config"} <= fields(root).keys()
-    ):
-        model = replace(
-            read_weights(document, root), agent=partial(old_agents.from_module, document, file)
-        )
-        return Checkpoint("rllib-old", {"default_policy": lambda: model}, "Ray")
-    if not isinstance(root, dict):
+    """Recognise a checkpoint by its content, whatever the file is called. Others give None."""
+    saved = document.root
+    if isinstance(saved, Record) and fields(saved).keys() >= _NETWORK_ATTRIBUTES:
+        return _read_exported_network(document, file)
+    if not isinstance(saved, dict):
         return None
-    if "weights" in root and "policy_spec" in root:
-        agent = partial(old_agents.from_policy_state, document, file, "default_policy", None, None)
-        model = replace(read_weights(document, root["weights"]), agent=agent)
-        return Checkpoint("rllib-old", {"default_policy": lambda: model}, "Ray")
-    packed = root.get("worker", root.get("evaluator"))
-    if not isinstance(packed, bytes | Source | Record) or Document.is_tensor(packed):
+    if "weights" in saved and "policy_spec" in saved:
+        return _read_lone_policy_state(document, file)
+
+    # The second pickle is held as bytes, which may have been left on disk or encoded by a call.
+    pickled_worker = saved.get("worker", saved.get("evaluator"))
+    if Document.is_tensor(pickled_worker):
         return None
-    worker = Document(as_source(packed, file.label))  # a second pickle, held as bytes
+    if not isinstance(pickled_worker, bytes | Source | Record):
+        return None
+    return _read_worker(Document(as_source(pickled_worker, file.label)), file)
+
+
+def _read_exported_network(document: Document, file: File) -> Checkpoint:
+    model = read_weights(document, document.root)
+    agent = partial(old_agents.from_exported_network, document, file)
+    return _checkpoint_of_one_policy(replace(model, agent=agent))
+
+
+def _read_lone_policy_state(document: Document, file: File) -> Checkpoint:
+    """Read a policy_state.pkl that has been renamed, so that nothing around it counts."""
+    model = read_weights(document, document.root["weights"])
+    agent = partial(
+        old_agents.from_policy_state,
+        document,
+        file,
+        policy_id=_DEFAULT_POLICY,
+        root=None,
+        version=None,
+    )
+    return _checkpoint_of_one_policy(replace(model, agent=agent))
+
+
+def _checkpoint_of_one_policy(model: Model) -> Checkpoint:
+    return Checkpoint(format=_FORMAT, models={_DEFAULT_POLICY: lambda: model}, producer="Ray")
+
+
+def _read_worker(worker: Document, file: File) -> Checkpoint:
+    """Describe the policies in a worker's state, which is the inner pickle of `file`."""
     metadata = file.parent.first(f"{file.name}.tune_metadata", ".tune_metadata")
-    number = SINGLE_FILE.fullmatch(file.name)
-    step = recorded_iteration(metadata) or (int(number[1]) if number else None)
-    states = {
-        key: s for key, s in fields(dig(worker.root, "state")).items() if isinstance(key, str | int)
-    }
-    if not states:
+    step = recorded_iteration(metadata) or _iteration_in_name(file)
+    state_by_policy = fields(dig(worker.root, "state"))
+    policy_ids = [key for key in state_by_policy if isinstance(key, str | int)]
+    if not policy_ids:
         raise damaged(file.label, "its worker holds no policy")
-    models = {
-        str(key): partial(_worker_policy, worker, file, metadata, key, step) for key in states
-    }
-    version = old_agents.version_in(metadata)
+    read_policy = partial(_read_worker_policy, worker, file, metadata=metadata, step=step)
     return Checkpoint(
-        "rllib-old", models, f"Ray {version}" if version else "Ray", may_be_unfinished=not metadata
+        format=_FORMAT,
+        models={str(policy_id): partial(read_policy, policy_id) for policy_id in policy_ids},
+        producer=producer_name(version_in_tune_metadata(metadata)),
+        may_be_unfinished=metadata is None,
     )
 
 
-def _worker_policy(
-    worker: Document, file: File, metadata: File | None, key: Any, step: int | None
+def _iteration_in_name(file: File) -> int | None:
+    match = SINGLE_FILE.fullmatch(file.name)
+    return int(match[1]) if match else None
+
+
+def _read_worker_policy(
+    worker: Document, file: File, policy_id: Any, *, metadata: File | None, step: int | None
 ) -> Model:
-    state = dig(worker.root, "state", key)
-    weights = (
-        state["weights"] if isinstance(state, dict) and "weights" in state else state
-    )  # bare before 1.4
-    agent = partial(old_agents.from_worker, worker, file, metadata, key)
-    return replace(read_weights(worker, weights), step=step, agent=agent)
+    """Read one policy's weights from a worker's state."""
+    weights = dig(worker.root, "state", policy_id)
+    if isinstance(weights, dict) and "weights" in weights:  # before Ray 1.4, nothing wraps them
+        weights = weights["weights"]
+    model = read_weights(worker, weights)
+    agent = partial(old_agents.from_worker, worker, file, policy_id=policy_id, metadata=metadata)
+    return replace(model, step=step, agent=agent)

@@ -1,87 +1,105 @@
-"""A policy's saved weights, named or not, as a state dict."""
+"""A policy's saved weights as a state dict, and the iteration at which they were saved."""
 
 from __future__ import annotations
 
-import re
+import math
 import struct
 from typing import Any
 
 from ckptconv.core import dtypes
+from ckptconv.core.dtypes import DType
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Stored, Tensor
 from ckptconv.errors import CkptconvError, listing
 from ckptconv.formats.document import Document
-from ckptconv.formats.text import read_json
 from ckptconv.readers.state_dicts import Finder
 from ckptconv.storage.sources import Memory
 from ckptconv.storage.tree import File
 
+_INT64_LIMIT = 1 << 63
+_FLOAT32_LIMIT = 3.4e38
+_STRUCT_FORMATS = {
+    dtypes.BOOL: "<?",
+    dtypes.INT64: "<q",
+    dtypes.FLOAT32: "<f",
+    dtypes.FLOAT64: "<d",
+}
+
 
 def read_weights(document: Document, saved: Any) -> Model:
-    if isinstance(saved, dict):
-        saved = {name: value for name, value in saved.items() if name != "_optimizer_variables"}
-        if list(saved) == ["_state"]:  # MADDPG's list of unnamed arrays
-            saved = saved["_state"]
-    arrays = Finder(document.label, document.is_tensor).flatten(saved).arrays
+    """Make a model from `saved`: a dict or list of arrays, one array, or a pickled network.
+
+    RLlib turns each 0-d tensor into a Python number. These become tensors again, with a warning
+    that their dtypes are guesses.
+    """
+    weights = _without_optimizer_state(saved)
+    arrays = Finder(document.label, document.is_tensor).flatten(weights).arrays
     tensors = {name: document.tensor(value, name) for name, value in arrays.items()}
-    entries = saved.items() if isinstance(saved, dict) else ()
-    numbers = {
-        name: value
-        for name, value in entries
-        if isinstance(name, str) and isinstance(value, int | float)
-    }
-    if not numbers:
-        return Model(tensors, document.label)
-    tensors |= {
-        name: _scalar(document.number(value) or type(value)(), document.label)
-        for name, value in numbers.items()
-    }
-    return Model(tensors, document.label).warned(
-        f"{document.label} stores {listing(f'{name} ({tensors[name].dtype})' for name in numbers)}"
-        " as plain numbers, so their dtypes are assumed."
+    scalars = _scalars_in(document, weights)
+    model = Model(tensors | scalars, document.label)
+    if not scalars:
+        return model
+    described = listing(f"{name} ({tensor.dtype})" for name, tensor in scalars.items())
+    return model.warned(
+        f"{document.label} stores {described} as plain numbers, so their dtypes are assumed."
     )
 
 
-def _scalar(value: float, label: str) -> Tensor:
-    """RLlib turns a 0-d tensor into a Python number."""
-    if isinstance(value, bool):
-        dtype, code = dtypes.BOOL, "?"
-    elif isinstance(value, int):
-        dtype, code = (
-            (dtypes.INT64, "q")
-            if value < 1 << 63 and value >= -(1 << 63)
-            else (dtypes.FLOAT64, "d")
-        )
-    elif value != value or abs(value) == float("inf") or _fits_float32(value):
-        dtype, code = dtypes.FLOAT32, "f"
-    else:
-        dtype, code = dtypes.FLOAT64, "d"
-    return Stored(dtype, (), Memory(struct.pack(f"<{code}", value), label))
+def _without_optimizer_state(saved: Any) -> Any:
+    if not isinstance(saved, dict):
+        return saved
+    weights = {name: value for name, value in saved.items() if name != "_optimizer_variables"}
+    if list(weights) == ["_state"]:  # MADDPG's list of unnamed arrays
+        return weights["_state"]
+    return weights
 
 
-def _fits_float32(value: float) -> bool:
-    return abs(value) < 3.4e38 and struct.unpack("f", struct.pack("f", value)) == (value,)
+def _scalars_in(document: Document, weights: Any) -> dict[str, Tensor]:
+    """The plain numbers at the top of a dict of weights, as 0-d tensors."""
+    if not isinstance(weights, dict):
+        return {}
+    scalars: dict[str, Tensor] = {}
+    for name, value in weights.items():
+        if isinstance(name, str) and isinstance(value, int | float):
+            zero = type(value)()
+            number = document.number(value) or zero  # an integer of over 64 bits gives None
+            dtype = _likely_dtype(number)
+            data = struct.pack(_STRUCT_FORMATS[dtype], number)
+            scalars[name] = Stored(dtype, (), Memory(data, document.label))
+    return scalars
 
 
-def recorded_version(file: File | None) -> str | None:
-    """Ray's version from a JSON file that nothing else depends on."""
-    try:
-        version = read_json(file).get("ray_version") if file else None
-    except CkptconvError:
-        return None
-    return version[:40] if isinstance(version, str) else None
+def _likely_dtype(number: float) -> DType:
+    """The dtype that torch would give a number, or float64 if that one cannot hold it."""
+    if isinstance(number, bool):
+        return dtypes.BOOL
+    if isinstance(number, int):
+        return dtypes.INT64 if -_INT64_LIMIT <= number < _INT64_LIMIT else dtypes.FLOAT64
+    return dtypes.FLOAT32 if _is_exact_in_float32(number) else dtypes.FLOAT64
 
 
-def version_numbers(version: str | None) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall("[0-9]{1,6}", version or "")[:2])
+def _is_exact_in_float32(number: float) -> bool:
+    if not math.isfinite(number):
+        return True
+    if abs(number) >= _FLOAT32_LIMIT:
+        return False
+    (rounded,) = struct.unpack("f", struct.pack("f", number))
+    return bool(rounded == number)
 
 
 def recorded_iteration(file: File | None) -> int | None:
-    """From an algorithm's state or a .tune_metadata. The weights don't depend on either."""
+    """The training iteration in an algorithm's state file or a .tune_metadata, if it can be read.
+
+    The weights don't depend on either file, so a missing or damaged one is no error.
+    """
+    if file is None:
+        return None
     try:
-        document = Document(file) if file else None
-        root = document.root if document and isinstance(document.root, dict) else {}
-        step = document and document.number(root.get("training_iteration", root.get("iteration")))
+        document = Document(file)
+        if not isinstance(document.root, dict):
+            return None
+        saved = document.root.get("training_iteration", document.root.get("iteration"))
+        iteration = document.number(saved)
     except CkptconvError:
         return None
-    return step if type(step) is int else None
+    return iteration if type(iteration) is int else None

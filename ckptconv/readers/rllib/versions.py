@@ -1,0 +1,50 @@
+"""Which version of Ray wrote a checkpoint.
+
+The weights don't depend on the files that record it, so a missing or damaged one is no error.
+"""
+
+from __future__ import annotations
+
+import re
+
+from ckptconv.errors import CkptconvError
+from ckptconv.formats.document import Document
+from ckptconv.formats.records import dig
+from ckptconv.formats.text import read_json
+from ckptconv.storage.tree import File
+
+_MOST_CHARACTERS = 40
+
+
+def version_in_json(file: File | None) -> str | None:
+    """The version in an rllib_checkpoint.json or a metadata.json, if it can be read."""
+    if file is None:
+        return None
+    try:
+        return _as_version(read_json(file).get("ray_version"))
+    except CkptconvError:
+        return None
+
+
+def version_in_tune_metadata(file: File | None) -> str | None:
+    """The version in a .tune_metadata pickle, if it can be read."""
+    if file is None:
+        return None
+    try:
+        return _as_version(dig(Document(file).root, "ray_version"))
+    except CkptconvError:
+        return None
+
+
+def _as_version(saved: object) -> str | None:
+    return saved[:_MOST_CHARACTERS] if isinstance(saved, str) else None
+
+
+def major_and_minor(version: str | None) -> tuple[int, ...]:
+    """Turn "2.42.1" into (2, 42), and an unknown version into ()."""
+    numbers = re.findall("[0-9]{1,6}", version or "")
+    return tuple(int(number) for number in numbers[:2])
+
+
+def producer_name(version: str | None) -> str:
+    return f"Ray {version}" if version else "Ray"
