@@ -1,4 +1,12 @@
-"""Stable-Baselines3's .zip: JSON with pickles inside it, and torch files."""
+"""Reading the .zip that Stable-Baselines3 saves.
+
+    model.zip
+        data                          JSON; what JSON cannot hold is {":serialized:": a pickle}
+        policy.pth                    the state dict
+        _stable_baselines3_version    text
+
+If training went through a VecNormalize, its statistics are in a separate pickle near the zip.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +14,9 @@ import base64
 import binascii
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv.core.agent import (
     Agent,
@@ -34,131 +42,226 @@ from ckptconv.storage.checksums import verify
 from ckptconv.storage.sources import Memory, Source
 from ckptconv.storage.tree import File, Folder
 
-_ALGORITHMS = {
+_ALGORITHM_BY_POLICY_CLASS = {
     "stable_baselines3.common.policies.ActorCriticPolicy": "A2C",
     "stable_baselines3.sac.policies.SACPolicy": "SAC",
     "stable_baselines3.td3.policies.TD3Policy": "TD3",
     "stable_baselines3.dqn.policies.DQNPolicy": "DQN",
 }
-_UNTOLD = "it is assumed that no VecNormalize was used. If one was, put its .pkl beside the zip."
-_STATISTICS = re.compile(r".*norm.*\.pkl", re.IGNORECASE)
+_DEFAULT_EXTRACTOR = "FlattenExtractor"
+_MOST_VERSION_BYTES = 20
+_IMAGE_AXES = 3
+
+_STATISTICS_FILE = re.compile(r".*norm.*\.pkl", re.IGNORECASE)
+_STEPS_SUFFIX = re.compile(r"_[0-9]+_steps$")  # as CheckpointCallback names its files
+_NO_CLIP = 1e9
+_TOLERANCE = 1e-3  # between a normalised observation as saved and as recomputed
+_NO_STATISTICS_WARNING = (
+    "it is assumed that no VecNormalize was used. If one was, put its .pkl beside the zip."
+)
+
+
+@dataclass(frozen=True)
+class _ZipData:
+    """The attributes of the saved algorithm, from the member "data" of the zip `file`."""
+
+    file: File
+    values: dict[str, Any]
+
+    def unpickle(self, key: str) -> Document:
+        """Open an attribute that is stored as a pickle in base64."""
+        encoded = dig(self.values, key, ":serialized:") or b""
+        try:
+            return Document(Memory(base64.b64decode(encoded), self.file.label))
+        except (binascii.Error, TypeError, ValueError) as error:
+            raise damaged(self.file.label, f"its {key} cannot be decoded") from error
+
+    def space(self, key: str) -> Space | None:
+        document = self.unpickle(key)
+        return read_space(document.root, document)
+
+    @property
+    def is_on_policy(self) -> bool:
+        """Whether the algorithm learns from rollouts, as PPO does, not from a replay buffer."""
+        return "n_steps" in self.values and "buffer_size" not in self.values
+
+
+class _Normalization(NamedTuple):
+    """What a VecNormalize did to observations, and what had to be assumed about it."""
+
+    steps: tuple[ObservationStep, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
+    """A function that reads the checkpoint at `place`, or None if it is not such a zip."""
     if isinstance(place, Folder) or not place.name.endswith(".zip") or kind_of(place) != "zip":
         return None
     members = read_members(place)
-    return partial(_read, place, members) if {"data", "policy.pth"} <= members.keys() else None
+    if "data" not in members or "policy.pth" not in members:
+        return None
+    return partial(_read, place, members)
 
 
 def _read(file: File, members: dict[str, Source]) -> Checkpoint:
+    """Read the weights. How the policy acts is read later, and only if that is asked for."""
     verify(members["data"])
-    data = read_json(members["data"])
-    step = data.get("num_timesteps") if type(data.get("num_timesteps")) is int else None
-    version = members.get("_stable_baselines3_version", Memory(b"")).read(0, 20).decode("latin-1")
-    tensors = read_state_dict(members["policy.pth"])[0]
-    model = Model(tensors, file.label, step, agent=partial(_agent, file, data))
-    return single("stable-baselines3", model, f"Stable-Baselines3 {version}".strip())
+    data = _ZipData(file, read_json(members["data"]))
+    timesteps = data.values.get("num_timesteps")
+    step = timesteps if type(timesteps) is int else None
+    version = ""
+    if version_file := members.get("_stable_baselines3_version"):
+        version = version_file.read(0, _MOST_VERSION_BYTES).decode("latin-1")
+    tensors, _ = read_state_dict(members["policy.pth"])
+    model = Model(tensors, label=file.label, step=step, agent=partial(_read_agent, data))
+    return single("stable-baselines3", model, producer=f"Stable-Baselines3 {version}".strip())
 
 
-def _unpickled(file: File, data: dict[str, Any], key: str) -> Document:
-    try:
-        return Document(
-            Memory(base64.b64decode(dig(data, key, ":serialized:") or b"?"), file.label)
-        )
-    except (binascii.Error, TypeError, ValueError) as error:
-        raise damaged(file.label, f"its {key} cannot be decoded") from error
-
-
-def _agent(file: File, data: dict[str, Any]) -> Agent:
-    documents = (_unpickled(file, data, key) for key in ("observation_space", "action_space"))
-    observations, actions = (read_space(document.root, document) for document in documents)
-    cls = qualified_name(_unpickled(file, data, "policy_class").root)
-    options = fields(data.get("policy_kwargs"))
-    if ":serialized:" in options:
-        document = _unpickled(file, data, "policy_kwargs")
-        options = document.plain(fields(document.root))
-    algorithm = _ALGORITHMS.get(cls)
-    extractor = str(options.get("features_extractor_class", "FlattenExtractor")).rpartition(".")[2]
+def _read_agent(data: _ZipData) -> Agent:
+    """Describe how the policy acts: its algorithm, spaces, settings and observation steps."""
+    observations = data.space("observation_space")
+    actions = data.space("action_space")
+    policy_class = qualified_name(data.unpickle("policy_class").root)
+    algorithm = _algorithm_of(policy_class, data)
+    options = _policy_options(data)
     is_squashed = algorithm in ("SAC", "TD3") or options.get("squash_output") is True
-    values = {
+    settings = {
         **options,
-        "use_sde": data.get("use_sde"),
+        "use_sde": data.values.get("use_sde"),
         "normalize_actions": is_squashed,
         "clip_actions": True,
     }
-    normalization = _normalization(file, data, "n_steps" in data and "buffer_size" not in data)
+    normalization = _find_normalization(data)
+    steps = (*normalization.steps, _flatten_step(observations))
     return Agent(
-        "SB3",
-        "PPO" if algorithm == "A2C" and "clip_range" in data else algorithm,
-        actions,
-        {None: Observer(observations, (*(normalization or ()), _flattening(observations)))},
-        (SavedConfig("the zip's data", values),),
-        warnings=(_UNTOLD,) if normalization is None else (),
-        unknown_class=None if algorithm else cls.rpartition(".")[2],
-        custom_network=(
-            None if extractor == "FlattenExtractor" else f"behind the extractor {extractor}"
-        ),
+        api="SB3",
+        algorithm=algorithm,
+        action_space=actions,
+        observers={None: Observer(observations, steps)},
+        configs=(SavedConfig("the zip's data", settings),),
+        warnings=normalization.warnings,
+        unknown_class=None if algorithm else _short_name(policy_class),
+        custom_network=_custom_network(options),
     )
 
 
-def _flattening(space: Space | None) -> ObservationStep:
-    if space and any(len(leaf.shape) == 3 and leaf.dtype == "uint8" for _, leaf in space.leaves()):
+def _algorithm_of(policy_class: str, data: _ZipData) -> str | None:
+    """The algorithm that trained a policy of this class, or None if the class is not known."""
+    algorithm = _ALGORITHM_BY_POLICY_CLASS.get(policy_class)
+    if algorithm == "A2C" and "clip_range" in data.values:  # PPO uses the same class as A2C
+        return "PPO"
+    return algorithm
+
+
+def _policy_options(data: _ZipData) -> dict[Any, Any]:
+    """The policy_kwargs, which are plain JSON unless they hold something like a class."""
+    options = fields(data.values.get("policy_kwargs"))
+    if ":serialized:" in options:
+        document = data.unpickle("policy_kwargs")
+        options = document.plain(fields(document.root))
+    return options
+
+
+def _custom_network(options: dict[Any, Any]) -> str | None:
+    """Words that name the policy's features extractor, or None if it is the default one."""
+    extractor = _short_name(str(options.get("features_extractor_class", _DEFAULT_EXTRACTOR)))
+    if extractor == _DEFAULT_EXTRACTOR:
+        return None
+    return f"behind the extractor {extractor}"
+
+
+def _short_name(class_path: str) -> str:
+    return class_path.rpartition(".")[2]
+
+
+def _flatten_step(space: Space | None) -> ObservationStep:
+    """The step that makes an observation one vector, or an unknown step if it holds an image."""
+    if space and any(_is_image(leaf) for _, leaf in space.leaves()):
         return Unknown(
             "Stable-Baselines3 rescales and transposes its images, which is not implemented"
         )
     return Flatten(sort_keys=False)
 
 
-def _normalization(
-    file: File, data: dict[str, Any], is_on_policy: bool
-) -> list[ObservationStep] | None:
-    """A VecNormalize is saved apart. None where nothing tells whether there was one.
+def _is_image(space: Space) -> bool:
+    return len(space.shape) == _IMAGE_AXES and space.dtype == "uint8"
 
-    Only an on-policy zip shows it, by having a raw observation beside the last one.
+
+def _find_normalization(data: _ZipData) -> _Normalization:
+    """Work out whether training went through a VecNormalize, and read it if so.
+
+    Only an on-policy zip shows that it did, by having a raw observation beside the last one. An
+    off-policy zip has a raw observation either way.
     """
-    if data.get("_last_original_obs") is None:
-        return []
-    found = _statistics_beside(file)
-    if not found and not is_on_policy:
-        return None
-    if len(found) != 1:
-        where = f"any of {listing(f.name for f in found)}" if found else "no file beside it"
-        return [Unknown(f"it was trained with VecNormalize, whose statistics are in {where}")]
-    document = Document(found[0])
+    if data.values.get("_last_original_obs") is None:
+        return _Normalization()
+    candidates = _statistics_files_near(data.file)
+    if len(candidates) == 1:
+        return _Normalization(steps=_read_vec_normalize(candidates[0], data))
+
+    if candidates:
+        where = f"any of {listing(file.name for file in candidates)}"
+    elif data.is_on_policy:
+        where = "no file beside it"
+    else:
+        return _Normalization(warnings=(_NO_STATISTICS_WARNING,))
+    unknown = Unknown(f"it was trained with VecNormalize, whose statistics are in {where}")
+    return _Normalization(steps=(unknown,))
+
+
+def _statistics_files_near(zip_file: File) -> list[File]:
+    """The files whose place and name suggest that they hold this zip's VecNormalize."""
+    stem = zip_file.name.removesuffix(".zip")
+    folders = [zip_file.parent]
+    if zoo_folder := zip_file.parent.folders.get(stem):  # RL Zoo names a folder after the zip
+        folders.insert(0, zoo_folder)
+    files = [file for folder in folders for _, file in folder.matching(_STATISTICS_FILE)]
+    if suffix := _STEPS_SUFFIX.search(stem):
+        return [file for file in files if file.name.endswith(f"{suffix[0]}.pkl")]
+    return files
+
+
+def _read_vec_normalize(file: File, data: _ZipData) -> tuple[ObservationStep, ...]:
+    """The one step of a pickled VecNormalize, or no step if it leaves observations alone."""
+    document = Document(file)
     if class_name(document.root) != "VecNormalize":
         raise damaged(document.label, "it should hold a VecNormalize, and does not")
     state = fields(document.root)
     if not state.get("norm_obs"):
-        return []
+        return ()
     if isinstance(state.get("obs_rms"), dict):
-        return [Unknown("its VecNormalize is over a Dict, which is not implemented")]
-    mean, variance = (document.array(dig(state, "obs_rms", key)) for key in ("mean", "var"))
-    scale = (variance + (document.number(state.get("epsilon")) or 0)) ** 0.5
+        return (Unknown("its VecNormalize is over a Dict, which is not implemented"),)
+
+    mean = document.array(dig(state, "obs_rms", "mean"))
+    variance = document.array(dig(state, "obs_rms", "var"))
+    epsilon = document.number(state.get("epsilon")) or 0
+    moments = Moments(mean=mean, scale=(variance + epsilon) ** 0.5)
     clip = document.number(state.get("clip_obs"))
-    raw, last = (_unpickled(file, data, key) for key in ("_last_original_obs", "_last_obs"))
-    seen, step = (
-        last.array(last.root),
-        Normalize((Moments(mean, scale),), clip, found[0].name, False),
-    )
-    if is_on_policy:  # its raw observation is the first, so there is nothing to compare
-        return [step]
-    if seen.shape[1:] == mean.shape and raw.array(raw.root).shape == seen.shape:
-        gap = abs(
-            ((raw.array(raw.root) - mean) / scale).clip(-(clip or 1e9), clip or 1e9) - seen
-        ).max()
-        if gap < 1e-3:
-            return [step]
-    warning = (
-        f"{found[0].name} doesn't reproduce its last observation, so it is from another step or"
-        " model."
-    )
-    return [replace(step, warning=warning)]
+    step = Normalize(moments=(moments,), clip=clip, source=file.name, keeps_dtype=False)
+    if _contradicts_last_observation(data, moments, clip):
+        warning = (
+            f"{file.name} doesn't reproduce its last observation, so it is from another step or"
+            " model."
+        )
+        step = replace(step, warning=warning)
+    return (step,)
 
 
-def _statistics_beside(file: File) -> list[File]:
-    stem = file.name.removesuffix(".zip")
-    folders = filter(None, (file.parent.folders.get(stem), file.parent))  # the first is RL Zoo's
-    found = [statistics for folder in folders for _, statistics in folder.matching(_STATISTICS)]
-    steps = re.search(r"_[0-9]+_steps$", stem)  # as CheckpointCallback names them
-    return [one for one in found if not steps or one.name.endswith(f"{steps[0]}.pkl")]
+def _contradicts_last_observation(data: _ZipData, moments: Moments, clip: float | None) -> bool:
+    """Whether the statistics fail to turn the zip's raw observation into its normalised one."""
+    raw_document = data.unpickle("_last_original_obs")
+    normalized_document = data.unpickle("_last_obs")
+    normalized = normalized_document.array(normalized_document.root)
+    if data.is_on_policy:  # its raw observation is the first, so there is nothing to compare
+        return False
+
+    # Both have one row for each of the parallel environments.
+    if normalized.shape[1:] != moments.mean.shape:
+        return True
+    raw = raw_document.array(raw_document.root)
+    if raw.shape != normalized.shape:
+        return True
+    limit = clip or _NO_CLIP
+    recomputed = ((raw - moments.mean) / moments.scale).clip(-limit, limit)
+    is_close = abs(recomputed - normalized).max() < _TOLERANCE
+    return not is_close
