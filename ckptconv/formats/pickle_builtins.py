@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from ckptconv.formats.records import Global, Record
+from ckptconv.formats.records import UNHASHABLE_KEY, Global, Record
 
-_UNHASHABLE = Global("", "key")
 _PLAIN_KEYS = (str, float, bytes, bool, type(None), Record, Global)
+_MOST_KEY_PARTS = 64
+_MOST_SIZES = 64
+_SHORT_TEXT = 256
 
 
 def call(callee: Any, args: Any) -> Any:
+    """The plain value that a call stands for, if it is a known one; otherwise a record of it."""
     if type(args) is not tuple:
         raise TypeError("a call's arguments are a tuple")
-    if type(callee) is Global and callee.name in _KNOWN:
-        module, convert = _KNOWN[callee.name]
-        if callee.module in module and (value := convert(*args)) is not None:
-            return value
+    if type(callee) is Global and callee.name in _BUILTINS:
+        builtin = _BUILTINS[callee.name]
+        if callee.module in builtin.modules:
+            value = builtin.make(*args)
+            if value is not None:
+                return value
     return Record(callee, args)
 
 
 def set_items(target: dict[Any, Any], values: list[Any]) -> None:
+    """Add `values`, which are keys and values in turn, to a dict."""
     if type(target) is not dict:
         raise TypeError("only a dict takes items")
     keys = [key if type(key) is str else _as_key(key) for key in values[::2]]
@@ -35,41 +41,56 @@ def add_members(target: set[Any], values: Any) -> None:
 
 
 def _as_key(key: Any) -> Any:
-    """Hashing a deep tuple overflows the C stack, and huge integers can be made to collide."""
+    """The key itself if it is safe to hash; otherwise a record of it, which hashes by identity.
+
+    Hashing a deep tuple overflows the C stack, and huge integers can be made to collide.
+    """
     pending = [key]
-    for _ in range(64):
+    for _ in range(_MOST_KEY_PARTS):
         value = pending.pop()
-        if isinstance(value, tuple | frozenset) and len(value) < 64:
+        if isinstance(value, tuple | frozenset) and len(value) < _MOST_KEY_PARTS:
             pending.extend(value)
         elif not isinstance(value, _PLAIN_KEYS) and not _is_small_integer(value):
             break
         if not pending:
             return key
-    return Record(_UNHASHABLE, (key,))
+    return Record(UNHASHABLE_KEY, (key,))
 
 
 def _is_small_integer(value: Any) -> bool:
     return isinstance(value, int) and value.bit_length() <= 64
 
 
-def _mapping(pairs: Any = (), *_: Any) -> dict[Any, Any] | None:
+# Each function below takes the arguments of the call that it stands in for. Where they are not the
+# usual ones it returns None, and the call stays a record.
+
+
+def _ordered_dict(pairs: Any = (), *_: Any) -> dict[Any, Any] | None:
     if pairs == ():
         return {}
     if not isinstance(pairs, list):
         return None
-    result: dict[Any, Any] = {}  # Python 2 passed an OrderedDict's items as pairs
-    set_items(result, [part for key, value in pairs for part in (key, value)])
+    keys_and_values = []  # Python 2 passed an OrderedDict's items as pairs
+    for key, value in pairs:
+        keys_and_values += [key, value]
+    result: dict[Any, Any] = {}
+    set_items(result, keys_and_values)
     pairs.clear()  # the memo would let a short pickle have one long list copied many times
     return result
 
 
+def _default_dict(*_: Any) -> dict[Any, Any]:
+    return {}
+
+
 def _set(values: Any = (), *_: Any) -> set[Any] | None:
-    if values != () and not isinstance(values, list):
+    if values == ():
+        return set()
+    if not isinstance(values, list):
         return None
     result: set[Any] = set()
     add_members(result, values)
-    if values:
-        values.clear()  # as in _mapping
+    values.clear()  # the memo would let a short pickle have one long list copied many times
     return result
 
 
@@ -78,32 +99,44 @@ def _frozenset(values: Any = (), *_: Any) -> frozenset[Any] | None:
     return None if members is None else frozenset(members)
 
 
-def _latin1(text: Any = None, encoding: Any = None, *_: Any) -> bytes | None:
-    """Protocol 2 has no bytes type. Long ones stay records, to be decoded if they are needed."""
-    is_short = isinstance(text, str) and len(text) <= 256
-    return text.encode("latin-1") if is_short and encoding in ("latin1", "latin-1") else None
+def _encode(text: Any = None, encoding: Any = None, *_: Any) -> bytes | None:
+    """Bytes, which protocol 2 stores as Latin-1 text. Long ones are decoded only when needed."""
+    is_short = isinstance(text, str) and len(text) <= _SHORT_TEXT
+    if is_short and encoding in ("latin1", "latin-1"):
+        return bytes(text, "latin-1")
+    return None
 
 
-def _bytes(*args: Any) -> bytes | None:
-    return b"" if not args else args[0] if isinstance(args[0], bytes) else None
+def _bytes(data: Any = b"", *_: Any) -> bytes | None:
+    return data if isinstance(data, bytes) else None
 
 
-def _size(sizes: Any = (), *_: Any) -> tuple[Any, ...] | None:
-    return tuple(sizes) if isinstance(sizes, list | tuple) and len(sizes) <= 64 else None
+def _torch_size(sizes: Any = (), *_: Any) -> tuple[Any, ...] | None:
+    if isinstance(sizes, list | tuple) and len(sizes) <= _MOST_SIZES:
+        return tuple(sizes)
+    return None
 
 
-def _old_style_object(*args: Any) -> Record | None:
+def _reconstructor(*args: Any) -> Record | None:
+    """An object as protocols 0 and 1 make it, with its class as the first argument."""
     return Record(args[0], ()) if args else None
 
 
-_KNOWN: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
-    "OrderedDict": (("collections",), _mapping),
-    "defaultdict": (("collections",), lambda *_: {}),
-    "set": (("builtins",), _set),
-    "frozenset": (("builtins",), _frozenset),
-    "bytes": (("builtins",), _bytes),
-    "bytearray": (("builtins",), _bytes),
-    "encode": (("_codecs",), _latin1),
-    "Size": (("torch",), _size),
-    "_reconstructor": (("copyreg", "copy_reg"), _old_style_object),
+class _Builtin(NamedTuple):
+    """The modules that a known name may come from, and the function that stands in for it."""
+
+    modules: tuple[str, ...]
+    make: Callable[..., Any]
+
+
+_BUILTINS = {
+    "OrderedDict": _Builtin(("collections",), _ordered_dict),
+    "defaultdict": _Builtin(("collections",), _default_dict),
+    "set": _Builtin(("builtins",), _set),
+    "frozenset": _Builtin(("builtins",), _frozenset),
+    "bytes": _Builtin(("builtins",), _bytes),
+    "bytearray": _Builtin(("builtins",), _bytes),
+    "encode": _Builtin(("_codecs",), _encode),
+    "Size": _Builtin(("torch",), _torch_size),
+    "_reconstructor": _Builtin(("copyreg", "copy_reg"), _reconstructor),
 }

@@ -7,6 +7,8 @@ from typing import Any
 
 from ckptconv.storage.sources import Source
 
+_MOST_CALLEES = 4  # how far to follow a call whose callee is itself a call
+
 
 @dataclass(frozen=True, slots=True)
 class Global:
@@ -29,16 +31,20 @@ class Record:
     __slots__ = ("args", "callee", "entries", "items", "kwargs", "state")
 
     def __init__(self, callee: Any, args: tuple[Any, ...], kwargs: Any = None) -> None:
-        self.callee, self.args, self.kwargs = callee, args, kwargs
-        self.state: Any = None
-        self.items: list[Any] | None = None
-        self.entries: dict[Any, Any] | None = None
+        self.callee = callee
+        self.args = args
+        self.kwargs = kwargs
+        self.state: Any = None  # what __setstate__ would get: usually the object's attributes
+        self.items: list[Any] | None = None  # the content of a list's subclass
+        self.entries: dict[Any, Any] | None = None  # the content of a dict's subclass
 
     def __repr__(self) -> str:
         return f"<{class_name(self) or 'object'}>"
 
 
-PERSISTENT = Global("", "persistent id")
+# The callees of records that stand for no call. Each such record has one argument.
+PERSISTENT = Global("", "persistent id")  # a reference to data outside the pickle
+UNHASHABLE_KEY = Global("", "key")  # a dict's key that cannot safely be hashed
 
 
 def class_name(value: Any) -> str:
@@ -47,27 +53,34 @@ def class_name(value: Any) -> str:
 
 
 def qualified_name(value: Any) -> str:
-    for _ in range(4):
+    """The "module.Name" of a class, or of a record's class; "" for anything else."""
+    for _ in range(_MOST_CALLEES):
         if isinstance(value, Global):
             return f"{value.module}.{value.name}"
         if not isinstance(value, Record):
             break
-        if _is_class_by_value(value):
-            return f"{_module_by_value(value)}.{value.args[1]}"
+        if name := _name_of_class_by_value(value):
+            return name
         value = value.callee
     return ""
 
 
-def _is_class_by_value(record: Record) -> bool:
-    """cloudpickle stores a class from the training script as a call that makes a skeleton."""
-    callee, args = record.callee, record.args
-    is_skeleton = isinstance(callee, Global) and callee.name == "_make_skeleton_class"
-    return is_skeleton and len(args) > 3 and isinstance(args[1], str)
+def _name_of_class_by_value(record: Record) -> str | None:
+    """The "module.Name" of the class that a record makes, or None if it makes something else.
 
-
-def _module_by_value(record: Record) -> str:
-    module = record.args[3].get("__module__") if isinstance(record.args[3], dict) else None
-    return module if isinstance(module, str) else "__main__"
+    cloudpickle stores a class from the training script as the call
+    `_make_skeleton_class(metaclass, name, bases, namespace, ...)`.
+    """
+    is_skeleton = isinstance(record.callee, Global) and record.callee.name == "_make_skeleton_class"
+    if not is_skeleton or len(record.args) < 4:
+        return None
+    _metaclass, name, _bases, namespace = record.args[:4]
+    if not isinstance(name, str):
+        return None
+    module = namespace.get("__module__") if isinstance(namespace, dict) else None
+    if not isinstance(module, str):
+        module = "__main__"
+    return f"{module}.{name}"
 
 
 def fields(value: Any) -> dict[Any, Any]:
@@ -79,16 +92,22 @@ def fields(value: Any) -> dict[Any, Any]:
     if value.entries:
         return value.entries
     state = value.state
-    if isinstance(state, tuple) and len(state) == 2:  # (__dict__, slots)
-        return {k: v for part in state if isinstance(part, dict) for k, v in part.items()}
+    if isinstance(state, tuple) and len(state) == 2:  # (__dict__, slots), and either may be None
+        attributes: dict[Any, Any] = {}
+        for part in state:
+            if isinstance(part, dict):
+                attributes.update(part)
+        return attributes
     return state if isinstance(state, dict) else {}
 
 
 def dig(value: Any, *keys: Any) -> Any:
-    """Follow keys, attributes and indexes. None if the way ends early."""
+    """What lies at the end of a path of keys, attributes and indexes; None if nothing does."""
     for key in keys:
-        if isinstance(value, list | tuple):
-            value = value[key] if isinstance(key, int) and -len(value) <= key < len(value) else None
-        else:
+        if not isinstance(value, list | tuple):
             value = fields(value).get(key)
+        elif isinstance(key, int) and -len(value) <= key < len(value):
+            value = value[key]
+        else:
+            return None
     return value
