@@ -24,6 +24,7 @@ EXPANSION_ALLOWANCE = 256 * MIB
 
 
 def past_limit(label: str, what: str, limit: int) -> UnsupportedError:
+    """The error for a file, named by `label`, that has more than `limit` of `what`."""
     return UnsupportedError(
         f"{label} is past a limit: more than {limit:,} {what}. Real checkpoints stay well "
         "below it; if this is one, save the weights on their own and convert that file."
@@ -31,10 +32,12 @@ def past_limit(label: str, what: str, limit: int) -> UnsupportedError:
 
 
 def check(label: str, what: str, amount: int, limit: int) -> None:
+    """Refuse a file that has more than `limit` of `what`, a plural such as "tensors"."""
     if amount > limit:
         raise past_limit(label, what, limit)
 
 
 def check_expansion(label: str, expanded: int, stored: int) -> None:
+    """Refuse a file whose `stored` bytes stand for implausibly many `expanded` ones."""
     limit = EXPANSION_ALLOWANCE + EXPANSION_RATIO * stored
     check(label, f"bytes of data from {stored:,} bytes on disk", expanded, limit)

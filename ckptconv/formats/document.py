@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ckptconv import limits
@@ -23,24 +24,55 @@ from ckptconv.formats.records import (
 from ckptconv.formats.shapes import as_count
 from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import read_json
+from ckptconv.formats.torch_tensors import TorchStorage
 from ckptconv.formats.zip_archive import read_members
 from ckptconv.storage.checksums import verify
 from ckptconv.storage.sources import Source
 
-_STRUCT_CODES = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "i2": "h", "i1": "b",
-                 "u8": "Q", "u4": "I", "u2": "H", "u1": "B", "b1": "?"}  # fmt: skip
+# From NumPy's codes to struct's, so that reading one number needs no NumPy.
+_STRUCT_CODES = {
+    "f8": "<d",
+    "f4": "<f",
+    "f2": "<e",
+    "i8": "<q",
+    "i4": "<i",
+    "i2": "<h",
+    "i1": "<b",
+    "u8": "<Q",
+    "u4": "<I",
+    "u2": "<H",
+    "u1": "<B",
+    "b1": "<?",
+}
+
+# torch refers to a storage by a persistent id, whose last part only a legacy file has:
+#     ("storage", class, key, device, element count, None or (view's key, start, element count))
+_ID_CLASS, _ID_KEY, _ID_VIEW = 1, 2, 5
+_VIEW_START, _VIEW_COUNT = 1, 2
+_LEGACY_COUNT_BYTES = 8
+
+_MOST_PLAIN_VALUES = 20_000
+_LONGEST_PLAIN_LIST = 100
+
+
+@dataclass
+class _PlainBudget:
+    """How many more values a setting may have. Shared references can make one endless."""
+
+    left: int
 
 
 class Document:
-    """`root` is the saved object. Arrays in it stay records until `tensor` is asked for them."""
+    """An opened file. `root` is the saved object, whose arrays stay records until asked for."""
 
     def __init__(self, source: Source, json_too: bool = False) -> None:
+        """With `json_too`, a file that is none of the binary kinds is read as JSON."""
         self.label = source.label
         self.archive_name = ""  # torch names a zip's inner folder after the file it first wrote
-        self.members: dict[str, Source] = {}
-        self._storages: dict[str, Source] = {}
-        self._nested: dict[Record, tuple[Any, Source]] = {}
-        self._arrays: dict[Record, Tensor] = {}
+        self.members: dict[str, Source] = {}  # a zip's files, by their path in that folder
+        self._storages: dict[str, Source] = {}  # by torch's key
+        self._embedded_storages: dict[Record, TorchStorage] = {}
+        self._arrays: dict[Record, Tensor] = {}  # so that one array under two names is a tie
         self._maker = torch_tensors.TensorMaker(self.label, self._storage)
         self.kind = kind_of(source)
         self.root: Any
@@ -58,36 +90,47 @@ class Document:
             raise damaged(self.label, "it should be a torch file, a pickle or msgpack, and is not")
 
     def _open_zip(self, members: Mapping[str, Source]) -> None:
-        name = next((n for n in members if n.partition("/")[2] == "data.pkl"), None)
-        if name is None:
+        """Open torch's zip: one folder with the object in data.pkl, and storages in data/KEY."""
+        pickles = [name for name in members if _without_folder(name) == "data.pkl"]
+        if not pickles:
             raise UnsupportedError(
                 f"{self.label} is a zip, but not one that torch.save wrote. Unpack it first."
             )
-        self.archive_name = name.partition("/")[0]
-        self.members = {name.partition("/")[2]: member for name, member in members.items()}
-        self._storages = {n[5:]: m for n, m in self.members.items() if n.startswith("data/")}
-        if order := self.members.get("byteorder"):
-            verify(order)
-            self._require_little_endian(order.read(0, 8) == b"little")
-        verify(members[name])
-        self.root = pickle_machine.load(members[name])
+        pickle_name = pickles[0]
+        self.archive_name = pickle_name.partition("/")[0]
+        self.members = {_without_folder(name): member for name, member in members.items()}
+        for name, member in self.members.items():
+            if name.startswith("data/"):
+                self._storages[name.removeprefix("data/")] = member
+        if byte_order := self.members.get("byteorder"):
+            verify(byte_order)
+            self._require_little_endian(byte_order.read(0, 8) == b"little")
+        verify(members[pickle_name])
+        self.root = pickle_machine.load(members[pickle_name])
 
     def _open_legacy(self, source: Source) -> None:
-        """Five pickles (magic, version, system, object, keys), and then the storages."""
-        position = 0
-        for _ in range(3):
-            system, position, _ = pickle_machine.load_at(source, position)
-        self._require_little_endian(dig(system, "little_endian") is not False)
-        self.root, position, references = pickle_machine.load_at(source, position)
-        keys, position, _ = pickle_machine.load_at(source, position)
-        classes = {dig(r, 2): dig(r, 1) for r in references if isinstance(dig(r, 2), str)}
-        if not isinstance(keys, list) or not all(isinstance(k, str) and k in classes for k in keys):
+        """Open what torch wrote before it used zips: five pickles, and then the storages.
+
+        magic | version | system | object | keys | count, elements | count, elements | ...
+        """
+        magic = pickle_machine.load_at(source, 0)
+        version = pickle_machine.load_at(source, magic.end)
+        system = pickle_machine.load_at(source, version.end)
+        self._require_little_endian(dig(system.value, "little_endian") is not False)
+        saved = pickle_machine.load_at(source, system.end)
+        keys = pickle_machine.load_at(source, saved.end)
+        self.root = saved.value
+
+        classes = _storage_classes(saved.persistent_ids)
+        if not _is_list_of_keys(keys.value, classes):
             raise damaged(self.label, "its list of storages doesn't match its tensors")
-        for key in keys:
-            count = int.from_bytes(source.window(position, 8).read(), "little")
+        position = keys.end
+        for key in keys.value:
+            count = int.from_bytes(source.window(position, _LEGACY_COUNT_BYTES).read(), "little")
+            position += _LEGACY_COUNT_BYTES
             size = count * torch_tensors.dtype_of(classes[key], self.label).size
-            self._storages[key] = source.window(position + 8, size)
-            position += 8 + size
+            self._storages[key] = source.window(position, size)
+            position += size
 
     def _require_little_endian(self, is_little: bool) -> None:
         if not is_little:
@@ -96,37 +139,49 @@ class Document:
                 " first."
             )
 
-    def _storage(self, reference: Any) -> tuple[Any, Source]:
-        if class_name(reference) == "_load_from_bytes" and isinstance(reference, Record):
-            # A tensor in a plain pickle carries its storage as a whole legacy file.
-            if reference not in self._nested:
-                inner = Document(numpy_arrays.as_source(dig(reference.args, 0), self.label))
-                self._nested[reference] = inner._stored(inner.root)
-            return self._nested[reference]
-        return self._stored(reference)
+    def _storage(self, reference: Any) -> TorchStorage:
+        """The storage that a pickled tensor refers to."""
+        if isinstance(reference, Record) and class_name(reference) == "_load_from_bytes":
+            return self._embedded_storage(reference)
+        return self._storage_by_id(reference)
 
-    def _stored(self, reference: Any) -> tuple[Any, Source]:
-        is_reference = isinstance(reference, Record) and reference.callee is PERSISTENT
-        parts = reference.args[0] if is_reference else ()
-        key = dig(parts, 2)
+    def _embedded_storage(self, call: Record) -> TorchStorage:
+        """The storage of a tensor in a plain pickle, which carries it as a whole legacy file."""
+        if call not in self._embedded_storages:
+            inner = Document(numpy_arrays.as_source(dig(call.args, 0), self.label))
+            self._embedded_storages[call] = inner._storage_by_id(inner.root)
+        return self._embedded_storages[call]
+
+    def _storage_by_id(self, reference: Any) -> TorchStorage:
+        is_persistent = isinstance(reference, Record) and reference.callee is PERSISTENT
+        persistent_id = reference.args[0] if is_persistent else ()
+        key = dig(persistent_id, _ID_KEY)
         if not isinstance(key, str) or key not in self._storages:
             raise damaged(self.label, "a tensor's data is missing from it")
-        source = self._storages[key]
-        if part := dig(parts, 5):  # before torch 1.0 a storage could be a view of another
-            size = torch_tensors.dtype_of(dig(parts, 1), self.label).size
-            start, count = (as_count(dig(part, index), self.label) * size for index in (1, 2))
-            source = self._storages.setdefault(
-                f"{key} {start} {count}", source.window(start, count)
-            )
-        return dig(parts, 1), source
+        storage_class = dig(persistent_id, _ID_CLASS)
+        view = dig(persistent_id, _ID_VIEW)
+        if view:
+            return TorchStorage(storage_class, self._storage_view(key, storage_class, view))
+        return TorchStorage(storage_class, self._storages[key])
+
+    def _storage_view(self, key: str, storage_class: Any, view: Any) -> Source:
+        """A part of the storage `key`. Before torch 1.0 a storage could be a view of another."""
+        element_size = torch_tensors.dtype_of(storage_class, self.label).size
+        start = as_count(dig(view, _VIEW_START), self.label) * element_size
+        size = as_count(dig(view, _VIEW_COUNT), self.label) * element_size
+        window = self._storages[key].window(start, size)
+        # Equal views must be one object, for the tensors in them to be tied.
+        return self._storages.setdefault(f"{key} {start} {size}", window)
 
     @staticmethod
     def is_tensor(value: Any) -> bool:
-        return type(value) is Record and (
-            torch_tensors.is_tensor(value) or numpy_arrays.is_array(value)
-        )
+        """Whether a value is the record of a torch tensor or of a NumPy array of numbers."""
+        if type(value) is not Record:
+            return False
+        return torch_tensors.is_tensor(value) or numpy_arrays.is_array(value)
 
     def tensor(self, value: Any, name: str = "a tensor") -> Tensor:
+        """The lazy tensor for a torch tensor's or a NumPy array's record, called `name`."""
         if isinstance(value, Record):
             if torch_tensors.is_tensor(value):
                 return self._maker.make(value, name)
@@ -146,7 +201,7 @@ class Document:
             return numpy_arrays.array_from_text(value, self.label)
         if type(value) in (int, float, bool):
             return np.asarray(value)
-        if isinstance(value, list | tuple) and all(self.number(v) is not None for v in value):
+        if isinstance(value, list | tuple) and all(self.number(item) is not None for item in value):
             return np.asarray([self.number(item) for item in value])
         tensor = self.tensor(value, "an array")
         limits.check(self.label, "bytes in one setting", tensor.nbytes, limits.PICKLE_BYTES)
@@ -158,28 +213,64 @@ class Document:
             return value if value.bit_length() <= 64 else None
         if type(value) in (float, bool):
             return value
-        if self.is_tensor(value):
-            tensor = self.tensor(value)
-            if tensor.numel == 1 and tensor.dtype.numpy in _STRUCT_CODES:
-                return struct.unpack("<" + _STRUCT_CODES[tensor.dtype.numpy], tensor.load())[0]
-        return None
+        if not self.is_tensor(value):
+            return None
+        tensor = self.tensor(value)
+        if tensor.numel != 1 or tensor.dtype.numpy not in _STRUCT_CODES:
+            return None
+        return struct.unpack(_STRUCT_CODES[tensor.dtype.numpy], tensor.load())[0]
 
     def plain(self, value: Any, depth: int = 4) -> Any:
-        """A setting as JSON would hold it. A class becomes its name, and an object "<Name>"."""
-        return self._plain(value, depth, [20_000])
+        """A setting as JSON would hold it, down to `depth` levels of containers.
 
-    def _plain(self, value: Any, depth: int, budget: list[int]) -> Any:
-        budget[0] -= 1
+        A class becomes its name. An object, or a container that is too large, becomes "<Name>".
+        """
+        return self._plain(value, depth, _PlainBudget(_MOST_PLAIN_VALUES))
+
+    def _plain(self, value: Any, depth: int, budget: _PlainBudget) -> Any:
+        budget.left -= 1
         if value is None or isinstance(value, str):
             return value
-        if (number := self.number(value)) is not None:
+        number = self.number(value)
+        if number is not None:
             return number
-        is_mapping = isinstance(value, dict) or (isinstance(value, Record) and value.entries)
-        if depth and budget[0] > 0 and is_mapping:
-            items = fields(value).items()
-            return {k: self._plain(v, depth - 1, budget) for k, v in items if isinstance(k, str)}
-        if depth and budget[0] > 0 and isinstance(value, list | tuple) and len(value) <= 100:
-            return [self._plain(item, depth - 1, budget) for item in value]
         if isinstance(value, Global):
             return qualified_name(value)
+        if depth and budget.left > 0:
+            if _is_mapping(value):
+                return self._plain_entries(fields(value), depth - 1, budget)
+            if isinstance(value, list | tuple) and len(value) <= _LONGEST_PLAIN_LIST:
+                return [self._plain(item, depth - 1, budget) for item in value]
         return f"<{class_name(value) or 'object'}>"
+
+    def _plain_entries(
+        self, entries: dict[Any, Any], depth: int, budget: _PlainBudget
+    ) -> dict[str, Any]:
+        return {
+            key: self._plain(value, depth, budget)
+            for key, value in entries.items()
+            if isinstance(key, str)
+        }
+
+
+def _without_folder(path: str) -> str:
+    return path.partition("/")[2]
+
+
+def _storage_classes(persistent_ids: list[Any]) -> dict[str, Any]:
+    """The class of each storage that a pickle refers to, by the storage's key."""
+    classes = {}
+    for persistent_id in persistent_ids:
+        key = dig(persistent_id, _ID_KEY)
+        if isinstance(key, str):
+            classes[key] = dig(persistent_id, _ID_CLASS)
+    return classes
+
+
+def _is_list_of_keys(value: Any, known: Mapping[str, Any]) -> bool:
+    return isinstance(value, list) and all(isinstance(key, str) and key in known for key in value)
+
+
+def _is_mapping(value: Any) -> bool:
+    """Whether a value is a dict, or the record of a dict's subclass that has entries."""
+    return isinstance(value, dict) or (isinstance(value, Record) and bool(value.entries))

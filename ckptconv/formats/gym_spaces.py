@@ -12,13 +12,23 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, class_name, dig, fields
 from ckptconv.formats.shapes import as_count, as_shape
 
-_KINDS = {"box": "Box", "discrete": "Discrete", "multi-discrete": "MultiDiscrete",
-          "multi-binary": "MultiBinary", "dict": "Dict", "tuple": "Tuple"}  # fmt: skip
+# From the names in RLlib's dicts to gym's class names.
+_KINDS = {
+    "box": "Box",
+    "discrete": "Discrete",
+    "multi-discrete": "MultiDiscrete",
+    "multi-binary": "MultiBinary",
+    "dict": "Dict",
+    "tuple": "Tuple",
+}
 _MOST_PARTS = 10_000
 
 
 def read_space(value: Any, document: Document) -> Space | None:
-    return None if value is None else _Reader(document).space(value, 0)
+    """The space that a value in `document` describes; None where the value is None."""
+    if value is None:
+        return None
+    return _SpaceReader(document).space(value, depth=0)
 
 
 def original_space(value: Any) -> Any:
@@ -26,32 +36,35 @@ def original_space(value: Any) -> Any:
     return dig(value, "original_space")
 
 
-class _Reader:
+def _kind_of_space(value: Any) -> str | None:
+    """gym's class name for a space, which is a pickled object or a dict like {"space": "box"}."""
+    name = class_name(value) if isinstance(value, Record) else dig(value, "space")
+    if not isinstance(name, str):
+        return None
+    return _KINDS.get(name, name)
+
+
+class _SpaceReader:
+    """Reads one space, and counts the spaces nested in it against a limit."""
+
     def __init__(self, document: Document) -> None:
-        self.document, self.label, self.parts = document, document.label, 0
+        self.document = document
+        self.label = document.label
+        self.part_count = 0
 
     def space(self, value: Any, depth: int) -> Space:
-        self.parts += 1
-        limits.check(self.label, "parts in a space", self.parts, _MOST_PARTS)
+        self.part_count += 1
+        limits.check(self.label, "parts in a space", self.part_count, _MOST_PARTS)
         limits.check(self.label, "levels of nesting", depth, limits.NESTING)
-        if isinstance(dig(value, "space"), dict):
+        if isinstance(dig(value, "space"), dict):  # RLlib wraps it, as {"space": {"space": ...}}
             value = dig(value, "space")
-        name = class_name(value) if isinstance(value, Record) else dig(value, "space")
-        kind = _KINDS.get(name, name) if isinstance(name, str) else None
+        kind = _kind_of_space(value)
         state = fields(value)
         if kind in ("Dict", "FlexDict"):
-            children = state.get("spaces", state)
-            if not isinstance(children, dict) or {type(key) for key in children} not in (
-                {str},
-                {int},
-            ):
-                raise damaged(self.label, "a Dict space is empty, or has keys of mixed kinds")
-            return Space(
-                "Dict", children={k: self.space(v, depth + 1) for k, v in children.items()}
-            )
-        if kind == "Tuple" and isinstance(state.get("spaces"), list | tuple) and state["spaces"]:
-            parts = (self.space(child, depth + 1) for child in state["spaces"])
-            return Space("Tuple", children=dict(enumerate(parts)))
+            return self._dict(state.get("spaces", state), depth)
+        members = state.get("spaces")
+        if kind == "Tuple" and isinstance(members, list | tuple) and members:
+            return Space("Tuple", children=self._children(dict(enumerate(members)), depth))
         if kind == "Box":
             return self._box(state)
         if kind in ("Discrete", "MultiDiscrete", "MultiBinary"):
@@ -61,24 +74,40 @@ class _Reader:
             "`ckptconv convert` can still give you the weights."
         )
 
+    def _dict(self, members: Any, depth: int) -> Space:
+        key_types = {type(key) for key in members} if isinstance(members, dict) else set()
+        if key_types not in ({str}, {int}):
+            raise damaged(self.label, "a Dict space is empty, or has keys of mixed kinds")
+        return Space("Dict", children=self._children(members, depth))
+
+    def _children(self, members: dict[Any, Any], depth: int) -> dict[Any, Space]:
+        return {key: self.space(member, depth + 1) for key, member in members.items()}
+
     def _box(self, state: dict[Any, Any]) -> Space:
-        low, high = (self.document.array(state.get(key)) for key in ("low", "high"))
+        low = self.document.array(state.get("low"))
+        high = self.document.array(state.get("high"))
         shape = state.get("_shape", state.get("shape"))
-        if isinstance(shape, list | tuple) and not shape and low.size == high.size == 1:
+        is_scalar = isinstance(shape, list | tuple) and len(shape) == 0
+        if is_scalar and low.size == high.size == 1:
             low, high = low.reshape(()), high.reshape(())
-        if low.shape != high.shape or low.dtype.name not in dtypes.BY_NAME or low.dtype.kind == "c":
+        holds_real_numbers = low.dtype.name in dtypes.BY_NAME and low.dtype.kind != "c"
+        if low.shape != high.shape or not holds_real_numbers:
             raise damaged(self.label, "a Box's bounds don't agree")
-        return Space("Box", low.shape, low.dtype.name, low, high.astype(low.dtype))
+        return Space(
+            "Box", shape=low.shape, dtype=low.dtype.name, low=low, high=high.astype(low.dtype)
+        )
 
     def _discrete(self, kind: str, state: dict[Any, Any]) -> Space:
+        """A Discrete, MultiDiscrete or MultiBinary space. For the last, `n` is its shape."""
         counts = self.document.array(state.get("nvec" if kind == "MultiDiscrete" else "n"))
         sizes = tuple(as_count(size, self.label) for size in counts.reshape(-1).tolist())
         if not sizes or 0 in sizes:
             raise damaged(self.label, f"a {kind} space is empty")
         limits.check(self.label, "parts in a space", len(sizes), _MOST_PARTS)
         if kind == "MultiBinary":
-            return Space("MultiBinary", as_shape(sizes, self.label), "int8")
-        at_zero = state.get("start") is None or not self.document.array(state["start"]).any()
+            return Space("MultiBinary", shape=as_shape(sizes, self.label), dtype="int8")
+        start = state.get("start")
+        at_zero = start is None or not self.document.array(start).any()
         if kind == "Discrete":
             return Space("Discrete", sizes=sizes[:1], starts_at_zero=at_zero)
-        return Space("MultiDiscrete", counts.shape, sizes=sizes, starts_at_zero=at_zero)
+        return Space("MultiDiscrete", shape=counts.shape, sizes=sizes, starts_at_zero=at_zero)

@@ -6,21 +6,30 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+# What Markdown or HTML would act on, and whatever is neither printable ASCII nor part of a word.
 _UNSAFE = re.compile(r"[`|<>]|[^\x20-\x7e\w]")
+_MOST_CHARACTERS = 400
 
 
 def code(value: object) -> str:
     """A code span that cannot be closed, leave its table cell, or hold a tag."""
-    return "`" + _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", str(value)[:400]) + "`"
+    text = str(value)[:_MOST_CHARACTERS]
+    return f"`{_UNSAFE.sub(_escaped, text)}`"
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return f"\\u{ord(match[0]):04x}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table of cells that are already safe, as those from `code` are."""
     lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def front_matter(library: str, tags: Sequence[str], base_model: str | None = None) -> str:
-    """JSON strings and lists are valid YAML, and need no YAML library."""
+    """The YAML block that starts a model card, without the fields that are empty."""
     values = {"library_name": library, "tags": list(tags), "base_model": base_model}
-    lines = (f"{key}: {json.dumps(value)}\n" for key, value in values.items() if value)
-    return f"---\n{''.join(lines)}---\n"
+    # JSON strings and lists are valid YAML, and need no YAML library.
+    lines = [f"{key}: {json.dumps(value)}\n" for key, value in values.items() if value]
+    return "---\n" + "".join(lines) + "---\n"

@@ -4,21 +4,26 @@ from typing import Any
 
 from ckptconv import limits
 from ckptconv.errors import damaged
-from ckptconv.formats.records import Global, Record
+from ckptconv.formats.records import UNHASHABLE_KEY, Global, Record
 from ckptconv.storage.sources import Source
 
-ARRAY = Global("msgpack_numpy", "array")
+ARRAY = Global("msgpack_numpy", "array")  # the callee of a record whose argument is an array's map
 _BLOCK = 1 << 16
+
+# Each value starts with a marker of one byte, and a length of up to four bytes may follow that.
+_LONGEST_HEAD = 5
 _MAPS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _LISTS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _LONG_BYTES = {0xC5: 2, 0xC6: 4}  # a marker, and the width of the length after it
+_OVERLAP = 8  # bytes kept from the block before, in case a value's head lies across both
 
 
 def load(source: Source) -> Any:
+    """The saved value. Arrays in it are records, and long byte strings are windows of the file."""
     import msgpack
 
     try:
-        return _Walker(source).value(0)
+        return _Walker(source).value(depth=0)
     except (msgpack.UnpackException, ValueError, TypeError, IndexError) as error:
         raise damaged(source.label, "its msgpack data is cut off or malformed") from error
 
@@ -27,55 +32,82 @@ class _Walker:
     """Steps through containers, so that arrays stay on disk. The library decodes each leaf."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.values, self.skipped = source, 0, 0
+        self.source = source
+        self.value_count = 0
+        self.bytes_left_on_disk = 0
         self._restart(0)
 
     def _restart(self, offset: int) -> None:
+        """Go on from `offset` with a new unpacker, since one cannot skip bytes unread."""
         import msgpack
 
         self.unpacker = msgpack.Unpacker(max_buffer_size=limits.PICKLE_BYTES + _BLOCK)
-        self.origin = self.block_start = offset
-        self.block = b""
+        self.unpacker_start = offset
+        self.block = b""  # a copy of what the unpacker was last fed, to look ahead in
+        self.block_start = offset
 
     def _feed(self) -> None:
+        """Give the unpacker the next block of the file."""
         end = self.block_start + len(self.block)
-        limits.check(self.source.label, "bytes of msgpack", end - self.skipped, limits.PICKLE_BYTES)
+        counted = end - self.bytes_left_on_disk
+        limits.check(self.source.label, "bytes of msgpack", counted, limits.PICKLE_BYTES)
         more = self.source.read(end, _BLOCK)
         if not more:
             raise ValueError("cut off")
-        kept = self.block[-8:]
-        self.block, self.block_start = kept + more, end - len(kept)
+        kept = self.block[-_OVERLAP:]
+        self.block = kept + more
+        self.block_start = end - len(kept)
         self.unpacker.feed(more)
 
     def value(self, depth: int) -> Any:
+        """Read the next value, which lies inside `depth` containers."""
+        label = self.source.label
+        self.value_count += 1
+        limits.check(label, "levels of nesting", depth, limits.NESTING)
+        limits.check(label, "msgpack values", self.value_count, limits.MSGPACK_VALUES)
+        position = self.unpacker_start + self.unpacker.tell()
+        head = self._head_at(position)
+        marker = head[0]
+        if marker in _MAPS:
+            return self._map(depth)
+        if marker in _LISTS:
+            return [self.value(depth + 1) for _ in range(self.unpacker.read_array_header())]
+        if marker in _LONG_BYTES:
+            head_size = 1 + _LONG_BYTES[marker]
+            length = int.from_bytes(head[1:head_size], "big")
+            return self._leave_on_disk(position + head_size, length)
+        return self._leaf()
+
+    def _head_at(self, position: int) -> bytes:
+        """The first bytes of the value at `position`, which the unpacker has yet to consume."""
+        end = self.block_start + len(self.block)
+        if position + _LONGEST_HEAD > end and end < self.source.size:
+            self._feed()
+        start = position - self.block_start
+        return self.block[start : start + _LONGEST_HEAD]
+
+    def _map(self, depth: int) -> dict[Any, Any] | Record:
+        entries = {}
+        for _ in range(self.unpacker.read_map_header()):
+            key = self.value(depth + 1)
+            if isinstance(key, list | dict):
+                key = Record(UNHASHABLE_KEY, (key,))
+            entries[key] = self.value(depth + 1)
+        if b"nd" in entries:  # how msgpack-numpy marks an array or a scalar
+            return Record(ARRAY, (entries,))
+        return entries
+
+    def _leave_on_disk(self, start: int, length: int) -> Source:
+        window = self.source.window(start, length)
+        self.bytes_left_on_disk += length
+        self._restart(start + length)
+        return window
+
+    def _leaf(self) -> Any:
         import msgpack
 
-        label, position = self.source.label, self.origin + self.unpacker.tell()
-        self.values += 1
-        limits.check(label, "levels of nesting", depth, limits.NESTING)
-        limits.check(label, "msgpack values", self.values, limits.MSGPACK_VALUES)
-        end = self.block_start + len(self.block)
-        if position + 5 > end and end < self.source.size:
-            self._feed()
-        head = self.block[position - self.block_start : position - self.block_start + 5]
-        if head[0] in _MAPS:
-            count = self.unpacker.read_map_header()
-            entries = {_key(self.value(depth + 1)): self.value(depth + 1) for _ in range(count)}
-            return Record(ARRAY, (entries,)) if b"nd" in entries else entries
-        if head[0] in _LISTS:
-            return [self.value(depth + 1) for _ in range(self.unpacker.read_array_header())]
-        if width := _LONG_BYTES.get(head[0]):
-            length = int.from_bytes(head[1 : 1 + width], "big")
-            window = self.source.window(position + 1 + width, length)
-            self.skipped += length
-            self._restart(window.offset + length)
-            return window
         while True:
             try:
                 return self.unpacker.unpack()
             except msgpack.OutOfData:
                 self._feed()
-
-
-def _key(key: Any) -> Any:
-    return Record(Global("", "key"), (key,)) if isinstance(key, list | dict) else key

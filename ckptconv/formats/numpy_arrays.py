@@ -7,7 +7,7 @@ import codecs
 import io
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -21,73 +21,127 @@ from ckptconv.formats.records import Global, LongText, Record, dig
 from ckptconv.formats.shapes import as_shape
 from ckptconv.storage.sources import Decoded, Memory, Source
 
+_MOST_BYTES_WRAPPERS = 2  # bytearray(encode(text, "latin1"))
 
-def _parts(record: Record) -> tuple[Any, Any, Any, Any] | None:
-    """(dtype, shape, order, data), if the record is an array or a scalar."""
+
+class _ArrayParts(NamedTuple):
+    """What a file says about an array. None of it has been checked."""
+
+    dtype: Any
+    shape: Any
+    order: Any  # "C", "F", or a permutation of the axes
+    data: Any
+
+
+def _parts(record: Record) -> _ArrayParts | None:
+    """The parts of an array or a scalar; None if the record is something else."""
     callee, args = record.callee, record.args
     if callee is ARRAY:
-        return args[0].get(b"type"), args[0].get(b"shape", ()), "C", args[0].get(b"data")
+        entries = args[0]
+        return _ArrayParts(
+            dtype=entries.get(b"type"),
+            shape=entries.get(b"shape", ()),
+            order="C",
+            data=entries.get(b"data"),
+        )
     if not isinstance(callee, Global) or callee.module.partition(".")[0] != "numpy":
         return None
-    if callee.name == "_frombuffer" and len(args) >= 4:
-        return args[1], args[2], args[4] if args[3] == "K" and len(args) > 4 else args[3], args[0]
+    if callee.name == "_frombuffer":
+        return _parts_from_buffer(args)
+    if callee.name == "_reconstruct":
+        return _parts_from_state(record.state)
     if callee.name == "scalar" and len(args) == 2:
-        return args[0], (), "C", args[1]
-    if callee.name == "_reconstruct" and isinstance(record.state, tuple) and len(record.state) == 5:
-        _, shape, dtype, fortran, data = record.state
-        return dtype, shape, "F" if fortran else "C", data
+        dtype, data = args
+        return _ArrayParts(dtype=dtype, shape=(), order="C", data=data)
     return None
 
 
+def _parts_from_buffer(args: tuple[Any, ...]) -> _ArrayParts | None:
+    """Protocol 5 stores an array as a call, in which the order "K" is followed by the axes."""
+    if len(args) < 4:
+        return None
+    data, dtype, shape, order = args[:4]
+    if order == "K" and len(args) > 4:
+        order = args[4]
+    return _ArrayParts(dtype, shape, order, data)
+
+
+def _parts_from_state(state: Any) -> _ArrayParts | None:
+    """Older protocols make an empty array, and then give it this state."""
+    if not isinstance(state, tuple) or len(state) != 5:
+        return None
+    _version, shape, dtype, is_fortran, data = state
+    return _ArrayParts(dtype, shape, "F" if is_fortran else "C", data)
+
+
 def dtype_code(dtype: Any) -> str:
-    """Such as "<f4", from a pickled dtype or from msgpack's string."""
-    if isinstance(dtype, Record):
-        order, code = dig(dtype.state, 1), dig(dtype.args, 0)
-        return order + code if isinstance(order, str) and isinstance(code, str) else ""
-    text = dtype.decode("latin-1") if isinstance(dtype, bytes) else dtype
-    return text if isinstance(text, str) else ""
+    """A code such as "<f4", from a pickled dtype or msgpack's string; "" from anything else."""
+    if isinstance(dtype, Record):  # dtype("f4", ...), with the state (version, "<", ...)
+        byte_order = dig(dtype.state, 1)
+        kind = dig(dtype.args, 0)
+        return byte_order + kind if isinstance(byte_order, str) and isinstance(kind, str) else ""
+    if isinstance(dtype, bytes):
+        return dtype.decode("latin-1")
+    return dtype if isinstance(dtype, str) else ""
 
 
 def is_array(record: Record) -> bool:
     """Whether the record is an array of numbers, rather than of strings or objects."""
     parts = _parts(record)
-    return parts is not None and dtype_code(parts[0])[1:] in dtypes.BY_NUMPY
+    if parts is None:
+        return False
+    without_byte_order = dtype_code(parts.dtype)[1:]
+    return without_byte_order in dtypes.BY_NUMPY
 
 
 def array_tensor(record: Record, label: str) -> Tensor:
-    code, sizes, order, data = _parts(record) or (None,) * 4
-    code, shape = dtype_code(code), as_shape(sizes, label)
-    dtype = dtypes.BY_NUMPY[code[1:]]
-    if code[0] == ">" and dtype.size > 1:
+    """The lazy tensor for a record that `is_array` has accepted."""
+    parts = _parts(record)
+    assert parts is not None
+    shape = as_shape(parts.shape, label)
+    code = dtype_code(parts.dtype)
+    byte_order, dtype = code[0], dtypes.BY_NUMPY[code[1:]]
+    if byte_order == ">" and dtype.size > 1:
         raise UnsupportedError(f"{label} holds big-endian arrays. Save them as little-endian.")
-    source = as_source(data, label, math.prod(shape) * dtype.size)
+    source = as_source(parts.data, label, size=math.prod(shape) * dtype.size)
     stored = Stored(dtype, shape, source)
     if source.size != stored.nbytes:
         raise damaged(label, f"an array of shape {list(shape)} has {source.size:,} bytes")
+    return _in_order(stored, parts.order, label)
+
+
+def _in_order(stored: Tensor, order: Any, label: str) -> Tensor:
+    """The array whose elements were stored in `order`."""
+    shape = stored.shape
     if order == "C":
         return stored
     if order == "F":
-        return view(stored, 0, shape, contiguous_strides(shape[::-1])[::-1])
+        fortran_strides = contiguous_strides(shape[::-1])[::-1]
+        return view(stored, offset=0, shape=shape, strides=fortran_strides)
     # NumPy 2.3 keeps any dense layout: the data has `shape`, and is then transposed by `order`.
     axes = as_shape(order, label)
     if sorted(axes) != list(range(len(shape))):
         raise damaged(label, "an array's axis order is not a permutation")
     strides = contiguous_strides(shape)
-    return view(stored, 0, tuple(shape[a] for a in axes), tuple(strides[a] for a in axes))
+    return view(
+        stored,
+        offset=0,
+        shape=tuple(shape[axis] for axis in axes),
+        strides=tuple(strides[axis] for axis in axes),
+    )
 
 
 def as_source(data: Any, label: str, size: int | None = None) -> Source:
     """Pickled bytes, in any protocol's form. `size` spares decoding them to learn it."""
-    for _ in range(2):  # bytearray(encode(text, "latin1"))
-        if isinstance(data, Record) and isinstance(data.callee, Global) and data.args:
-            data = data.args[0] if data.callee.name in ("encode", "bytearray") else None
+    data = _without_wrappers(data)
     if isinstance(data, LongText):
-        size = sum(map(len, _latin1(data.source))) if size is None else size
+        if size is None:
+            size = sum(len(piece) for piece in _latin1(data.source))
         if size > data.source.size:
             raise damaged(label, "an array's data is shorter than its shape")
         return Decoded(data.source, size, _latin1)
-    if isinstance(data, str) and max(data, default="") <= "\xff":
-        data = data.encode("latin-1")
+    if isinstance(data, str) and max(data, default="") <= "\xff":  # each character is one byte
+        return Memory(data.encode("latin-1"), label)
     if isinstance(data, bytes):
         return Memory(data, label)
     if isinstance(data, Source):
@@ -95,7 +149,20 @@ def as_source(data: Any, label: str, size: int | None = None) -> Source:
     raise damaged(label, "bytes that it should hold are missing")
 
 
+def _without_wrappers(data: Any) -> Any:
+    """What is inside the calls with which older protocols make bytes; None for another call."""
+    for _ in range(_MOST_BYTES_WRAPPERS):
+        is_call = isinstance(data, Record) and isinstance(data.callee, Global)
+        if not is_call or not data.args:
+            break
+        if data.callee.name not in ("encode", "bytearray"):
+            return None
+        data = data.args[0]
+    return data
+
+
 def _latin1(source: Source) -> Iterator[bytes]:
+    """The bytes that protocol 2 stored as UTF-8 text, with one character for each."""
     try:
         for text in codecs.iterdecode(source.chunks(), "utf-8"):
             yield text.encode("latin-1")
@@ -104,14 +171,15 @@ def _latin1(source: Source) -> Iterator[bytes]:
 
 
 def array_from_text(text: str | LongText, label: str) -> Any:
-    """RLlib's form for arrays in JSON and filter state: base64 of zlib of a .npy file."""
+    """Decode RLlib's form for arrays in JSON and filter state: base64 of zlib of a .npy file."""
     import numpy as np
 
     try:
-        packed = base64.b64decode(text.source.read() if isinstance(text, LongText) else text)
-        file = io.BytesIO(zlib_ng.decompressobj().decompress(packed, limits.PICKLE_BYTES))
+        encoded = text.source.read() if isinstance(text, LongText) else text
+        compressed = base64.b64decode(encoded)
+        file = io.BytesIO(zlib_ng.decompressobj().decompress(compressed, limits.PICKLE_BYTES))
         np.lib.format.read_magic(file)
-        shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
-        return np.frombuffer(file.read(), dtype).reshape(shape, order="F" if fortran else "C")
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        return np.frombuffer(file.read(), dtype).reshape(shape, order="F" if is_fortran else "C")
     except Exception as error:  # NumPy's header parser lets the tokenizer's errors through
         raise damaged(label, "an array stored as text cannot be decoded") from error

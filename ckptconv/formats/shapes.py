@@ -7,15 +7,19 @@ from ckptconv.core.tensor import Shape
 from ckptconv.errors import damaged
 
 _LARGEST = (1 << 63) - 1
+_WIDEST_ELEMENT = 16  # bytes, for complex128
+_MOST_ELEMENTS = _LARGEST // _WIDEST_ELEMENT
 
 
 def as_count(value: Any, label: str) -> int:
+    """`value` if it is a whole number that fits an int64. Otherwise file `label` is damaged."""
     if type(value) is not int or not 0 <= value <= _LARGEST:
         raise damaged(label, "a size or offset in it is not a whole number")
     return value
 
 
 def as_counts(values: Any, label: str) -> tuple[int, ...]:
+    """A count for each axis of a tensor, such as its strides."""
     if not isinstance(values, list | tuple):
         raise damaged(label, "a shape in it is not a list of sizes")
     limits.check(label, "dimensions in one tensor", len(values), limits.DIMENSIONS)
@@ -23,8 +27,10 @@ def as_counts(values: Any, label: str) -> tuple[int, ...]:
 
 
 def as_shape(values: Any, label: str) -> Shape:
-    shape, product = as_counts(values, label), 16
+    """A size for each axis of a tensor whose length in bytes fits an int64."""
+    shape = as_counts(values, label)
+    elements = 1
     for size in shape:
-        product *= size or 1  # NumPy and torch refuse a huge shape even when it is empty
-    limits.check(label, "elements in one tensor", product // 16, _LARGEST // 16)
+        elements *= size or 1  # NumPy and torch refuse a huge shape even when it is empty
+    limits.check(label, "elements in one tensor", elements, _MOST_ELEMENTS)
     return shape

@@ -7,31 +7,61 @@ from ckptconv.storage.sources import Source
 
 Kind = Literal["zip", "torch-legacy", "pickle", "safetensors", "msgpack", "other"]
 
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_HEAD_BYTES = 512
+_ZIP_MAGIC = b"PK\3\4"
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # torch's first pickle holds this
+_LEGACY_MAGIC_WITHIN = 32
+_UTF8_MARK = b"\xef\xbb\xbf"
+
+# The PROTO opcode and a protocol from 2 to 5, or that opcode alone in a file that is cut off.
+_PICKLE_STARTS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5", b"\x80")
+# Protocols 0 and 1 have no signature. These are how a dict, a list or an object begins in them.
+_OLD_PICKLE_STARTS = (b"(dp", b"(lp", b"}q", b"]q", b"ccollections\n", b"cnumpy", b"ccopy_reg\n")
+
+# msgpack's markers, each of which is the first byte of a value.
+_SHORT_MAPS = range(0x81, 0x90)  # 1 to 15 entries, counted in the marker itself
+_LONGER_MAP = 0xDE  # counted in the two bytes after it
+_STRING_OR_NIL = frozenset([*range(0xA0, 0xC0), 0xD9, 0xC0])
 
 
 def kind_of(source: Source) -> Kind:
-    head = source.read(0, 512)
+    """Which container a file is. One that only stands in for a file is refused as damaged."""
+    head = source.read(0, _HEAD_BYTES)
     refuse_stand_in(source.label, head)
-    if head.startswith(b"PK\3\4") or b"PK\3\4".startswith(head):
+    is_cut_off_zip = _ZIP_MAGIC.startswith(head)
+    if head.startswith(_ZIP_MAGIC) or is_cut_off_zip:
         return "zip"
-    if head[8:9] == b"{" and head[5:8] == b"\0\0\0":
+    if _is_safetensors(head):
         return "safetensors"
-    if head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5", b""):
-        return "torch-legacy" if _LEGACY_MAGIC in head[:32] else "pickle"
-    if head.startswith(
-        (b"(dp", b"(lp", b"}q", b"]q", b"ccollections\n", b"cnumpy", b"ccopy_reg\n")
-    ):
-        return "pickle"  # protocols 0 and 1 have no signature
-    first_key = head[1:2] if 0x81 <= head[0] <= 0x8F else head[3:4] if head[0] == 0xDE else b""
-    if b"\xa0" <= first_key <= b"\xc0" or first_key == b"\xd9":
-        return "msgpack"  # a map whose first key is a string or nil
+    if head[:2] in _PICKLE_STARTS:
+        return "torch-legacy" if _LEGACY_MAGIC in head[:_LEGACY_MAGIC_WITHIN] else "pickle"
+    if head.startswith(_OLD_PICKLE_STARTS):
+        return "pickle"
+    if _is_msgpack_map(head):
+        return "msgpack"
     return "other"
 
 
+def _is_safetensors(head: bytes) -> bool:
+    """Whether a JSON object follows a little-endian 8-byte length whose top 3 bytes are zero."""
+    length, header = head[:8], head[8:]
+    return length.endswith(b"\0\0\0") and header.startswith(b"{")
+
+
+def _is_msgpack_map(head: bytes) -> bool:
+    """Whether the file starts with a map whose first key is a string or nil."""
+    if head[0] in _SHORT_MAPS:
+        entries = head[1:]
+    elif head[0] == _LONGER_MAP:
+        entries = head[3:]
+    else:
+        return False
+    return len(entries) > 0 and entries[0] in _STRING_OR_NIL
+
+
 def refuse_stand_in(label: str, head: bytes) -> None:
-    """Raise for what a failed download or clone leaves in a file's place."""
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    """Raise if a file's first bytes are what a failed download or clone leaves in its place."""
+    text = head.removeprefix(_UTF8_MARK).lstrip().lower()
     if not head:
         problem = "is empty. It was never written or downloaded: copy it again"
     elif text.startswith(b"version https://git-lfs"):

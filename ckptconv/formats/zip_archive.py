@@ -14,7 +14,14 @@ from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.storage.checksums import Checked, Ledger
 from ckptconv.storage.sources import CHUNK, Decoded, Source
 
+# Before each member's bytes lie this header, the member's name and an "extra" field. Of the header
+# we need the signature, and the lengths of those two.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LOCAL_SIGNATURE = b"PK\3\4"
+_DIRECTORY_ENTRY_SIGNATURE = b"PK\1\2"
+_ENCRYPTED_FLAG = 1
+_KNOWN_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_RAW_DEFLATE = -15  # how zlib is told that a stream has no header
 _MALFORMED = (
     zipfile.BadZipFile,
     OSError,
@@ -26,13 +33,14 @@ _MALFORMED = (
 
 
 def read_members(source: Source) -> dict[str, Source]:
+    """Each member's bytes, by its name. Only the zip's directory is read now."""
     try:
         with zipfile.ZipFile(_AsFile(source)) as archive:
             entries = archive.infolist()
     except _MALFORMED as error:
         cause = "it is a zip that is cut off, or whose directory is broken"
         raise damaged(source.label, cause) from error
-    inflated = sum(entry.file_size for entry in entries if entry.compress_type)
+    inflated = sum(entry.file_size for entry in entries if _is_compressed(entry))
     limits.check_expansion(source.label, inflated, source.size)
     members = {entry.filename: _member(source, entry) for entry in entries}
     if len(members) != len(entries):
@@ -40,49 +48,67 @@ def read_members(source: Source) -> dict[str, Source]:
     return members
 
 
+def _is_compressed(entry: zipfile.ZipInfo) -> bool:
+    return entry.compress_type != zipfile.ZIP_STORED
+
+
 def _member(archive: Source, entry: zipfile.ZipInfo) -> Source:
-    if entry.flag_bits & 1 or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+    """One member's bytes, which are inflated and checked as they are read."""
+    if entry.flag_bits & _ENCRYPTED_FLAG or entry.compress_type not in _KNOWN_METHODS:
         raise UnsupportedError(
             f"{archive.label} is an encrypted zip, or compressed by a method other than deflate. "
             "Unpack it first."
         )
     data: Source = _Payload(archive, entry.header_offset, entry.compress_size)
-    if entry.compress_type:
+    if _is_compressed(entry):
         data = Decoded(data, entry.file_size, _inflate)
     elif entry.compress_size != entry.file_size:
         raise damaged(archive.label, f"the zip gives two sizes for {entry.filename}")
-    return Checked(data, entry.CRC, entry.filename) if entry.CRC else data  # torch can skip CRCs
+    if entry.CRC == 0:  # torch can skip CRCs
+        return data
+    return Checked(data, entry.CRC, entry.filename)
 
 
 class _Payload(Source):
     """A member's bytes. Finding them takes a read, which waits until they are wanted."""
 
-    __slots__ = ("_start", "archive", "header", "size")
+    __slots__ = ("_start", "archive", "header_offset", "size")
 
-    def __init__(self, archive: Source, header: int, size: int) -> None:
-        archive.window(header, _LOCAL_HEADER.size + size)
-        self.archive, self.header, self.size, self._start = archive, header, size, 0
+    def __init__(self, archive: Source, header_offset: int, size: int) -> None:
+        archive.window(header_offset, _LOCAL_HEADER.size + size)  # raises if the zip is too short
+        self.archive = archive
+        self.header_offset = header_offset
+        self.size = size
+        self._start: int | None = None
 
     @property
     def label(self) -> str:
         return self.archive.label
 
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
-        if not self._start:
-            header = self.archive.read(self.header, _LOCAL_HEADER.size)
-            signature, *lengths = _LOCAL_HEADER.unpack(header)
-            if signature != b"PK\3\4":
-                raise damaged(self.label, "a member of the zip is not where its directory says")
-            start = self.header + len(header) + sum(lengths)
-            self._start = self.archive.window(start, self.size).offset
+        if self._start is None:
+            self._start = self._find_start()
         self.archive.read_into(self._start + offset, out, ledger)
+
+    def _find_start(self) -> int:
+        header = self.archive.read(self.header_offset, _LOCAL_HEADER.size)
+        signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        if signature != _LOCAL_SIGNATURE:
+            raise damaged(self.label, "a member of the zip is not where its directory says")
+        start: int = self.header_offset + len(header) + name_length + extra_length
+        self.archive.window(start, self.size)  # raises if the zip is too short
+        return start
 
 
 def _inflate(source: Source) -> Iterator[bytes]:
-    stream = zlib_ng.decompressobj(-15)
+    """Decompress a member in pieces, none of which is longer than CHUNK."""
+    stream = zlib_ng.decompressobj(_RAW_DEFLATE)
     try:
         for data in source.chunks():
-            while not stream.eof and (piece := stream.decompress(data, CHUNK)):
+            while not stream.eof:
+                piece = stream.decompress(data, CHUNK)
+                if not piece:
+                    break
                 yield piece
                 data = stream.unconsumed_tail
     except zlib_ng.error as error:  # type: ignore[misc]
@@ -90,14 +116,18 @@ def _inflate(source: Source) -> Iterator[bytes]:
 
 
 class _AsFile(io.RawIOBase):
+    """A source as the file that `zipfile` reads a directory from, within the limits."""
+
     def __init__(self, source: Source) -> None:
-        self.source, self.position = source, 0
+        self.source = source
+        self.position = 0
 
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self.position, self.source.size)[whence]
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.source.size}
+        position = origins[whence] + offset
         if position < 0:
             raise OSError("before the start")  # how zipfile learns that a file is very short
         self.position = position
@@ -106,8 +136,8 @@ class _AsFile(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         limits.check(self.source.label, "bytes of zip directory", size, limits.HEADER_BYTES)
         data = self.source.read(self.position, None if size < 0 else size)
-        if size > CHUNK:
-            count = data.count(b"PK\1\2")
+        if size > CHUNK:  # a long directory: count its entries before zipfile parses them
+            count = data.count(_DIRECTORY_ENTRY_SIGNATURE)
             limits.check(self.source.label, "zip members", count, limits.TENSORS)
         self.position += len(data)
         return data

@@ -12,10 +12,14 @@ from ckptconv.readers.state_dicts import Members
 from ckptconv.storage.checksums import verify
 
 # Only the archive's source code tells parameters and buffers from other tensors. It is not run.
+#     class Linear(Module):
+#       __parameters__ = ["weight", "bias", ]
+#       __buffers__ = []
 _CLASS = re.compile(
     r"^class (\w+)\(Module\):\n +__parameters__ = \[(.*)\]\n(?: +__buffers__ = \[(.*)\])?",
     re.MULTILINE,
 )
+_QUOTED = re.compile(r'"([^"]*)"')
 
 
 def is_torchscript(document: Document) -> bool:
@@ -23,21 +27,35 @@ def is_torchscript(document: Document) -> bool:
 
 
 def script_members(document: Document) -> Members:
-    declared: dict[str, list[str]] = {}
-    for name, member in document.members.items():
-        if name.startswith("code/") and name.endswith(".py"):
-            limits.check(document.label, "bytes of text", member.size, limits.TEXT_BYTES)
-            verify(member)
-            module = name.removeprefix("code/").removesuffix(".py").replace("/", ".")
-            for cls, parameters, buffers in _CLASS.findall(member.read().decode(errors="replace")):
-                declared[f"{module}.{cls}"] = re.findall(r'"([^"]*)"', parameters + buffers)
+    """A function from a script module to its tensors and submodules, and from others to None."""
+    declared = _declared_names(document)
 
     def members(record: Record) -> dict[str, Any] | None:
-        if (names := declared.get(qualified_name(record))) is None:
+        names = declared.get(qualified_name(record))
+        if names is None:
             return None
         state = fields(record)
-        own = {name: state[name] for name in names if state.get(name) is not None}
-        # Other script objects, such as packed quantized weights, are kept to be reported.
-        return own | {k: v for k, v in state.items() if qualified_name(v).startswith("__torch__")}
+        found = {name: state[name] for name in names if state.get(name) is not None}
+        # Besides submodules, this keeps other script objects, such as packed quantized weights,
+        # so that they can be reported.
+        for name, value in state.items():
+            if qualified_name(value).startswith("__torch__"):
+                found[name] = value
+        return found
 
     return members
+
+
+def _declared_names(document: Document) -> dict[str, list[str]]:
+    """The names of each class's parameters and buffers, by the class's qualified name."""
+    declared = {}
+    for path, member in document.members.items():
+        if not (path.startswith("code/") and path.endswith(".py")):
+            continue
+        limits.check(document.label, "bytes of text", member.size, limits.TEXT_BYTES)
+        verify(member)
+        code = member.read().decode(errors="replace")
+        module = path.removeprefix("code/").removesuffix(".py").replace("/", ".")
+        for class_name, parameters, buffers in _CLASS.findall(code):
+            declared[f"{module}.{class_name}"] = _QUOTED.findall(parameters + buffers)
+    return declared
