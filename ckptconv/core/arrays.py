@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +14,28 @@ from ckptconv.storage.sources import Memory
 
 Array = NDArray[Any]
 
-# name: (mantissa bits, exponent bias, codes that are NaN, codes that are infinite)
+_FLOAT8_SIGN = 0x80
+
+
+class _Float8Format(NamedTuple):
+    """A byte of one sign bit, then the exponent, then the mantissa."""
+
+    mantissa_bits: int
+    exponent_bias: int
+    nan_codes: tuple[int, ...]
+    infinite_codes: tuple[int, ...] = ()
+
+
 _FLOAT8 = {
-    "float8_e4m3fn": (3, 7, [0x7F, 0xFF], []),
-    "float8_e5m2": (2, 15, [0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF], [0x7C, 0xFC]),
-    "float8_e4m3fnuz": (3, 8, [0x80], []),
-    "float8_e5m2fnuz": (2, 16, [0x80], []),
+    "float8_e4m3fn": _Float8Format(mantissa_bits=3, exponent_bias=7, nan_codes=(0x7F, 0xFF)),
+    "float8_e5m2": _Float8Format(
+        mantissa_bits=2,
+        exponent_bias=15,
+        nan_codes=(0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF),
+        infinite_codes=(0x7C, 0xFC),
+    ),
+    "float8_e4m3fnuz": _Float8Format(mantissa_bits=3, exponent_bias=8, nan_codes=(0x80,)),
+    "float8_e5m2fnuz": _Float8Format(mantissa_bits=2, exponent_bias=16, nan_codes=(0x80,)),
 }
 
 
@@ -27,7 +43,7 @@ def values(data: Any, dtype: dtypes.DType) -> Array:
     """A vector of the numbers in `data`. Types that NumPy lacks become float32, exactly."""
     if dtype.numpy:
         return np.frombuffer(data, dtype.numpy)
-    if dtype == dtypes.BFLOAT16:
+    if dtype == dtypes.BFLOAT16:  # the upper half of a float32
         wide = np.frombuffer(data, np.uint16).astype(np.uint32)
         wide <<= 16
         return wide.view(np.float32)
@@ -36,21 +52,27 @@ def values(data: Any, dtype: dtypes.DType) -> Array:
 
 @cache
 def _float8_table(name: str) -> Array:
-    """A table, since ml_dtypes takes a second to import."""
+    """The float32 value of each of the 256 codes. ml_dtypes would take a second to import."""
     codes = np.arange(256)
-    if name == "float8_e8m0fnu":
+    if name == "float8_e8m0fnu":  # only an exponent, with no sign and no mantissa
         return np.where(codes == 255, np.nan, 2.0 ** (codes - 127)).astype(np.float32)
-    bits, bias, nans, infinities = _FLOAT8[name]
-    exponent, fraction = (codes & 0x7F) >> bits, (codes % (1 << bits)) / (1 << bits)
-    table: Array = (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
-    table[infinities] = np.inf
-    table[nans] = np.nan
-    return np.where(codes > 0x7F, -table, table).astype(np.float32)
+    form = _FLOAT8[name]
+    steps = 1 << form.mantissa_bits
+    exponent, mantissa = np.divmod(codes & ~_FLOAT8_SIGN, steps)
+    # An exponent of 0 marks a subnormal, which has no leading 1 and the scale of the exponent 1.
+    leading_digit = np.where(exponent == 0, 0, 1)
+    scale = 2.0 ** (np.maximum(exponent, 1) - form.exponent_bias)
+    magnitude: Array = (leading_digit + mantissa / steps) * scale
+    magnitude[list(form.infinite_codes)] = np.inf
+    magnitude[list(form.nan_codes)] = np.nan
+    return np.where(codes & _FLOAT8_SIGN, -magnitude, magnitude).astype(np.float32)
 
 
 def to_numpy(tensor: Tensor) -> Array:
+    """Read a whole tensor, and check its checksums. Types that NumPy lacks become float32."""
     return values(tensor.load(), tensor.dtype).reshape(tensor.shape)
 
 
 def from_numpy(array: Array) -> Tensor:
+    """A tensor that holds a copy of the array."""
     return Stored(dtypes.BY_NAME[array.dtype.name], array.shape, Memory(array.tobytes()))

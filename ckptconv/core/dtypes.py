@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class DType:
+    """An element type. A spelling is None where that container has no name for the type."""
+
     name: str  # as torch spells it
-    size: int
+    size: int  # in bytes
     safetensors: str | None
     storage: str | None  # torch's typed storage class, which newer dtypes lack
-    numpy: str | None
+    numpy: str | None  # without the byte order
 
     @property
     def is_floating(self) -> bool:
@@ -46,5 +48,10 @@ BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors
 BY_STORAGE = {dtype.storage: dtype for dtype in ALL if dtype.storage}
 BY_NUMPY = {dtype.numpy: dtype for dtype in ALL if dtype.numpy}
 
-FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = ALL[:4]
-INT64, UINT8, BOOL = BY_NAME["int64"], BY_NAME["uint8"], BY_NAME["bool"]
+FLOAT64 = BY_NAME["float64"]
+FLOAT32 = BY_NAME["float32"]
+FLOAT16 = BY_NAME["float16"]
+BFLOAT16 = BY_NAME["bfloat16"]
+INT64 = BY_NAME["int64"]
+UINT8 = BY_NAME["uint8"]
+BOOL = BY_NAME["bool"]

@@ -21,6 +21,8 @@ class Checksum(NamedTuple):
 
 @dataclass(frozen=True)
 class FilePlan:
+    """A file to write: its parts end to end, and the checksums to fill in afterwards."""
+
     name: str  # relative to the output folder; "" where the output is this one file
     parts: tuple[bytes | Tensor, ...]
     checksums: tuple[Checksum, ...] = ()  # in order, and never overlapping
@@ -30,12 +32,16 @@ class FilePlan:
         return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in self.parts)
 
     def inside(self, folder: str) -> "FilePlan":
+        """The same file, in a subfolder of the output."""
         return replace(self, name=posixpath.join(folder, self.name))
 
 
 def text_file(name: str, text: str) -> FilePlan:
+    """A file of UTF-8 text, in which whatever UTF-8 cannot hold is escaped."""
     return FilePlan(name, (text.encode(errors="backslashreplace"),))
 
 
 def copied_file(name: str, source: Source) -> FilePlan:
-    return FilePlan(name, (Stored(UINT8, (source.size,), source),))
+    """A copy of `source`, which is read only when the file is written."""
+    content = Stored(UINT8, (source.size,), source)
+    return FilePlan(name, (content,))

@@ -21,12 +21,17 @@ Shape = tuple[int, ...]
 
 
 class Tensor(ABC):
-    """A tie is one Tensor under two names, so tensors compare by identity."""
+    """A dtype, a shape and a way to read the elements.
+
+    A tie is one Tensor under two names, so tensors compare by identity. Every read takes a
+    ledger, which notes the bytes that pass so that their checksums can be checked at the end.
+    """
 
     __slots__ = ("dtype", "shape")
 
     def __init__(self, dtype: DType, shape: Shape) -> None:
-        self.dtype, self.shape = dtype, shape
+        self.dtype = dtype
+        self.shape = shape
 
     @property
     def numel(self) -> int:
@@ -46,30 +51,34 @@ class Tensor(ABC):
         """Fill `out` with the little-endian elements from number `start` on."""
 
     def read(self, start: int, count: int, ledger: Ledger | None) -> bytearray:
+        """The bytes of `count` elements, from number `start` on."""
         out = bytearray(count * self.dtype.size)
         if out:
             self.read_into(start, memoryview(out), ledger)
         return out
 
     def load(self, ledger: Ledger | None = None) -> bytearray:
-        """Every byte. Without a ledger to finish later, the checksums are checked now."""
-        own = Ledger()
+        """Read every byte. Without a ledger to finish later, the checksums are checked now."""
+        own_ledger = Ledger()  # stays empty if the caller gave one
         out = bytearray(self.nbytes)
         step = self.best_read
         for offset in range(0, len(out), step):
             piece = memoryview(out)[offset : offset + step]
-            self.read_into(offset // self.dtype.size, piece, ledger or own)
-        own.finish()
+            self.read_into(offset // self.dtype.size, piece, ledger or own_ledger)
+        own_ledger.finish()
         return out
 
 
 class Stored(Tensor):
-    """Elements that lie in order in a source."""
+    """Elements that lie in order in a source, from the byte `offset` on."""
 
     __slots__ = ("offset", "source")
 
     def __init__(self, dtype: DType, shape: Shape, source: Source, offset: int = 0) -> None:
-        self.dtype, self.shape, self.source, self.offset = dtype, shape, source, offset
+        self.dtype = dtype
+        self.shape = shape
+        self.source = source
+        self.offset = offset
         if offset < 0 or (self.nbytes and offset + self.nbytes > source.size):
             raise damaged(source.label, f"a tensor of shape {list(shape)} runs past its data")
 
@@ -83,7 +92,10 @@ class Segment(Tensor):
     __slots__ = ("base", "start")
 
     def __init__(self, base: Tensor, start: int, shape: Shape) -> None:
-        self.dtype, self.shape, self.base, self.start = base.dtype, shape, base, start
+        self.dtype = base.dtype
+        self.shape = shape
+        self.base = base
+        self.start = start
 
     def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
         self.base.read_into(self.start + start, out, ledger)
@@ -96,6 +108,7 @@ class Joined(Tensor):
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
         self.parts = parts
+        # The number of each part's first element, and last of all the total.
         self.starts = [0, *accumulate(part.numel for part in parts)]
         super().__init__(parts[0].dtype, (self.starts[-1],))
 
@@ -105,17 +118,26 @@ class Joined(Tensor):
             index = bisect_right(self.starts, start) - 1
             count = min(self.starts[index + 1] - start, len(out) // size)
             self.parts[index].read_into(start - self.starts[index], out[: count * size], ledger)
-            start, out = start + count, out[count * size :]
+            start += count
+            out = out[count * size :]
 
 
 class Striped(Tensor):
-    """`width` elements from `offset` of each vector in turn. All stripes share one list."""
+    """`width` elements from `offset` of each vector in turn, until the shape is full.
+
+        vector 0:  . . . a b c . . .
+        vector 1:  . . . d e f . . .      offset 3 and width 3 give a b c d e f
+
+    Many tensors can share one list of vectors, so each costs the same however long that is.
+    """
 
     __slots__ = ("offset", "vectors", "width")
 
     def __init__(self, shape: Shape, vectors: Sequence[Tensor], offset: int, width: int) -> None:
         super().__init__(vectors[0].dtype, shape)
-        self.vectors, self.offset, self.width = vectors, offset, width
+        self.vectors = vectors
+        self.offset = offset
+        self.width = width
 
     def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
         size = self.dtype.size
@@ -123,7 +145,8 @@ class Striped(Tensor):
             index, within = divmod(start, self.width)
             count = min(self.width - within, len(out) // size)
             self.vectors[index].read_into(self.offset + within, out[: count * size], ledger)
-            start, out = start + count, out[count * size :]
+            start += count
+            out = out[count * size :]
 
 
 class Deferred(Tensor):
@@ -138,6 +161,7 @@ class Deferred(Tensor):
 
     def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
         opened = self._opened or self._open()
-        finished = start + len(out) // self.dtype.size == self.numel
-        self._opened = None if finished else opened  # there can be millions of these
+        is_last_read = start + len(out) // self.dtype.size == self.numel
+        # There can be millions of these, so each lets go of its container when it is done.
+        self._opened = None if is_last_read else opened
         opened.read_into(start, out, ledger)

@@ -10,16 +10,26 @@ from ckptconv.core.tensor import Tensor
 from ckptconv.storage.checksums import Ledger
 
 _BLOCK = 1 << 16  # elements
+_FEWEST_ROWS = 8
 
 
 class LoraSum(Tensor):
+    """A weight with a LoRA's change added. `a` and `b` are what PEFT calls lora_A and lora_B.
+
+    `transposed` says that the weight is stored as (inputs, outputs), and so takes (B @ A).T.
+    """
+
     __slots__ = ("a", "b", "scale", "transposed", "weight")
 
     def __init__(
         self, weight: Tensor, a: Tensor, b: Tensor, scale: float, transposed: bool
     ) -> None:
         super().__init__(dtypes.FLOAT32, weight.shape)
-        self.weight, self.a, self.b, self.scale, self.transposed = weight, a, b, scale, transposed
+        self.weight = weight
+        self.a = a
+        self.b = b
+        self.scale = scale
+        self.transposed = transposed
 
     def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
         import numpy as np
@@ -31,23 +41,37 @@ class LoraSum(Tensor):
             self.weight.read_into(start, out, ledger)
         else:
             total[:] = values(self.weight.read(start, total.size, ledger), self.weight.dtype)
+        self._add_change(start, total, ledger)
+
+    def _add_change(self, start: int, total: Any, ledger: Ledger | None) -> None:
+        """Add the LoRA's change to `total`, a vector of the elements from number `start` on."""
+        import numpy as np
+
         left, right = _factors(self, ledger)
-        # Always the same blocks of rows, since a product's last bit can depend on its shape.
         width = self.shape[1]
-        rows, stop = max(8, _BLOCK // width), start + total.size
-        for row in range(start // width // rows * rows, -(-stop // width), rows):
-            change = (left[row : row + rows] @ right).reshape(-1)
+        stop = start + total.size
+        # Always the same blocks of rows, since a product's last bit can depend on its shape.
+        block_rows = max(_FEWEST_ROWS, _BLOCK // width)
+        block_size = block_rows * width
+        first_block_start = start - start % block_size
+        for block_start in range(first_block_start, stop, block_size):
+            row = block_start // width
+            change = (left[row : row + block_rows] @ right).reshape(-1)
             change *= np.float32(self.scale)
-            low, high = max(start, row * width), min(stop, row * width + change.size)
-            total[low - start : high - start] += change[low - row * width : high - row * width]
+            # The first and last blocks may reach beyond what was asked for.
+            low = max(start, block_start)
+            high = min(stop, block_start + change.size)
+            total[low - start : high - start] += change[low - block_start : high - block_start]
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=4)  # a weight is read in many pieces, and only a few weights at once
 def _factors(node: LoraSum, ledger: Ledger | None) -> tuple[Any, Any]:
+    """The two float32 matrices whose product is the change, before it is scaled."""
     import numpy as np
 
     from ckptconv.core.arrays import values
 
-    a, b = (values(t.load(ledger), t.dtype).reshape(t.shape) for t in (node.a, node.b))
+    a = values(node.a.load(ledger), node.a.dtype).reshape(node.a.shape)
+    b = values(node.b.load(ledger), node.b.dtype).reshape(node.b.shape)
     left, right = (a.T, b.T) if node.transposed else (b, a)
     return np.ascontiguousarray(left, np.float32), np.ascontiguousarray(right, np.float32)

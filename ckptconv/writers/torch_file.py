@@ -6,7 +6,7 @@ The pickle is assembled from its opcodes, since `pickle` only names classes that
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from ckptconv.core.plan import FilePlan
 from ckptconv.core.tensor import Shape, Tensor
@@ -14,69 +14,121 @@ from ckptconv.core.views import contiguous_strides
 from ckptconv.formats.safetensors_file import SOURCE_KEY
 from ckptconv.writers import zip_file
 
-_PROTOCOL_2, _STOP, _EMPTY_DICT, _SET_ITEM = b"\x80\x02", b".", b"}", b"s"
-_MARK, _TUPLE, _EMPTY_TUPLE, _CALL, _FALSE, _PERSISTENT = b"(", b"t", b")", b"R", b"\x89", b"Q"
+# Pickle's opcodes, by the names that `pickletools` documents.
+_PROTOCOL_2 = b"\x80\x02"
+_STOP = b"."
+_MARK = b"("
+_TUPLE = b"t"
+_EMPTY_TUPLE = b")"
+_EMPTY_DICT = b"}"
+_SETITEM = b"s"
+_NEWFALSE = b"\x89"
+_BININT = b"J"
+_LONG1 = b"\x8a"
+_BINUNICODE = b"X"
+_GLOBAL = b"c"
+_REDUCE = b"R"
+_BINPERSID = b"Q"
+_BINPUT = b"q"
+_BINGET = b"h"
+
+_LARGEST_BININT = (1 << 31) - 1
 
 
 def plan(name: str, tensors: Mapping[str, Tensor], source: str) -> FilePlan:
-    """Tied names share one storage."""
-    keys = {tensor: key for key, tensor in enumerate(dict.fromkeys(tensors.values()))}
-    pickler = _Pickler()
-    items = (_text(n) + pickler.tensor(t, keys[t]) + _SET_ITEM for n, t in tensors.items())
+    """Lay out the file `name`, with the text `source` as a record of where it came from.
 
-    def members() -> Iterator[tuple[str, bytes | Tensor]]:
-        yield "archive/data.pkl", _PROTOCOL_2 + _EMPTY_DICT + b"".join(items) + _STOP
-        yield "archive/byteorder", b"little"
-        for tensor, key in keys.items():
-            yield f"archive/data/{key}", tensor
-        yield "archive/version", b"3\n"
-        yield f"archive/{SOURCE_KEY}", source.encode()
-
-    return zip_file.plan(name, members())
+    Tied names share one storage.
+    """
+    distinct = dict.fromkeys(tensors.values())
+    storage_keys = {tensor: key for key, tensor in enumerate(distinct)}
+    members: list[tuple[str, bytes | Tensor]] = [
+        ("archive/data.pkl", _Pickler().state_dict(tensors, storage_keys)),
+        ("archive/byteorder", b"little"),
+    ]
+    for tensor, key in storage_keys.items():
+        members.append((f"archive/data/{key}", tensor))
+    members.append(("archive/version", b"3\n"))
+    members.append((f"archive/{SOURCE_KEY}", source.encode()))
+    return zip_file.plan(name, members)
 
 
 class _Pickler:
+    """Writes one pickle, in which each global is spelt out only the first time.
+
+    Pieces must therefore be made in the order in which they will lie in the pickle.
+    """
+
     def __init__(self) -> None:
-        self._memo: dict[str, bytes] = {}
+        self._memo_slots: dict[str, bytes] = {}
 
-    def tensor(self, tensor: Tensor, key: int) -> bytes:
-        """A dtype that is too new for a storage class of its own is named after the arguments."""
-        dtype = tensor.dtype
-        if dtype.storage:
-            function, storage, count = "_rebuild_tensor_v2", f"torch\n{dtype.storage}", tensor.numel
-        else:
-            function, storage = "_rebuild_tensor_v3", "torch.storage\nUntypedStorage"
-            count = tensor.nbytes
+    def state_dict(
+        self, tensors: Mapping[str, Tensor], storage_keys: Mapping[Tensor, int]
+    ) -> bytes:
+        pieces = [_PROTOCOL_2, _EMPTY_DICT]
+        for name, tensor in tensors.items():
+            pieces.append(_text(name) + self._tensor(tensor, storage_keys[tensor]) + _SETITEM)
+        pieces.append(_STOP)
+        return b"".join(pieces)
+
+    def _tensor(self, tensor: Tensor, storage_key: int) -> bytes:
+        """A call that rebuilds the tensor.
+
+        A dtype that is too new for a storage class of its own is named in one more argument.
+        """
+        has_storage_class = tensor.dtype.storage is not None
+        function_name = "_rebuild_tensor_v2" if has_storage_class else "_rebuild_tensor_v3"
+        function = self._global("torch._utils", function_name)
+        # In strides, torch counts an empty axis as having one element.
         strides = contiguous_strides(tuple(size or 1 for size in tensor.shape))
-        return b"".join([
-            self._global(f"torch._utils\n{function}"), _MARK,
-            _MARK, _text("storage"), self._global(storage), _text(str(key)), _text("cpu"),
-            _int(count), _TUPLE, _PERSISTENT,
-            _int(0), _ints(tensor.shape), _ints(strides), _FALSE,
-            self._global("collections\nOrderedDict"), _EMPTY_TUPLE, _CALL,
-            b"" if dtype.storage else self._global(f"torch\n{dtype.name}"),
-            _TUPLE, _CALL,
-        ])  # fmt: skip
+        arguments = [
+            self._storage(tensor, storage_key),
+            _int(0),  # the offset in the storage
+            _ints(tensor.shape),
+            _ints(strides),
+            _NEWFALSE,  # requires_grad
+            self._global("collections", "OrderedDict") + _EMPTY_TUPLE + _REDUCE,  # no hooks
+        ]
+        if not has_storage_class:
+            arguments.append(self._global("torch", tensor.dtype.name))
+        return function + _tuple(arguments) + _REDUCE
 
-    def _global(self, name: str) -> bytes:
-        if name in self._memo:
-            return b"h" + self._memo[name]
-        self._memo[name] = bytes([len(self._memo)])
-        return f"c{name}\nq".encode() + self._memo[name]
+    def _storage(self, tensor: Tensor, key: int) -> bytes:
+        """The persistent id that sends torch.load to the zip's member data/KEY."""
+        if tensor.dtype.storage:
+            storage_class = self._global("torch", tensor.dtype.storage)
+            length = tensor.numel
+        else:
+            storage_class = self._global("torch.storage", "UntypedStorage")
+            length = tensor.nbytes
+        parts = [_text("storage"), storage_class, _text(str(key)), _text("cpu"), _int(length)]
+        return _tuple(parts) + _BINPERSID
+
+    def _global(self, module: str, name: str) -> bytes:
+        lines = f"{module}\n{name}\n"
+        if lines in self._memo_slots:
+            return _BINGET + self._memo_slots[lines]
+        slot = bytes([len(self._memo_slots)])
+        self._memo_slots[lines] = slot
+        return _GLOBAL + lines.encode() + _BINPUT + slot
 
 
 def _text(value: str) -> bytes:
     data = value.encode(errors="surrogatepass")
-    return b"X" + struct.pack("<I", len(data)) + data
+    return _BINUNICODE + struct.pack("<I", len(data)) + data
 
 
 def _int(value: int) -> bytes:
-    return (
-        b"J" + struct.pack("<i", value)
-        if value < 1 << 31
-        else b"\x8a\x08" + struct.pack("<q", value)
-    )
+    if value <= _LARGEST_BININT:
+        return _BININT + struct.pack("<i", value)
+    data = struct.pack("<q", value)
+    return _LONG1 + bytes([len(data)]) + data
 
 
 def _ints(values: Shape) -> bytes:
-    return _MARK + b"".join(map(_int, values)) + _TUPLE
+    return _tuple([_int(value) for value in values])
+
+
+def _tuple(items: list[bytes]) -> bytes:
+    """A tuple of values that are already pickled."""
+    return _MARK + b"".join(items) + _TUPLE

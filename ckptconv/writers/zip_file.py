@@ -1,69 +1,162 @@
-"""An uncompressed zip. zipfile cannot lay one out before it has the members' bytes."""
+"""An uncompressed zip. zipfile cannot lay one out before it has the members' bytes.
+
+    local header, content | local header, content | ... | directory | end records
+
+The directory has a central header for each member. Both of a member's headers hold its CRC-32.
+"""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from ckptconv.core.plan import Checksum, FilePlan
 from ckptconv.core.tensor import Tensor
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
-_CRC_IN_LOCAL, _CRC_IN_CENTRAL = 14, 16
+_EXTRA_HEAD = struct.Struct("<2sH")  # an extra field's tag, and the length of the rest
+_ZIP64_END = struct.Struct("<4sQ2H2I4Q")
+_ZIP64_LOCATOR = struct.Struct("<4sIQI")
+_END = struct.Struct("<4s4H2IH")
+
+_CRC_IN_LOCAL = 14  # bytes from the header's start
+_CRC_IN_CENTRAL = 16
+_ZIP64_END_REST = 44  # the record's length after its signature and this number
+_ZIP64_TAG = b"\1\0"
+_PADDING_TAG = b"FB"  # as torch writes it
 _ALIGNMENT = 64  # torch.load(mmap=True) relies on it
+
+# A field of 32 or 16 bits that holds one of these sends the reader to a zip64 field instead.
 _TOO_LARGE = 0xFFFFFFFF
-_VERSION, _UTF8, _DAY_ONE = 45, 0x800, 0x21
+_TOO_MANY = 0xFFFF
+
+_VERSION = 45  # 4.5, which brought zip64
+_UTF8_NAME_FLAG = 0x800
+_UNCOMPRESSED = 0
+_MIDNIGHT = 0
+_DAY_ONE = 0x21  # 1 January 1980, so that the same input gives the same bytes
+
+
+class _MemberPlace(NamedTuple):
+    """Where a member's content and its headers lie."""
+
+    start: int
+    stop: int
+    local_header: int
+    central_header: int  # from the start of the directory
 
 
 def plan(name: str, members: Iterable[tuple[str, bytes | Tensor]]) -> FilePlan:
+    """Lay out the zip `name`, from each member's path and content."""
     parts: list[bytes | Tensor] = []
-    directory, position = bytearray(), 0
-    spans: list[tuple[int, int, int, int]] = []
-    for member, content in members:
+    places = []
+    directory = bytearray()
+    position = 0
+    for path, content in members:
         size = len(content) if isinstance(content, bytes) else content.nbytes
-        header = _local_header(member.encode(), size, position)
+        header = _local_header(path.encode(), size, position)
         start = position + len(header)
-        spans.append((start, start + size, position, len(directory)))
-        directory += _central_header(member.encode(), size, position)
+        places.append(
+            _MemberPlace(start, start + size, local_header=position, central_header=len(directory))
+        )
+        directory += _central_header(path.encode(), size, position)
         parts += (header, content)
         position = start + size
-    checksums = tuple(
-        Checksum(start, stop, (local + _CRC_IN_LOCAL, position + central + _CRC_IN_CENTRAL))
-        for start, stop, local, central in spans
-        if stop > start
-    )
-    end = _end_records(len(spans), len(directory), position)
-    return FilePlan(name, (*parts, bytes(directory) + end), checksums)
+
+    checksums = [
+        _checksum(place, directory_start=position) for place in places if place.stop > place.start
+    ]
+    end = _end_records(count=len(places), directory_size=len(directory), directory_start=position)
+    parts.append(bytes(directory) + end)
+    return FilePlan(name, tuple(parts), tuple(checksums))
+
+
+def _checksum(place: _MemberPlace, directory_start: int) -> Checksum:
+    local_slot = place.local_header + _CRC_IN_LOCAL
+    central_slot = directory_start + place.central_header + _CRC_IN_CENTRAL
+    return Checksum(place.start, place.stop, slots=(local_slot, central_slot))
 
 
 def _zip64_field(values: list[int]) -> bytes:
-    return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values) if values else b""
+    """An extra field with those of `values` that don't fit 32 bits; empty if they all fit."""
+    large = [value for value in values if value >= _TOO_LARGE]
+    if not large:
+        return b""
+    data = struct.pack(f"<{len(large)}Q", *large)
+    return _EXTRA_HEAD.pack(_ZIP64_TAG, len(data)) + data
+
+
+def _common_fields(name: bytes, size: int, extra: bytes) -> tuple[int, ...]:
+    """The fields that a local and a central header share."""
+    return (
+        _VERSION,  # needed to extract
+        _UTF8_NAME_FLAG,
+        _UNCOMPRESSED,
+        _MIDNIGHT,
+        _DAY_ONE,
+        0,  # the CRC-32, which is filled in later
+        min(size, _TOO_LARGE),  # compressed
+        min(size, _TOO_LARGE),  # uncompressed
+        len(name),
+        len(extra),
+    )
 
 
 def _local_header(name: bytes, size: int, position: int) -> bytes:
-    extra = _zip64_field([size, size] if size >= _TOO_LARGE else [])
-    padding = -(position + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
-    extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
-    short = min(size, _TOO_LARGE)
-    fields = (_VERSION, _UTF8, 0, 0, _DAY_ONE, 0, short, short, len(name), len(extra))
-    return _LOCAL.pack(b"PK\3\4", *fields) + name + extra
+    """The header to write at `position`, padded so that the content after it is aligned."""
+    extra = _zip64_field([size, size])
+    unpadded_end = position + _LOCAL.size + len(name) + len(extra) + _EXTRA_HEAD.size
+    padding = -unpadded_end % _ALIGNMENT
+    extra += _EXTRA_HEAD.pack(_PADDING_TAG, padding) + bytes(padding)
+    return _LOCAL.pack(b"PK\3\4", *_common_fields(name, size, extra)) + name + extra
 
 
 def _central_header(name: bytes, size: int, position: int) -> bytes:
-    extra = _zip64_field([value for value in (size, size, position) if value >= _TOO_LARGE])
-    short = min(size, _TOO_LARGE)
-    fields = (_VERSION, _VERSION, _UTF8, 0, 0, _DAY_ONE, 0, short, short, len(name), len(extra))
-    return _CENTRAL.pack(b"PK\1\2", *fields, 0, 0, 0, 0, min(position, _TOO_LARGE)) + name + extra
-
-
-def _end_records(count: int, size: int, start: int) -> bytes:
-    """Always with the zip64 records, as torch writes them."""
-    few, short = min(count, 0xFFFF), (min(size, _TOO_LARGE), min(start, _TOO_LARGE))
-    return (
-        struct.pack(
-            "<4sQ2H2I4Q", b"PK\6\6", 44, _VERSION, _VERSION, 0, 0, count, count, size, start
-        )
-        + struct.pack("<4sIQI", b"PK\6\7", 0, start + size, 1)
-        + struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, few, few, *short, 0)
+    """The directory's entry for the member whose local header is at `position`."""
+    extra = _zip64_field([size, size, position])
+    header = _CENTRAL.pack(
+        b"PK\1\2",
+        _VERSION,  # made by
+        *_common_fields(name, size, extra),
+        0,  # the comment's length
+        0,  # the member's disk
+        0,  # internal attributes
+        0,  # external attributes
+        min(position, _TOO_LARGE),
     )
+    return header + name + extra
+
+
+def _end_records(count: int, directory_size: int, directory_start: int) -> bytes:
+    """The records that say where the directory is. As in torch, the zip64 ones are always there."""
+    zip64_end = _ZIP64_END.pack(
+        b"PK\6\6",
+        _ZIP64_END_REST,
+        _VERSION,  # made by
+        _VERSION,  # needed to extract
+        0,  # this disk
+        0,  # the directory's disk
+        count,  # on this disk
+        count,  # in all
+        directory_size,
+        directory_start,
+    )
+    locator = _ZIP64_LOCATOR.pack(
+        b"PK\6\7",
+        0,  # the zip64 record's disk
+        directory_start + directory_size,  # the zip64 record's offset
+        1,  # disks in all
+    )
+    end = _END.pack(
+        b"PK\5\6",
+        0,  # this disk
+        0,  # the directory's disk
+        min(count, _TOO_MANY),  # on this disk
+        min(count, _TOO_MANY),  # in all
+        min(directory_size, _TOO_LARGE),
+        min(directory_start, _TOO_LARGE),
+        0,  # the comment's length
+    )
+    return zip64_end + locator + end
