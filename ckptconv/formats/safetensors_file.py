@@ -1,83 +1,114 @@
-"""The safetensors header, read here because the library maps the file and cannot give offsets."""
+"""The safetensors header, read here because the library maps the file and cannot give offsets.
+
+    header's length (8 bytes) | JSON header | every tensor's bytes, end to end
+
+The header maps each name to {"dtype", "shape", "data_offsets"}, and "__metadata__" to strings.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv import limits
 from ckptconv.core import dtypes
-from ckptconv.core.tensor import Stored, Tensor
+from ckptconv.core.tensor import Shape, Stored, Tensor
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats.shapes import as_counts, as_shape
 from ckptconv.formats.text import parse_json
 from ckptconv.storage.checksums import Checked
 from ckptconv.storage.sources import Source
 
+_LENGTH_BYTES = 8
+_CHECKSUM_DIGITS = 8
+_MOST_VALUES_PER_TENSOR = 12
+
 # Our headers start with these bytes and then the CRC-32 of all that follows it. A tool that saves
 # new tensors under the old metadata writes compact JSON, so its stale checksum is passed over.
 CHECKSUM_PREFIX = b'{"__metadata__": {"ckptconv.crc32": "'
-CHECKSUM_SLOT = 8 + len(CHECKSUM_PREFIX)
-CHECKED_FROM = CHECKSUM_SLOT + 8
+CHECKSUM_SLOT = _LENGTH_BYTES + len(CHECKSUM_PREFIX)
+CHECKED_FROM = CHECKSUM_SLOT + _CHECKSUM_DIGITS
 SOURCE_KEY = "ckptconv.source"  # JSON that says which checkpoint the file came from
 
 
 @dataclass(frozen=True)
 class SafetensorsFile:
+    """A file's lazy tensors, in the order of its header, and its metadata."""
+
     tensors: dict[str, Tensor]
     metadata: dict[str, Any]
 
 
+class _HeaderEntry(NamedTuple):
+    """What the header says of one tensor. Its offsets count from the end of the header."""
+
+    name: str
+    dtype: dtypes.DType
+    shape: Shape
+    begin: int
+    end: int
+
+
 def read_safetensors(source: Source) -> SafetensorsFile:
+    """Read the header, and check that its tensors fill the rest of the file exactly."""
     label = source.label
-    length = int.from_bytes(source.read(0, 8), "little")
+    length = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
     limits.check(label, "bytes of header", length, limits.HEADER_BYTES)
-    raw = source.window(8, length).read()
-    limits.check(label, "tensors", raw.count(b"{") - 2, limits.TENSORS)
-    limits.check(
-        label, "values in its header", raw.count(b",") + raw.count(b"["), 12 * limits.TENSORS
-    )
+    raw_header = source.window(_LENGTH_BYTES, length).read()
+    header = _parse_header(raw_header, label)
+    metadata = header.pop("__metadata__", None)
+    if not isinstance(metadata, dict):
+        metadata = {}
+
+    data, data_start = _with_checksum(source, raw_header)
+    entries = [_header_entry(name, entry, label) for name, entry in header.items()]
+    tensors: dict[str, Tensor] = {}
+    position = 0
+    for entry in sorted(entries, key=lambda entry: (entry.begin, entry.end)):
+        if data_start + entry.end > data.size:
+            cause = f"it is cut off at {source.size:,} bytes, before the end of {entry.name}"
+            raise damaged(label, cause)
+        tensor = Stored(entry.dtype, entry.shape, data, data_start + entry.begin)
+        if entry.begin != position or entry.end - entry.begin != tensor.nbytes:
+            cause = f"the offsets of {entry.name} don't match its shape or its neighbours"
+            raise damaged(label, cause)
+        tensors[entry.name] = tensor
+        position = entry.end
+    if data_start + position != data.size:
+        raise damaged(label, "there are bytes after its last tensor")
+    in_header_order = {name: tensors[name] for name in header}
+    return SafetensorsFile(in_header_order, metadata)
+
+
+def _parse_header(raw: bytes, label: str) -> dict[str, Any]:
+    """Parse the JSON, after bounding from its punctuation how much memory that would take."""
+    tensor_count = raw.count(b"{") - 2  # less the header's own brace, and the metadata's
+    limits.check(label, "tensors", tensor_count, limits.TENSORS)
+    value_count = raw.count(b",") + raw.count(b"[")
+    most_values = _MOST_VALUES_PER_TENSOR * limits.TENSORS
+    limits.check(label, "values in its header", value_count, most_values)
     try:
         header = parse_json(raw.decode(), label)
     except UnicodeDecodeError as error:
         raise damaged(label, "its header is not UTF-8") from error
     if not isinstance(header, dict):
         raise damaged(label, "its header is not a JSON object")
-    metadata = header.pop("__metadata__", None)
-
-    data, start = _with_checksum(source, raw, 8 + length)
-    entries = sorted(
-        (_entry(name, entry, label) for name, entry in header.items()), key=lambda e: e[0]
-    )
-    tensors: dict[str, Tensor] = {}
-    position = 0
-    for (begin, end), name, dtype, shape in entries:
-        if start + end > data.size:
-            raise damaged(
-                label, f"it is cut off at {source.size:,} bytes, before the end of {name}"
-            )
-        tensors[name] = Stored(dtype, shape, data, start + begin)
-        if begin != position or end - begin != tensors[name].nbytes:
-            raise damaged(label, f"the offsets of {name} don't match its shape or its neighbours")
-        position = end
-    if start + position != data.size:
-        raise damaged(label, "there are bytes after its last tensor")
-    in_header_order = {name: tensors[name] for name in header}
-    return SafetensorsFile(in_header_order, metadata if isinstance(metadata, dict) else {})
+    return header
 
 
-def _with_checksum(source: Source, header: bytes, data_start: int) -> tuple[Source, int]:
-    if not header.startswith(CHECKSUM_PREFIX):
+def _with_checksum(source: Source, raw_header: bytes) -> tuple[Source, int]:
+    """The source to read tensors from, checked if we wrote it, and where in it they start."""
+    data_start = _LENGTH_BYTES + len(raw_header)
+    if not raw_header.startswith(CHECKSUM_PREFIX):
         return source, data_start
+    digits = raw_header.removeprefix(CHECKSUM_PREFIX)[:_CHECKSUM_DIGITS]
     try:
-        crc = int(header[len(CHECKSUM_PREFIX) :][:8], 16)
+        crc = int(digits, 16)
     except ValueError as error:
         raise damaged(source.label, "its checksum is not a number") from error
     rest = source.window(CHECKED_FROM, source.size - CHECKED_FROM)
     return Checked(rest, crc, "its content"), data_start - CHECKED_FROM
 
 
-def _entry(
-    name: str, entry: Any, label: str
-) -> tuple[tuple[int, ...], str, dtypes.DType, tuple[int, ...]]:
+def _header_entry(name: str, entry: Any, label: str) -> _HeaderEntry:
     if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
         raise damaged(label, f"its header has no dtype for {name}")
     if entry["dtype"] not in dtypes.BY_SAFETENSORS:
@@ -88,4 +119,7 @@ def _entry(
     offsets = as_counts(entry.get("data_offsets"), label)
     if len(offsets) != 2:
         raise damaged(label, f"its header has no offsets for {name}")
-    return offsets, name, dtypes.BY_SAFETENSORS[entry["dtype"]], as_shape(entry.get("shape"), label)
+    begin, end = offsets
+    dtype = dtypes.BY_SAFETENSORS[entry["dtype"]]
+    shape = as_shape(entry.get("shape"), label)
+    return _HeaderEntry(name, dtype, shape, begin, end)
