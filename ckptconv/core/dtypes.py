@@ -55,3 +55,10 @@ BFLOAT16 = BY_NAME["bfloat16"]
 INT64 = BY_NAME["int64"]
 UINT8 = BY_NAME["uint8"]
 BOOL = BY_NAME["bool"]
+
+_LONGEST_NAME = 40
+
+
+def unsupported(name: str, size: int = 1) -> DType:
+    """The dtype of a tensor that can be listed but not read. Its name may come from a file."""
+    return DType(name[:_LONGEST_NAME], size, safetensors=None, storage=None, numpy=None)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from ckptconv.core.dtypes import DType
-from ckptconv.errors import damaged
+from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.storage.checksums import Ledger
 from ckptconv.storage.sources import CHUNK, Source
 
@@ -165,3 +165,40 @@ class Deferred(Tensor):
         # There can be millions of these, so each lets go of its container when it is done.
         self._opened = None if is_last_read else opened
         opened.read_into(start, out, ledger)
+
+
+class Unreadable(Tensor):
+    """A tensor that a file holds in a form we cannot read. It can be listed, and left out.
+
+    `label` names the file, and `name` the tensor in it. `why` finishes the sentence "NAME is ...",
+    as in "a sparse tensor; save it after .to_dense()". The shape is () where it is not known.
+    """
+
+    __slots__ = ("label", "name", "stored_bytes", "why")
+
+    def __init__(
+        self, dtype: DType, shape: Shape, *, label: str, name: str, why: str, stored_bytes: int = 0
+    ) -> None:
+        super().__init__(dtype, shape)
+        self.label = label
+        self.name = name
+        self.why = why
+        self.stored_bytes = stored_bytes
+
+    @property
+    def nbytes(self) -> int:
+        """Its size in the file, if that is known. A sparse or meta tensor's shape says far more.
+
+        It is at least one element, so that no writer passes over the tensor without reading it.
+        """
+        return max(self.stored_bytes, self.dtype.size)
+
+    def error(self) -> UnsupportedError:
+        """The error to raise for any use of its elements."""
+        return UnsupportedError(
+            f"{self.label}: {self.name} is {self.why}. "
+            "To convert the other tensors, leave it out with --exclude."
+        )
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+        raise self.error()

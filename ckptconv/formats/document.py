@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptconv import limits
-from ckptconv.core.tensor import Tensor
+from ckptconv.core.tensor import Tensor, Unreadable
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats import msgpack_file, numpy_arrays, pickle_machine, torch_tensors
 from ckptconv.formats.records import (
@@ -128,7 +128,7 @@ class Document:
         for key in keys.value:
             count = int.from_bytes(source.window(position, _LEGACY_COUNT_BYTES).read(), "little")
             position += _LEGACY_COUNT_BYTES
-            size = count * torch_tensors.dtype_of(classes[key], self.label).size
+            size = count * torch_tensors.element_size(classes[key], self.label)
             self._storages[key] = source.window(position, size)
             position += size
 
@@ -166,7 +166,7 @@ class Document:
 
     def _storage_view(self, key: str, storage_class: Any, view: Any) -> Source:
         """A part of the storage `key`. Before torch 1.0 a storage could be a view of another."""
-        element_size = torch_tensors.dtype_of(storage_class, self.label).size
+        element_size = torch_tensors.element_size(storage_class, self.label)
         start = as_count(dig(view, _VIEW_START), self.label) * element_size
         size = as_count(dig(view, _VIEW_COUNT), self.label) * element_size
         window = self._storages[key].window(start, size)
@@ -181,13 +181,16 @@ class Document:
         return torch_tensors.is_tensor(value) or numpy_arrays.is_array(value)
 
     def tensor(self, value: Any, name: str = "a tensor") -> Tensor:
-        """The lazy tensor for a torch tensor's or a NumPy array's record, called `name`."""
+        """The lazy tensor for a torch tensor's or a NumPy array's record, called `name`.
+
+        One in a form that we cannot read, such as a sparse one, comes back as `Unreadable`.
+        """
         if isinstance(value, Record):
             if torch_tensors.is_tensor(value):
                 return self._maker.make(value, name)
             if numpy_arrays.is_array(value):
                 if value not in self._arrays:
-                    self._arrays[value] = numpy_arrays.array_tensor(value, self.label)
+                    self._arrays[value] = numpy_arrays.array_tensor(value, self.label, name)
                 return self._arrays[value]
         raise damaged(self.label, f"{name} is missing, or is not a tensor")
 
@@ -216,6 +219,8 @@ class Document:
         if not self.is_tensor(value):
             return None
         tensor = self.tensor(value)
+        if isinstance(tensor, Unreadable):
+            return None
         if tensor.numel != 1 or tensor.dtype.numpy not in _STRUCT_CODES:
             return None
         return struct.unpack(_STRUCT_CODES[tensor.dtype.numpy], tensor.load())[0]

@@ -13,9 +13,9 @@ from zlib_ng import zlib_ng
 
 from ckptconv import limits
 from ckptconv.core import dtypes
-from ckptconv.core.tensor import Stored, Tensor
+from ckptconv.core.tensor import Stored, Tensor, Unreadable
 from ckptconv.core.views import contiguous_strides, view
-from ckptconv.errors import UnsupportedError, damaged
+from ckptconv.errors import damaged
 from ckptconv.formats.msgpack_file import ARRAY
 from ckptconv.formats.records import Global, LongText, Record, dig
 from ckptconv.formats.shapes import as_shape
@@ -94,16 +94,18 @@ def is_array(record: Record) -> bool:
     return without_byte_order in dtypes.BY_NUMPY
 
 
-def array_tensor(record: Record, label: str) -> Tensor:
-    """The lazy tensor for a record that `is_array` has accepted."""
+def array_tensor(record: Record, label: str, name: str) -> Tensor:
+    """The lazy tensor for a record that `is_array` has accepted. `name` is for messages."""
     parts = _parts(record)
     assert parts is not None
     shape = as_shape(parts.shape, label)
     code = dtype_code(parts.dtype)
     byte_order, dtype = code[0], dtypes.BY_NUMPY[code[1:]]
+    size = math.prod(shape) * dtype.size
     if byte_order == ">" and dtype.size > 1:
-        raise UnsupportedError(f"{label} holds big-endian arrays. Save them as little-endian.")
-    source = as_source(parts.data, label, size=math.prod(shape) * dtype.size)
+        why = "a big-endian array; save it as little-endian"
+        return Unreadable(dtype, shape, label=label, name=name, why=why, stored_bytes=size)
+    source = as_source(parts.data, label, size)
     stored = Stored(dtype, shape, source)
     if source.size != stored.nbytes:
         raise damaged(label, f"an array of shape {list(shape)} has {source.size:,} bytes")

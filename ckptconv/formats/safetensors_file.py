@@ -5,13 +5,14 @@
 The header maps each name to {"dtype", "shape", "data_offsets"}, and "__metadata__" to strings.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckptconv import limits
 from ckptconv.core import dtypes
-from ckptconv.core.tensor import Shape, Stored, Tensor
-from ckptconv.errors import UnsupportedError, damaged
+from ckptconv.core.tensor import Shape, Stored, Tensor, Unreadable
+from ckptconv.errors import damaged
 from ckptconv.formats.shapes import as_counts, as_shape
 from ckptconv.formats.text import parse_json
 from ckptconv.storage.checksums import Checked
@@ -20,6 +21,7 @@ from ckptconv.storage.sources import Source
 _LENGTH_BYTES = 8
 _CHECKSUM_DIGITS = 8
 _MOST_VALUES_PER_TENSOR = 12
+_BITS_OF_PACKED_DTYPES = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 # Our headers start with these bytes and then the CRC-32 of all that follows it. A tool that saves
 # new tensors under the old metadata writes compact JSON, so its stale checksum is passed over.
@@ -41,7 +43,7 @@ class _HeaderEntry(NamedTuple):
     """What the header says of one tensor. Its offsets count from the end of the header."""
 
     name: str
-    dtype: dtypes.DType
+    dtype: str  # as safetensors spells it
     shape: Shape
     begin: int
     end: int
@@ -66,11 +68,10 @@ def read_safetensors(source: Source) -> SafetensorsFile:
         if data_start + entry.end > data.size:
             cause = f"it is cut off at {source.size:,} bytes, before the end of {entry.name}"
             raise damaged(label, cause)
-        tensor = Stored(entry.dtype, entry.shape, data, data_start + entry.begin)
-        if entry.begin != position or entry.end - entry.begin != tensor.nbytes:
+        if entry.begin != position or not _has_right_length(entry):
             cause = f"the offsets of {entry.name} don't match its shape or its neighbours"
             raise damaged(label, cause)
-        tensors[entry.name] = tensor
+        tensors[entry.name] = _tensor(entry, data, data_start)
         position = entry.end
     if data_start + position != data.size:
         raise damaged(label, "there are bytes after its last tensor")
@@ -111,15 +112,40 @@ def _with_checksum(source: Source, raw_header: bytes) -> tuple[Source, int]:
 def _header_entry(name: str, entry: Any, label: str) -> _HeaderEntry:
     if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
         raise damaged(label, f"its header has no dtype for {name}")
-    if entry["dtype"] not in dtypes.BY_SAFETENSORS:
-        raise UnsupportedError(
-            f"{label} holds {name} as {entry['dtype'][:20]}, a dtype that is not supported. "
-            "Save the model in a dtype of 8 bits or more."
-        )
     offsets = as_counts(entry.get("data_offsets"), label)
     if len(offsets) != 2:
         raise damaged(label, f"its header has no offsets for {name}")
     begin, end = offsets
-    dtype = dtypes.BY_SAFETENSORS[entry["dtype"]]
     shape = as_shape(entry.get("shape"), label)
-    return _HeaderEntry(name, dtype, shape, begin, end)
+    return _HeaderEntry(name, entry["dtype"], shape, begin, end)
+
+
+def _has_right_length(entry: _HeaderEntry) -> bool:
+    """Whether a tensor's offsets are as far apart as its dtype and shape require."""
+    length = entry.end - entry.begin
+    count = math.prod(entry.shape)
+    if entry.dtype in dtypes.BY_SAFETENSORS:
+        return length == count * dtypes.BY_SAFETENSORS[entry.dtype].size
+    if entry.dtype in _BITS_OF_PACKED_DTYPES:
+        return 8 * length == count * _BITS_OF_PACKED_DTYPES[entry.dtype]
+    return length >= 0  # a dtype that is newer than we are may have any width
+
+
+def _tensor(entry: _HeaderEntry, data: Source, data_start: int) -> Tensor:
+    """The lazy tensor for an entry, or an `Unreadable` if we don't support its dtype."""
+    if entry.dtype in dtypes.BY_SAFETENSORS:
+        dtype = dtypes.BY_SAFETENSORS[entry.dtype]
+        return Stored(dtype, entry.shape, data, data_start + entry.begin)
+    dtype, shape = dtypes.unsupported(entry.dtype), entry.shape
+    if entry.dtype == "F4" and shape and shape[-1] % 2 == 0:
+        # List it as torch would load it, which takes each pair on the last axis for one element.
+        dtype = dtypes.unsupported("float4_e2m1fn_x2")
+        shape = (*shape[:-1], shape[-1] // 2)
+    return Unreadable(
+        dtype,
+        shape,
+        label=data.label,
+        name=entry.name,
+        why=f"of the dtype {dtype}, which is not supported; save it in a plain dtype",
+        stored_bytes=entry.end - entry.begin,
+    )

@@ -11,11 +11,12 @@ The first two take their dtype from the storage's class. The offset and strides 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ckptconv.core import dtypes
-from ckptconv.core.tensor import Shape, Stored, Tensor
+from ckptconv.core.tensor import Shape, Stored, Tensor, Unreadable
 from ckptconv.core.views import Strided, extent, is_contiguous
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats.records import Global, Record, class_name, dig
@@ -41,6 +42,23 @@ _COMMON_ARGUMENTS = 4  # storage, offset, shape, strides
 _V2_ARGUMENTS = 6  # without the flags
 _V3_DTYPE_ARGUMENT = 6
 
+# The dtypes that torch can save and we cannot read, by the name of the dtype or its storage class.
+_RARE_DTYPES = {
+    "complex32": dtypes.unsupported("complex32", size=4),
+    "float4_e2m1fn_x2": dtypes.unsupported("float4_e2m1fn_x2"),
+    "bits1x8": dtypes.unsupported("bits1x8"),
+    "bits2x4": dtypes.unsupported("bits2x4"),
+    "bits4x2": dtypes.unsupported("bits4x2"),
+    "bits8": dtypes.unsupported("bits8"),
+    "bits16": dtypes.unsupported("bits16", size=2),
+    "QInt8Storage": dtypes.unsupported("qint8"),
+    "QUInt8Storage": dtypes.unsupported("quint8"),
+    "QInt32Storage": dtypes.unsupported("qint32", size=4),
+    "QUInt4x2Storage": dtypes.unsupported("quint4x2"),
+    "QUInt2x4Storage": dtypes.unsupported("quint2x4"),
+}
+_UNKNOWN_DTYPE = dtypes.unsupported("unknown")
+
 
 class TorchStorage(NamedTuple):
     """The bytes that one or more tensors are views of."""
@@ -49,8 +67,15 @@ class TorchStorage(NamedTuple):
     source: Source
 
 
+class _Outline(NamedTuple):
+    """A tensor's dtype and shape, as far as its record tells them. The shape is not yet checked."""
+
+    dtype: dtypes.DType = _UNKNOWN_DTYPE
+    shape: Any = None
+
+
 def is_tensor(record: Record) -> bool:
-    """Whether the record is a call that makes a torch tensor, even of a kind that we refuse."""
+    """Whether the record is a call that makes a torch tensor, even of a kind we cannot read."""
     callee = record.callee
     return (
         type(callee) is Global
@@ -76,17 +101,35 @@ def unwrapped(record: Record) -> Record:
     return record
 
 
-def dtype_of(value: Any, label: str) -> dtypes.DType:
-    """The dtype that a pickled `torch.float32` or `torch.FloatStorage` stands for."""
+def any_dtype_of(value: Any) -> dtypes.DType:
+    """The dtype that a pickled `torch.float32` or `torch.FloatStorage` stands for.
+
+    It may be one that we cannot read, whose name is then not in `dtypes.BY_NAME`.
+    """
     name = class_name(value)
-    if dtype := dtypes.BY_NAME.get(name) or dtypes.BY_STORAGE.get(name):
-        return dtype
     if name == "UntypedStorage":
         return dtypes.UINT8
-    raise UnsupportedError(
-        f"{label} holds tensors of type {name or 'unknown'}, which is not supported. "
-        "Save the model in a plain dtype."
-    )
+    for table in (dtypes.BY_NAME, dtypes.BY_STORAGE, _RARE_DTYPES):
+        if name in table:
+            return table[name]
+    return dtypes.unsupported(name) if name else _UNKNOWN_DTYPE
+
+
+def dtype_of(value: Any, label: str) -> dtypes.DType:
+    """The dtype that a pickled dtype or storage class stands for, if it is one that we can read."""
+    dtype = any_dtype_of(value)
+    if dtype.name not in dtypes.BY_NAME:
+        raise UnsupportedError(
+            f"{label} holds tensors of type {dtype}, which is not supported. "
+            "Save the model in a plain dtype."
+        )
+    return dtype
+
+
+def element_size(storage_class: Any, label: str) -> int:
+    """The bytes in one element of a storage, which may be of a dtype that we cannot read."""
+    dtype = _RARE_DTYPES.get(class_name(storage_class)) or dtype_of(storage_class, label)
+    return dtype.size
 
 
 class TensorMaker:
@@ -99,30 +142,30 @@ class TensorMaker:
         self._made: dict[tuple[Any, ...], Tensor] = {}
 
     def make(self, record: Record, name: str) -> Tensor:
-        """The lazy tensor for a record that `is_tensor` has accepted. `name` is for messages."""
+        """The lazy tensor for a record that `is_tensor` has accepted. `name` is for messages.
+
+        One of a dtype or a layout that we cannot read comes back as `Unreadable`.
+        """
         label = self.label
         record = unwrapped(record)
         function, args = record.callee.name, record.args
         if function not in _PLAIN:
-            what = _UNSUPPORTED.get(function, "a kind of tensor that is not supported")
-            raise UnsupportedError(f"{label}: {name} is {what}.")
+            return self._unreadable_layout(record, name)
         names_its_dtype = function == "_rebuild_tensor_v3"
         fewest_arguments = _V3_DTYPE_ARGUMENT + 1 if names_its_dtype else _COMMON_ARGUMENTS
         if len(args) < fewest_arguments:
             raise damaged(label, f"{name} is incomplete")
-        if _has_flag_set(args):
-            raise UnsupportedError(
-                f"{label}: {name} is a lazily conjugated or negated view. "
-                "Save it after .resolve_conj().resolve_neg()."
-            )
         reference, offset, shape, strides = args[:_COMMON_ARGUMENTS]
         storage_class, source = self.storage_of(reference)
-        dtype = dtype_of(args[_V3_DTYPE_ARGUMENT] if names_its_dtype else storage_class, label)
+        dtype = any_dtype_of(args[_V3_DTYPE_ARGUMENT] if names_its_dtype else storage_class)
         offset = as_count(offset, label)
         shape = as_shape(shape, label)
         strides = as_counts(strides, label)
         if len(strides) != len(shape):
             raise damaged(label, f"the strides of {name} don't match its shape")
+        if why := _why_unreadable(dtype, args):
+            size = math.prod(shape) * dtype.size
+            return Unreadable(dtype, shape, label=label, name=name, why=why, stored_bytes=size)
         return self._view(source, dtype, offset=offset, shape=shape, strides=strides)
 
     def _view(
@@ -142,8 +185,51 @@ class TensorMaker:
         self._made[identity] = tensor
         return tensor
 
+    def _unreadable_layout(self, record: Record, name: str) -> Unreadable:
+        """The stand-in for a tensor that is not a plain view of one storage."""
+        why = _UNSUPPORTED.get(record.callee.name, "a kind of tensor that is not supported")
+        dtype, sizes = self._outline(record)
+        shape = as_shape(sizes, self.label) if isinstance(sizes, list | tuple) else ()
+        return Unreadable(dtype, shape, label=self.label, name=name, why=why)
 
-def _has_flag_set(args: tuple[Any, ...]) -> bool:
-    """Whether a rebuild function's arguments end in flags such as {"conj": True}."""
-    flags = args[-1]
-    return len(args) > _V2_ARGUMENTS and isinstance(flags, dict) and any(flags.values())
+    def _outline(self, record: Record) -> _Outline:
+        """Find the dtype and shape among the arguments of a call for an unusual layout."""
+        args = record.args
+        match record.callee.name:
+            case "_rebuild_qtensor":  # (storage, offset, shape, ...), as a plain tensor has
+                return self._plain_outline(record)
+            case "_rebuild_meta_tensor_no_storage":  # (dtype, shape, ...)
+                return _Outline(any_dtype_of(dig(args, 0)), dig(args, 1))
+            case "_rebuild_wrapper_subclass":  # (class, dtype, shape, ...)
+                return _Outline(any_dtype_of(dig(args, 1)), dig(args, 2))
+            case "_rebuild_nested_tensor":  # (one vector of all its elements, ...)
+                return self._plain_outline(dig(args, 0))
+            case "_rebuild_sparse_tensor":  # (layout, parts)
+                return self._sparse_outline(dig(args, 1))
+        return _Outline()
+
+    def _sparse_outline(self, parts: Any) -> _Outline:
+        """The parts are (indices, values, shape), or (indices, more indices, values, shape)."""
+        has_more_indices = isinstance(dig(parts, 2), Record)
+        values_at = 2 if has_more_indices else 1
+        values, shape = dig(parts, values_at), dig(parts, values_at + 1)
+        return _Outline(self._plain_outline(values).dtype, shape)
+
+    def _plain_outline(self, value: Any) -> _Outline:
+        """The outline of a call whose arguments start with (storage, offset, shape)."""
+        if not isinstance(value, Record) or len(value.args) < _COMMON_ARGUMENTS:
+            return _Outline()
+        reference, _offset, shape, _strides = value.args[:_COMMON_ARGUMENTS]
+        if class_name(value) == "_rebuild_tensor_v3":
+            return _Outline(any_dtype_of(dig(value.args, _V3_DTYPE_ARGUMENT)), shape)
+        return _Outline(any_dtype_of(self.storage_of(reference).storage_class), shape)
+
+
+def _why_unreadable(dtype: dtypes.DType, args: tuple[Any, ...]) -> str | None:
+    """What keeps us from reading a plain tensor with these arguments; None if nothing does."""
+    if dtype.name not in dtypes.BY_NAME:
+        return f"of the dtype {dtype}, which is not supported; save it in a plain dtype"
+    flags = args[-1] if len(args) > _V2_ARGUMENTS else None
+    if isinstance(flags, dict) and any(flags.values()):  # such as {"conj": True}
+        return "a lazily conjugated or negated view; save it after .resolve_conj().resolve_neg()"
+    return None
