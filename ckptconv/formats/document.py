@@ -26,7 +26,7 @@ from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import read_json
 from ckptconv.formats.torch_tensors import TorchStorage
 from ckptconv.formats.zip_archive import read_members
-from ckptconv.storage.checksums import verify
+from ckptconv.storage.checksums import Checked, verify
 from ckptconv.storage.sources import Source
 
 # From NumPy's codes to struct's, so that reading one number needs no NumPy.
@@ -70,6 +70,7 @@ class Document:
         self.label = source.label
         self.archive_name = ""  # torch names a zip's inner folder after the file it first wrote
         self.members: dict[str, Source] = {}  # a zip's files, by their path in that folder
+        self.warnings: tuple[str, ...] = ()  # what the user should be told about the file
         self._storages: dict[str, Source] = {}  # by torch's key
         self._embedded_storages: dict[Record, TorchStorage] = {}
         self._arrays: dict[Record, Tensor] = {}  # so that one array under two names is a tie
@@ -107,6 +108,11 @@ class Document:
             self._require_little_endian(byte_order.read(0, 8) == b"little")
         verify(members[pickle_name])
         self.root = pickle_machine.load(members[pickle_name])
+        if _was_saved_without_data(members[pickle_name], self._storages):
+            self.warnings += (
+                f"{self.label} was saved under torch.serialization.skip_data(), so its weights "
+                "are probably all zeros. Unless they were filled in afterwards, save it again.",
+            )
 
     def _open_legacy(self, source: Source) -> None:
         """Open what torch wrote before it used zips: five pickles, and then the storages.
@@ -260,6 +266,17 @@ class Document:
 
 def _without_folder(path: str) -> str:
     return path.partition("/")[2]
+
+
+def _was_saved_without_data(pickle: Source, storages: Mapping[str, Source]) -> bool:
+    """Whether a zip's pickle has a checksum and its storages have none, as skip_data() leaves it.
+
+    Where torch was told to write no checksums, the pickle has none either.
+    """
+    if not isinstance(pickle, Checked):
+        return False
+    filled = [storage for storage in storages.values() if storage.size]  # no bytes, no checksum
+    return bool(filled) and not any(isinstance(storage, Checked) for storage in filled)
 
 
 def _storage_classes(persistent_ids: list[Any]) -> dict[str, Any]:
