@@ -13,6 +13,7 @@ from ckptconv import limits
 from ckptconv.core import dtypes
 from ckptconv.core.tensor import Shape, Stored, Tensor, Unreadable
 from ckptconv.errors import damaged
+from ckptconv.formats.safetensors_metadata import find_ties, is_reserved
 from ckptconv.formats.shapes import as_counts, as_shape
 from ckptconv.formats.text import parse_json
 from ckptconv.storage.checksums import Checked
@@ -33,10 +34,12 @@ SOURCE_KEY = "ckptconv.source"  # JSON that says which checkpoint the file came 
 
 @dataclass(frozen=True)
 class SafetensorsFile:
-    """A file's lazy tensors, in the order of its header, and its metadata."""
+    """A file's lazy tensors, and its metadata sorted by whom it is meant for."""
 
-    tensors: dict[str, Tensor]
-    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]  # those with bytes of their own, in the order of the header
+    ties: dict[str, str]  # a name that was left out: the name in `tensors` that it shares
+    metadata: dict[str, Any]  # what tools wrote for themselves: "format", our own keys, and ties
+    user_metadata: dict[str, str]  # all the rest, such as a licence
 
 
 class _HeaderEntry(NamedTuple):
@@ -50,7 +53,7 @@ class _HeaderEntry(NamedTuple):
 
 
 def read_safetensors(source: Source) -> SafetensorsFile:
-    """Read the header, and check that its tensors fill the rest of the file exactly."""
+    """Read and check a file's header. The tensors' bytes stay on disk."""
     label = source.label
     length = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
     limits.check(label, "bytes of header", length, limits.HEADER_BYTES)
@@ -60,6 +63,16 @@ def read_safetensors(source: Source) -> SafetensorsFile:
     if not isinstance(metadata, dict):
         metadata = {}
 
+    tensors = _tensors(source, raw_header, header)
+    # We write each tied name in full, so nothing in the metadata of our own files is a tie.
+    is_ours = raw_header.startswith(CHECKSUM_PREFIX)
+    ties = {} if is_ours else find_ties(metadata, tensors)
+    return _with_metadata(tensors, ties, metadata)
+
+
+def _tensors(source: Source, raw_header: bytes, header: dict[str, Any]) -> dict[str, Tensor]:
+    """The tensors in the order of the header. They must fill the rest of the file exactly."""
+    label = source.label
     data, data_start = _with_checksum(source, raw_header)
     entries = [_header_entry(name, entry, label) for name, entry in header.items()]
     tensors: dict[str, Tensor] = {}
@@ -75,8 +88,21 @@ def read_safetensors(source: Source) -> SafetensorsFile:
         position = entry.end
     if data_start + position != data.size:
         raise damaged(label, "there are bytes after its last tensor")
-    in_header_order = {name: tensors[name] for name in header}
-    return SafetensorsFile(in_header_order, metadata)
+    return {name: tensors[name] for name in header}
+
+
+def _with_metadata(
+    tensors: dict[str, Tensor], ties: dict[str, str], metadata: dict[str, Any]
+) -> SafetensorsFile:
+    """The file's content, with what tools wrote in its metadata apart from what its user did."""
+    of_tools = {}
+    of_user = {}
+    for key, value in metadata.items():
+        if key in ties or is_reserved(key):
+            of_tools[key] = value
+        elif isinstance(value, str):  # the format allows nothing else
+            of_user[key] = value
+    return SafetensorsFile(tensors, ties, metadata=of_tools, user_metadata=of_user)
 
 
 def _parse_header(raw: bytes, label: str) -> dict[str, Any]:

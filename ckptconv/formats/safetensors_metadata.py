@@ -1,0 +1,55 @@
+"""Telling the ties in a safetensors file's metadata from what its user wrote there.
+
+The format cannot share bytes. So safetensors.torch.save_model keeps one name of a tied tensor, and
+adds {dropped name: kept name} to the user's metadata, with nothing to mark it:
+
+    {"lm_head.weight": "embed.weight"}    a tie
+    {"type": "weight"}                    not one, even beside a tensor called "weight"
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+_USUAL_LAST_WORDS = frozenset(["weight", "bias"])
+
+
+def is_reserved(key: str) -> bool:
+    """Whether a key is one that writers set themselves, and so neither a tie nor the user's."""
+    return key == "format" or key.startswith("ckptconv")
+
+
+def find_ties(metadata: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
+    """The entries from what looks like a dropped tensor's name to one of the file's `names`."""
+    candidates = {}
+    for key, value in metadata.items():
+        names_a_tensor = isinstance(value, str) and value in names
+        if names_a_tensor and key not in names and not is_reserved(key):
+            candidates[key] = value
+    if not candidates:
+        return {}
+    style = _NamingStyle(names)
+    return {key: kept for key, kept in candidates.items() if style.fits(key, kept)}
+
+
+class _NamingStyle:
+    """How a file's tensors are named, as evidence of what else is a tensor's name."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self.last_words = _USUAL_LAST_WORDS | {_last_word(name) for name in names}
+        self.modules = {name.partition(".")[0] for name in names if "." in name}
+
+    def fits(self, key: str, kept: str) -> bool:
+        """Whether `key` looks like another name for the tensor `kept`."""
+        if _last_word(key) in self.last_words:
+            return True  # it ends as tensors' names do
+        if "." not in key:
+            return False
+        # A dotted path that stands for another, or that leads into one of the file's modules.
+        return "." in kept or key.partition(".")[0] in self.modules
+
+
+def _last_word(name: str) -> str:
+    """What follows a name's last dot or underscore: "weight", of "attn.in_proj_weight"."""
+    return name.replace("_", ".").rpartition(".")[2]
