@@ -80,6 +80,7 @@ class Base:
     """The model that training started from."""
 
     label: str
+    path: str  # absolute, or a URL
     assets: Mapping[str, Source]
     tensors: Callable[[], Mapping[str, Tensor]]  # empty where it has no weights
     hub_id: str | None = None

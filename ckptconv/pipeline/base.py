@@ -33,7 +33,7 @@ def open_base(given: PathLike | None, session: ReadSession) -> Base | None:
         raise UsageError(
             f"--base {label} has neither a config.json nor weights. Pass the model's own folder."
         )
-    return Base(label, assets, cache(partial(_tensors, opener)), _hub_id(address))
+    return Base(label, place.path, assets, cache(partial(_tensors, opener)), _hub_id(address))
 
 
 def _is_hub_name(text: str) -> bool:

@@ -31,6 +31,8 @@ def plan_models(
     base = open_base(recipe.base, source.session)
     hub_id = base.hub_id if base else None
     output = Output(source, recipe.layout.format.name, warnings)
+    if base:
+        output.input_paths.append(base.path)
     for name, folder in folder_names(models).items():
         model = transformed(models[name], recipe, base, source)
         plans = _laid_out(model, recipe.layout, source.provenance(model, hub_id))

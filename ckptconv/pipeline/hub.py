@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ckptconv.engine.progress import Advance
 from ckptconv.errors import CkptconvError, OutputError, UsageError
-from ckptconv.storage.destination import is_weights
+from ckptconv.hf import files as hf_files
+from ckptconv.pipeline.known_files import is_weights
+from ckptconv.policy.backends import BACKEND_FILES
 from ckptconv.storage.hub import hub_library, status_of
 from ckptconv.storage.remote import first_line
 from ckptconv.storage.tree import File
 
 # These decide how the weights beside them are loaded, so a stale one is as bad as a stale shard.
-_ALSO_STALE = ("adapter_config.json", "config.json", "policy.onnx", "policy.pt2")
+_ALSO_STALE = (hf_files.ADAPTER_CONFIG, hf_files.CONFIG, *BACKEND_FILES)
+_CAUSES_BY_STATUS = {
+    401: "the token was not accepted. Run `hf auth login`, or set HF_TOKEN",
+    403: "the token has no permission to write there. Use one with write access",
+    429: "the Hub's rate limit was reached. Wait a few minutes",
+}
 
 
 def client(repo: str) -> Any:
-    """Raises for what would stop an upload and can be known before any work is done."""
+    """The huggingface_hub module, after checking that there is a token and a valid name."""
     hub = hub_library("pushing to the Hub")
     try:
         hub.utils.validate_repo_id(repo)
@@ -30,33 +38,26 @@ def client(repo: str) -> Any:
 
 
 def upload(
-    files: Mapping[str, File],
-    repo: str,
-    revision: str | None,
-    public: bool,
-    advance: Callable[[int], None],
+    files: Mapping[str, File], repo: str, revision: str | None, public: bool, advance: Advance
 ) -> tuple[str, list[str]]:
-    """Returns the commit's URL, and the stale files that it removed."""
+    """Commit the files, and return the commit's URL and the stale files that it removed."""
     hub = client(repo)
     api = hub.HfApi()
-    with _explained(hub, repo):
+    with _explaining_errors(hub, repo), _without_its_progress_bars(hub):
         repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
         if revision:
             api.create_branch(repo, branch=revision, exist_ok=True)
-        folders = {posixpath.dirname(name) for name in files if is_weights(name)}
-        stale = [
-            name
-            for name in api.list_repo_files(repo, revision=revision)
-            if name not in files and posixpath.dirname(name) in folders
-            if is_weights(name) or posixpath.basename(name) in _ALSO_STALE
-        ]
+        stale = _stale(api.list_repo_files(repo, revision=revision), files)
+
         additions = []
         for name, file in files.items():
-            additions.append(hub.CommitOperationAdd(name, file.path))
-            api.preupload_lfs_files(repo, additions[-1:], revision=revision, free_memory=False)
+            addition = hub.CommitOperationAdd(name, file.path)
+            api.preupload_lfs_files(repo, [addition], revision=revision, free_memory=False)
+            additions.append(addition)
             advance(file.size)
-        for file in files.values():
-            file.store.check_unchanged()
+        for store in {file.store for file in files.values()}:
+            store.check_unchanged()
+
         operations = [*additions, *map(hub.CommitOperationDelete, stale)]
         commit = api.create_commit(
             repo, operations, commit_message="Upload with ckptconv", revision=revision
@@ -64,26 +65,48 @@ def upload(
     return commit.commit_url, stale
 
 
+def _stale(on_the_hub: Iterable[str], uploaded: Collection[str]) -> list[str]:
+    """An earlier model's files that would be left beside the new weights, and mislead a loader."""
+    model_folders = {posixpath.dirname(path) for path in uploaded if is_weights(path)}
+    stale = []
+    for path in on_the_hub:
+        folder, name = posixpath.split(path)
+        if path in uploaded or folder not in model_folders:
+            continue
+        if is_weights(name) or name in _ALSO_STALE:
+            stale.append(path)
+    return stale
+
+
 @contextmanager
-def _explained(hub: Any, repo: str) -> Iterator[None]:
-    had_bars = not hub.utils.are_progress_bars_disabled()
-    if had_bars:
-        hub.utils.disable_progress_bars()
+def _without_its_progress_bars(hub: Any) -> Iterator[None]:
+    if hub.utils.are_progress_bars_disabled():
+        yield
+        return
+    hub.utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        hub.utils.enable_progress_bars()
+
+
+@contextmanager
+def _explaining_errors(hub: Any, repo: str) -> Iterator[None]:
     try:
         yield
     except CkptconvError:
         raise
     except Exception as error:  # the client wraps the HTTP library's errors in several of its own
-        status = status_of(error) or status_of(error.__cause__ or error)
-        cause = {
-            401: "the token was not accepted. Run `hf auth login`, or set HF_TOKEN",
-            403: "the token has no permission to write there. Use one with write access",
-            429: "the Hub's rate limit was reached. Wait a few minutes",
-        }.get(status or 0) or first_line(error).replace(hub.get_token() or "\0", "<token>")
         raise OutputError(
-            f"the upload to {repo} failed: {cause}. The local files are intact, and "
-            "`ckptconv push` carries on from what has been sent."
+            f"the upload to {repo} failed: {_cause(error, hub.get_token())}. The local files are "
+            "intact, and `ckptconv push` carries on from what has been sent."
         ) from None
-    finally:
-        if had_bars:
-            hub.utils.enable_progress_bars()
+
+
+def _cause(error: Exception, token: str | None) -> str:
+    """Why a request failed, in words that never include the token."""
+    status = status_of(error) or status_of(error.__cause__ or error)
+    if status in _CAUSES_BY_STATUS:
+        return _CAUSES_BY_STATUS[status]
+    message = first_line(error)
+    return message.replace(token, "<token>") if token else message

@@ -31,14 +31,19 @@ class Output:
     source_warnings: list[str]  # those that concern no one model
     plans: list[FilePlan] = field(default_factory=list)
     models: dict[str, PlacedModel] = field(default_factory=dict)
+    # The files and folders that are the input, of which nothing may be replaced.
+    input_paths: list[str] = field(init=False)
+    sizes: dict[str, int] = field(default_factory=dict)  # of each planned file, by name
+
+    def __post_init__(self) -> None:
+        self.input_paths = [self.source.place.path]
 
     def add(self, name: str, model: Model, plans: Iterable[FilePlan], folder: str = "") -> None:
         self.models[name] = PlacedModel(model, folder)
-        self.plans += [plan.inside(folder) if folder else plan for plan in plans]
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {plan.name: plan.size for plan in self.plans}
+        for plan in plans:
+            placed = plan.inside(folder) if folder else plan
+            self.plans.append(placed)
+            self.sizes[placed.name] = placed.size
 
     @property
     def warnings(self) -> list[str]:

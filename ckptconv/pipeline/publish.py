@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import posixpath
 from dataclasses import dataclass, field
+from functools import partial
 
 from ckptconv.engine import local
 from ckptconv.engine.progress import Progress, counting
 from ckptconv.engine.threads import pace_for
-from ckptconv.errors import UsageError
+from ckptconv.pipeline.known_files import open_destination
 from ckptconv.pipeline.output import Output
+from ckptconv.pipeline.replacing import check_replaceable, check_spares_the_input
 from ckptconv.storage.destination import Rules, Stage
-from ckptconv.storage.locate import PathLike, destination
+from ckptconv.storage.locate import PathLike
 from ckptconv.storage.session import Checksums
 
 
@@ -28,20 +29,15 @@ class Writing:
 def publish(output: Output, dst: PathLike, writing: Writing) -> Checksums:
     """Write the output whole or not at all, and say which inputs' checksums were verified."""
     session = output.source.session
-    target = destination(dst)
-    names = list(output.sizes)
-    read = session.opened_paths
-    if writing.rules.replaces_only and any(
-        target.contains(path) and writing.rules.replaces_only.fullmatch(posixpath.basename(path))
-        for path in read
-    ):
-        raise UsageError(f"{target.label} holds the input under the output's name. Choose another.")
-    target.check_replaceable(names, writing.rules, [output.source.place.path, *read])
+    target = open_destination(dst)
+    check_spares_the_input(target, output, writing.rules)
+    check_target = partial(check_replaceable, target, output, writing.rules)
+    check_target()
     target.check_room(output.sizes)
     if writing.dry_run:
         return Checksums(verified=[], unchecked=[])
 
-    with target.staged(names, writing.rules) as stage:
+    with target.staged(list(output.sizes), writing.rules, check_again=check_target) as stage:
         _write(output, stage, writing)
         return session.finish()  # inside the block, so that a bad checksum publishes nothing
 

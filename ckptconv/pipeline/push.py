@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ckptconv.engine.progress import Progress, counting
 from ckptconv.errors import UsageError
 from ckptconv.pipeline import hub
-from ckptconv.storage.destination import is_keystone, is_weights
+from ckptconv.pipeline.known_files import is_entry_point, is_weights
 from ckptconv.storage.locate import is_url
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File, Folder
@@ -85,7 +85,7 @@ def _files_by_repository(
         raise UsageError(f"{label} holds one model, so {pattern} needs no {_EACH_MODEL}.")
 
     for files in uploads.values():
-        if not any(map(is_keystone, files)):
+        if not any(map(is_entry_point, files)):
             raise UsageError(
                 f"{label} holds no model. Push what `ckptconv convert` or `extract-policy` wrote."
             )

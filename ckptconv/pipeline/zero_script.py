@@ -12,6 +12,7 @@ from ckptconv.pipeline.opening import Input, Located
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.recipe import Layout, Naming, Recipe, layout_for
 from ckptconv.readers.deepspeed import reader as deepspeed
+from ckptconv.runs import trainers
 from ckptconv.runs.choose import Choice, choose
 from ckptconv.storage.tree import Folder
 from ckptconv.writers.formats import PT, SAFETENSORS
@@ -32,12 +33,17 @@ def plan_as_the_script(
     located: Located, tag: str | None, layout: Layout, exclude_frozen: bool
 ) -> Output:
     """Names stay as DeepSpeed has them, so an RLHF role's prefix is not removed."""
-    checkpoint = deepspeed.read(_tag_folder(located, tag), exclude_frozen)
+    tag_folder = _tag_folder(located, tag)
+    checkpoint = deepspeed.read(tag_folder, exclude_frozen)
     source = Input(located.given, located.place, checkpoint, located.session, located.run)
     recipe = Recipe(layout, dtype=FLOAT32)
     if source.load(None)["model"].lacks_frozen:  # the script writes what is there, and so do we
         recipe = replace(recipe, naming=Naming(include=("*",)))
-    return plan_models(source, None, recipe)
+    output = plan_models(source, None, recipe)
+    # The script is often told to write beside `latest`, so only the tags count as its input.
+    other_tags = trainers.tags_in(tag_folder.parent).values()
+    output.input_paths = [folder.path for folder in (tag_folder, *other_tags)]
+    return output
 
 
 def _tag_folder(located: Located, tag: str | None) -> Folder:

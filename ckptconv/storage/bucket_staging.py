@@ -2,7 +2,7 @@
 
 Each file is made on the local disk and then uploaded in parts. Some files wait under a hidden
 prefix until everything has been verified, and are then copied into place by the server: the
-keystones (the files that a loader starts from), or all of them when there is an old output.
+entry points (the files that a loader starts from), or all of them when there is an old output.
 """
 
 from __future__ import annotations
@@ -18,19 +18,17 @@ from functools import partial
 
 from ckptconv.errors import IncompleteError, OutputError, UsageError
 from ckptconv.storage.bucket import BucketStore
-from ckptconv.storage.destination import Destination, Rules, Stage, is_keystone
+from ckptconv.storage.destination import ONE_FILE, Destination, IsEntryPoint, Rules, Stage
 from ckptconv.storage.remote import first_line
 from ckptconv.storage.tree import Folder
 
 _LEAST_PART_BYTES = 16 << 20
 _MOST_PARTS = 9000  # S3 allows 10,000 in one upload
 
-_ONE_FILE = ""  # the name of an output that is a single file, not a folder
-
 
 def _joined(url: str, name: str) -> str:
     """The URL of the file `name` in the output at `url`."""
-    return url if name == _ONE_FILE else f"{url}/{name}"
+    return url if name == ONE_FILE else f"{url}/{name}"
 
 
 def _request_write(store: BucketStore, url: str, request: Callable[[], object]) -> None:
@@ -78,8 +76,9 @@ class _BucketStage(Stage):
 class BucketDestination(Destination):
     """An output in a bucket: one object, or all the objects under a prefix."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, is_entry_point: IsEntryPoint) -> None:
         self.store = BucketStore(url)
+        self._is_entry_point = is_entry_point
         self.label = self.path = self.store.url
 
     def existing(self) -> list[str]:
@@ -88,10 +87,13 @@ class BucketDestination(Destination):
         if names:
             return names
         is_file = self.store.retrying(self.path, lambda: bool(self.store.fs.isfile(self.path)))
-        return [_ONE_FILE] if is_file else []
+        return [ONE_FILE] if is_file else []
 
     def contains(self, path: str) -> bool:
         return f"{path}/".startswith(f"{self.path}/")
+
+    def lies_inside(self, path: str) -> bool:
+        return f"{self.path}/".startswith(f"{path}/")
 
     def check_room(self, sizes: Mapping[str, int]) -> None:
         """Raise unless the largest file fits on the local disk, where it is made."""
@@ -104,10 +106,9 @@ class BucketDestination(Destination):
             )
 
     def remove(self) -> None:
-        """Delete the output, keystones first, so that nobody loads a part of it."""
-        self._delete(
-            [_joined(self.path, name) for name in sorted(self.existing(), key=is_keystone)[::-1]]
-        )
+        """Delete the output, entry points first, so that nobody loads a part of it."""
+        names = sorted(self.existing(), key=self._is_entry_point, reverse=True)
+        self._delete([_joined(self.path, name) for name in names])
 
     def _delete(self, urls: list[str]) -> None:
         def delete(url: str) -> None:
@@ -118,21 +119,30 @@ class BucketDestination(Destination):
             _request_write(self.store, url, partial(delete, url))
 
     @contextmanager
-    def staged(self, names: list[str], rules: Rules) -> Iterator[Stage]:
-        """Yield a stage to upload `names` through, and publish them if the block succeeds."""
+    def staged(
+        self, names: list[str], rules: Rules, check_again: Callable[[], None] = lambda: None
+    ) -> Iterator[Stage]:
+        """Yield a stage to upload `names` through, and publish them if the block succeeds.
+
+        Nothing is checked again: a bucket has no lock, and by then it holds our own uploads.
+        """
         before = self.existing()
         # Only a file that replaces nothing, and that no loader starts from, goes straight in place.
-        waiting = [name for name in names if before or not name or is_keystone(name)]
+        if before or names == [ONE_FILE]:
+            waiting = names
+        else:
+            waiting = list(filter(self._is_entry_point, names))
         upload_urls = self._upload_urls(names, waiting)
         leftovers = list(upload_urls.values())  # until the output is whole, a failure removes all
         try:
             with self.reporting_failure():
                 yield _BucketStage(self.store, upload_urls)
 
-            # The old keystones go first and the new ones come last, so no loader sees a mixture.
+            # Old entry points go first and new ones come last, so no loader sees a mixture.
             old = _files_to_replace(before, rules)
-            self._delete([_joined(self.path, name) for name in old if is_keystone(name)])
-            for name in sorted(waiting, key=is_keystone):
+            old_entry_points = filter(self._is_entry_point, old)
+            self._delete([_joined(self.path, name) for name in old_entry_points])
+            for name in sorted(waiting, key=self._is_entry_point):
                 self._copy(source=upload_urls[name], target=_joined(self.path, name))
             leftovers = [upload_urls[name] for name in waiting]
 
@@ -144,7 +154,7 @@ class BucketDestination(Destination):
 
     def _upload_urls(self, names: list[str], waiting: list[str]) -> dict[str, str]:
         """Where each file is uploaded to: its final place, or a hidden one if it has to wait."""
-        folder = posixpath.dirname(self.path) if names == [_ONE_FILE] else self.path
+        folder = posixpath.dirname(self.path) if names == [ONE_FILE] else self.path
         hidden = f"{folder}/.staging.ckptconv-{os.urandom(4).hex()}"
         urls = {name: _joined(self.path, name) for name in names}
         for index, name in enumerate(waiting):
@@ -157,7 +167,7 @@ class BucketDestination(Destination):
 
 def _files_to_replace(existing: list[str], rules: Rules) -> list[str]:
     """The files of an old folder that make way for the new output."""
-    in_folder = [name for name in existing if name != _ONE_FILE]  # one file is just overwritten
+    in_folder = [name for name in existing if name != ONE_FILE]  # one file is just overwritten
     if rules.replaces_only is None:
         return in_folder
     return [name for name in in_folder if rules.replaces_only.fullmatch(name)]

@@ -4,7 +4,7 @@ import os
 import re
 
 from ckptconv.errors import UsageError
-from ckptconv.storage.destination import Destination
+from ckptconv.storage.destination import Destination, IsEntryPoint
 from ckptconv.storage.local import locate_local
 from ckptconv.storage.staging import LocalDestination
 from ckptconv.storage.tree import File, Folder
@@ -17,6 +17,7 @@ def is_url(path: PathLike) -> bool:
 
 
 def locate(path: PathLike) -> File | Folder:
+    """The file or folder to read that `path` names, on a new store."""
     text = os.fspath(path).removeprefix("file://")
     if text.startswith("hf://"):
         from ckptconv.storage.hub import HubStore
@@ -29,14 +30,15 @@ def locate(path: PathLike) -> File | Folder:
     return locate_local(text)
 
 
-def destination(path: PathLike) -> Destination:
+def destination(path: PathLike, is_entry_point: IsEntryPoint = lambda name: False) -> Destination:
+    """The place to write to that `path` names."""
     text = os.fspath(path).removeprefix("file://")
     if text.startswith("hf://"):
         raise UsageError(f"{text} cannot be written to. Name a local folder, and add --push REPO.")
     if is_url(text):
         from ckptconv.storage.bucket_staging import BucketDestination
 
-        return BucketDestination(text)
+        return BucketDestination(text, is_entry_point)
     if not text:
         raise UsageError("the destination is an empty string. Name a file or a folder.")
-    return LocalDestination(text)
+    return LocalDestination(text, is_entry_point)

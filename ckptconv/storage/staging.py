@@ -11,8 +11,8 @@ The output is first written in a hidden work folder:
 
 Usually the work folder is beside the destination, and a rename publishes the output. If the
 destination cannot be renamed, or must keep other files, the output is published "in place": the
-work folder is inside the destination, and files move one by one. Keystones, the files that a loader
-starts from, then leave first and arrive last.
+work folder is inside the destination, and files move one by one. Entry points, the files that a
+loader starts from, then leave first and arrive last.
 """
 
 from __future__ import annotations
@@ -24,20 +24,18 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from ckptconv.errors import OutputError, UsageError
 from ckptconv.storage import renames
-from ckptconv.storage.destination import Destination, Rules, Stage, is_keystone
+from ckptconv.storage.destination import ONE_FILE, Destination, IsEntryPoint, Rules, Stage
 
 _WORK_FOLDER = re.compile(r"\.(?P<output>.*)\.ckptconv-[0-9a-f]{8}", re.DOTALL)
 _MOST_NAME_CHARACTERS = 50  # of the output's name in a work folder's, to suit any file system
 _MOST_LISTED = 100_000  # files in a destination
 _SECONDS_TO_LOCK = 60  # a work folder that is older, and still has no lock, is a dead run's
-
-_ONE_FILE = ""  # the name of an output that is a single file, not a folder
 
 
 @dataclass(frozen=True)
@@ -49,14 +47,15 @@ class _LocalStage(Stage):
 
     @contextmanager
     def file(self, name: str) -> Iterator[str]:
-        yield self.root if name == _ONE_FILE else os.path.join(self.root, name)
+        yield self.root if name == ONE_FILE else os.path.join(self.root, name)
 
 
 class LocalDestination(Destination):
     """An output file or folder on a local file system."""
 
-    def __init__(self, given: str) -> None:
+    def __init__(self, given: str, is_entry_point: IsEntryPoint) -> None:
         self.label = given
+        self._is_entry_point = is_entry_point
         self.path = os.path.realpath(os.path.expanduser(given))
         self.parent, name = os.path.split(self.path)
         self._work_prefix = f".{name[:_MOST_NAME_CHARACTERS]}.ckptconv-"
@@ -69,7 +68,7 @@ class LocalDestination(Destination):
         with self.reporting_failure():
             if _is_folder(self.path):
                 return _files_below(self.path)
-            return [_ONE_FILE] if os.path.lexists(self.path) else []
+            return [ONE_FILE] if os.path.lexists(self.path) else []
 
     def contains(self, path: str) -> bool:
         """Whether `path` is this destination or lies inside it. For a link, either end counts."""
@@ -79,6 +78,12 @@ class LocalDestination(Destination):
         target = os.path.realpath(path)
         link = os.path.join(os.path.realpath(folder), name)
         return any(os.path.commonpath([self.path, end]) == self.path for end in (target, link))
+
+    def lies_inside(self, path: str) -> bool:
+        if not os.path.isabs(path):  # a URL
+            return False
+        folder = os.path.realpath(path)
+        return os.path.commonpath([folder, self.path]) == folder
 
     def check_room(self, sizes: Mapping[str, int]) -> None:
         """Raise unless files of these sizes fit on the destination's disk."""
@@ -101,7 +106,9 @@ class LocalDestination(Destination):
                 os.rename(self.path, os.path.join(work, "new"))
 
     @contextmanager
-    def staged(self, names: list[str], rules: Rules) -> Iterator[Stage]:
+    def staged(
+        self, names: list[str], rules: Rules, check_again: Callable[[], None] = lambda: None
+    ) -> Iterator[Stage]:
         """Yield a stage to write `names` in, and publish them if the block succeeds."""
         with self.reporting_failure(), _created(self.parent):
             in_place = self._must_publish_in_place(rules)
@@ -116,7 +123,7 @@ class LocalDestination(Destination):
                     for folder in new_folders | {work}:
                         renames.sync_folder(folder)
                 with renames.exclusive(changed_folder):
-                    self.check_replaceable(names, rules, ())  # another run may have finished first
+                    check_again()  # another run may have finished first
                     if in_place:
                         self._publish_in_place(work, rules)
                     else:
@@ -171,10 +178,15 @@ class LocalDestination(Destination):
         outgoing = self.existing()
         if rules.replaces_only:
             outgoing = [name for name in outgoing if rules.replaces_only.fullmatch(name)]
-        _move(sorted(outgoing, key=is_keystone, reverse=True), self.path, os.path.join(work, "old"))
+        outgoing.sort(key=self._is_entry_point, reverse=True)
+        _move(outgoing, self.path, os.path.join(work, "old"))
         # After this rename, an interrupted publication is finished instead of undone.
         os.rename(os.path.join(work, "new"), os.path.join(work, "ready"))
-        _move_all(os.path.join(work, "ready"), self.path)
+        self._move_in(os.path.join(work, "ready"))
+
+    def _move_in(self, folder: str) -> None:
+        """Move every file of a folder into the destination, entry points last."""
+        _move(sorted(_files_below(folder), key=self._is_entry_point), folder, self.path)
 
     def _recover(self, work: str) -> None:
         """Undo or finish a publication that stopped half-way."""
@@ -183,7 +195,7 @@ class LocalDestination(Destination):
         was_in_place = os.path.dirname(work) == self.path
         if was_in_place:
             survivor = ready if _is_folder(ready) else old
-            _move_all(survivor, self.path)
+            self._move_in(survivor)
         elif _is_folder(old) and not os.path.lexists(self.path):  # stopped between two renames
             os.rename(old, self.path)
 
@@ -217,7 +229,8 @@ class LocalDestination(Destination):
         """Sweep for each output in this folder that has a work folder beside it."""
         for name in os.listdir(self.path):
             if match := _WORK_FOLDER.fullmatch(name):
-                LocalDestination(os.path.join(self.path, match["output"])).sweep()
+                output = os.path.join(self.path, match["output"])
+                LocalDestination(output, self._is_entry_point).sweep()
 
     def _sweep_if_dead(self, work: str) -> None:
         """Recover from a work folder and delete it, unless its run is still alive."""
@@ -235,7 +248,7 @@ class LocalDestination(Destination):
 
 def _make_folders_for(names: list[str], root: str) -> set[str]:
     """Make the folders under `root` that files of these names go in, and return their paths."""
-    folders = {os.path.join(root, os.path.dirname(name)) for name in names if name != _ONE_FILE}
+    folders = {os.path.join(root, os.path.dirname(name)) for name in names if name != ONE_FILE}
     for folder in folders:
         os.makedirs(folder, exist_ok=True)
     return folders
@@ -293,11 +306,6 @@ def _move(names: list[str], source: str, target: str) -> None:
         if subfolder := os.path.dirname(name):
             with suppress(OSError):  # it may not be empty yet
                 os.rmdir(os.path.join(source, subfolder))
-
-
-def _move_all(source: str, target: str) -> None:
-    """Move every file from one folder to another, keystones last."""
-    _move(sorted(_files_below(source), key=is_keystone), source, target)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan, text_file
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.text import dump_json
+from ckptconv.storage.destination import ONE_FILE
 from ckptconv.writers import safetensors_file, torch_file
 
 
@@ -43,7 +44,7 @@ class Container:
 
     def plan_file(self, model: Model, provenance: Provenance) -> FilePlan:
         """The model as one file, whose name is the destination's."""
-        return self.plan("", model.tensors, provenance.as_json())
+        return self.plan(ONE_FILE, model.tensors, provenance.as_json())
 
     def plan_folder(self, model: Model, provenance: Provenance, most_bytes: int) -> list[FilePlan]:
         return self.plan_shards(model.tensors, provenance.as_json(), most_bytes)

@@ -10,11 +10,11 @@ from ckptconv.engine import local
 from ckptconv.engine.threads import Pace
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats.text import dump_json, read_json
+from ckptconv.pipeline.known_files import is_entry_point, is_litter, open_destination
 from ckptconv.pipeline.output import safe_name
 from ckptconv.pipeline.publish import Writing
 from ckptconv.storage.checksums import Ledger
-from ckptconv.storage.destination import Destination, Rules, is_keystone, is_litter
-from ckptconv.storage.locate import destination
+from ckptconv.storage.destination import ONE_FILE, Destination, Rules
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.sources import CHUNK
 
@@ -58,7 +58,7 @@ class WatchState:
         return posixpath.join(self.dst, name)
 
     def place(self, name: str) -> Destination:
-        return destination(self.path(name))
+        return open_destination(self.path(name))
 
     def remove(self, export: Export) -> None:
         if not self._writing.dry_run:
@@ -74,7 +74,9 @@ class WatchState:
         if self._writing.dry_run:
             return
         entries = [vars(export) for export in self.exports]
-        plan = text_file("", dump_json({"format_version": FORMAT_VERSION, "exports": entries}))
+        plan = text_file(
+            ONE_FILE, dump_json({"format_version": FORMAT_VERSION, "exports": entries})
+        )
         rules = Rules(force=True, sync=self._writing.rules.sync)
         with self.place(_FILE_NAME).staged([plan.name], rules) as stage:
             pace = Pace(threads=1, chunk=CHUNK)
@@ -99,7 +101,7 @@ class WatchState:
 
     def _recover(self, export: Export) -> None:
         """Settle an export that an earlier watch was making when it died."""
-        was_published = any(map(is_keystone, self.place(export.folder).existing()))
+        was_published = any(map(is_entry_point, self.place(export.folder).existing()))
         if was_published:
             export.state = "done"
             return

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from ckptconv.errors import CkptconvError, DamagedError, IncompleteError, OutputError, UsageError
+from ckptconv.pipeline.known_files import open_destination
 from ckptconv.pipeline.opening import Input, Located, locate_input, open_saved
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.publish import Writing
@@ -19,7 +20,6 @@ from ckptconv.pipeline.watch.schedule import Schedule
 from ckptconv.pipeline.watch.state import WatchState
 from ckptconv.readers import detect
 from ckptconv.storage.destination import Destination
-from ckptconv.storage.locate import destination
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File
 
@@ -40,7 +40,7 @@ class Watch:
 
 def run_watch(watch: Watch, journal: Journal) -> None:
     """Export until interrupted or, with --once, until what is ready has been exported."""
-    target = destination(watch.dst)
+    target = open_destination(watch.dst)
     with ReadSession() as session:
         _check_places(locate_input(watch.src, session), target)
 
@@ -53,8 +53,7 @@ def run_watch(watch: Watch, journal: Journal) -> None:
 
 def _check_places(located: Located, target: Destination) -> None:
     place = located.place
-    is_writable = not place.path.startswith("hf://")
-    if is_writable and destination(place.path).contains(target.path):
+    if target.lies_inside(place.path):
         raise UsageError(
             f"{target.label} is inside the run, where watch never writes. Choose another."
         )

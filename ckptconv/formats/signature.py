@@ -1,0 +1,14 @@
+"""Telling a weights file that ckptconv wrote from any other."""
+
+from ckptconv.formats.safetensors_file import CHECKSUM_PREFIX, CHECKSUM_SLOT, SOURCE_KEY
+from ckptconv.formats.sniff import kind_of
+from ckptconv.formats.zip_archive import read_members
+from ckptconv.storage.sources import Source
+
+
+def was_written_by_ckptconv(file: Source) -> bool:
+    """Our safetensors start with our checksum, and our torch files record their source."""
+    kind = kind_of(file)
+    if kind == "safetensors":
+        return file.read(0, CHECKSUM_SLOT).endswith(CHECKSUM_PREFIX)
+    return kind == "zip" and f"archive/{SOURCE_KEY}" in read_members(file)

@@ -1,0 +1,133 @@
+"""What an output may take the place of.
+
+--force replaces one model, or the sub-folders that this command writes. It never removes a
+collection of models, a file of the user's own, or any part of the input.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Collection
+
+from ckptconv.errors import CkptconvError, UsageError, listing
+from ckptconv.formats.signature import was_written_by_ckptconv
+from ckptconv.pipeline.known_files import FILE_SETS, is_litter, is_weights
+from ckptconv.pipeline.output import Output
+from ckptconv.storage.destination import ONE_FILE, Destination, Rules
+from ckptconv.storage.session import ReadSession
+from ckptconv.storage.tree import File
+
+_TOP = ""  # stands for the destination itself, among the names of its sub-folders
+
+
+def check_spares_the_input(target: Destination, output: Output, rules: Rules) -> None:
+    """Raise if writing to `target` would replace any part of the checkpoint or of the base."""
+    existing = target.existing()
+    opened = output.source.session.opened_paths
+    if rules.replaces_only:
+        _check_spares_opened_files(target, opened, rules)
+        existing = list(filter(rules.replaces_only.fullmatch, existing))
+    elif existing and any(map(target.contains, [*output.input_paths, *opened])):
+        raise UsageError(
+            f"{target.label} is the input or holds it, and inputs are never replaced. "
+            "Choose another destination."
+        )
+
+    is_inside = any(map(target.lies_inside, output.input_paths))
+    if existing and is_inside and not _is_an_earlier_output(target, existing, output):
+        raise UsageError(
+            f"{target.label} is a part of the input, and inputs are never replaced. "
+            "Choose another destination."
+        )
+
+
+def _check_spares_opened_files(target: Destination, opened: list[str], rules: Rules) -> None:
+    assert rules.replaces_only is not None
+    for path in opened:
+        if target.contains(path) and rules.replaces_only.fullmatch(posixpath.basename(path)):
+            raise UsageError(
+                f"{target.label} holds the input under the output's name. Choose another."
+            )
+
+
+def _is_an_earlier_output(target: Destination, existing: list[str], output: Output) -> bool:
+    """Whether we wrote what is there, and the input doesn't count it among its own parts."""
+    source = output.source
+    if posixpath.basename(target.path) in source.checkpoint.models:
+        return False
+    for trial in source.run.trials if source.run else []:
+        folders = [folder for saved in trial.saved for folder in saved.folders]
+        if any(target.contains(folder.path) for folder in folders):
+            return False
+
+    if existing == [ONE_FILE]:
+        return _was_written_by_us(target.path)
+    weights = [name for name in existing if is_weights(name) and not name.endswith(".json")]
+    paths = [posixpath.join(target.path, name) for name in weights]
+    return bool(paths) and all(map(_was_written_by_us, paths))
+
+
+def _was_written_by_us(path: str) -> bool:
+    try:
+        with ReadSession() as session:
+            file = session.locate(path)
+            return isinstance(file, File) and was_written_by_ckptconv(file)
+    except CkptconvError:
+        return False
+
+
+def check_replaceable(target: Destination, output: Output, rules: Rules) -> None:
+    """Raise unless `target` is empty, or --force was given and may remove all that it holds."""
+    if rules.replaces_only:
+        return
+    existing = target.existing()
+    if not existing:
+        return
+
+    is_file = existing == [ONE_FILE]
+    if is_file != (ONE_FILE in output.sizes):
+        found, wanted = ("file", "folder") if is_file else ("folder", "file")
+        raise UsageError(
+            f"{target.label} is a {found}, and the output is a {wanted}. Choose another name."
+        )
+    if not is_file and (others := _not_replaced(existing, output)):
+        raise UsageError(
+            f"{target.label} exists and holds files that don't belong to the model that it would "
+            f"replace ({listing(others, 3)}), and those are never removed. "
+            f"Choose another destination, such as a new folder inside {target.label}."
+        )
+    if not rules.force:
+        raise UsageError(f"{target.label} already exists. Pass --force to replace it.")
+
+
+def _not_replaced(existing: list[str], output: Output) -> list[str]:
+    """The existing files that belong neither to a model at the top nor to one that is rewritten."""
+    rewritten = {placed.folder for placed in output.models.values()}
+    by_folder: dict[str, list[str]] = {}
+    for path in existing:
+        if is_litter(path):
+            continue
+        first, slash, rest = path.partition("/")
+        if slash and first in rewritten:
+            by_folder.setdefault(first, []).append(rest)
+        else:
+            by_folder.setdefault(_TOP, []).append(path)
+
+    others = []
+    for folder, names in by_folder.items():
+        planned = [name for name in names if posixpath.join(folder, name) in output.sizes]
+        others += [posixpath.join(folder, name) for name in _not_one_models(names, planned)]
+    return others
+
+
+def _not_one_models(names: list[str], planned: Collection[str]) -> list[str]:
+    """The files of a folder that are left once one model's are taken, in the format that fits best.
+
+    Only weights make a model: a lone README.md or config.json is somebody's own file.
+    """
+    fewest = names
+    for files in FILE_SETS:
+        if any(map(files.weights.fullmatch, names)):
+            left = [name for name in names if not files.owns(name) and name not in planned]
+            fewest = min(fewest, left, key=len)
+    return fewest
