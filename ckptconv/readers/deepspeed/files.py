@@ -1,4 +1,4 @@
-"""The files in a tag folder, and what each kind holds."""
+"""The files in a DeepSpeed tag folder (one save, such as global_step100), and what each holds."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from ckptconv.formats.shapes import as_count, as_shape
 from ckptconv.readers import ranks
 from ckptconv.storage.tree import File, Folder
 
-# "pp_rank" is the data-parallel rank; "mp_rank" counts tensor-parallel ranks and pipeline stages.
+# In these names "pp_rank" is the data-parallel rank (dp). "mp_rank" is the model-parallel rank
+# (mp), which counts tensor-parallel ranks and pipeline stages together.
 MODEL = re.compile(
     r"(?:zero_pp_rank_(?P<dp>[0-9]{1,6})_?)?mp_rank_(?P<mp>[0-9]{1,6})_model_states\.pt"
 )
@@ -27,116 +28,189 @@ EXPERT = re.compile(
 )
 LAYER = re.compile(r"layer_(?P<layer>[0-9]{1,6})(?:-model_(?P<slice>[0-9]{1,6}))?-model_states\.pt")
 
+# The parameters of one optimizer group, in the order in which they were flattened.
+Group = dict[str, Shape]
+
 
 def by_rank(folder: Folder, pattern: re.Pattern[str]) -> dict[int, dict[int, File]]:
-    """{model-parallel rank: {data-parallel rank: file}}"""
+    """Return the matching files as {model-parallel rank: {data-parallel rank: file}}."""
     found: dict[int, dict[int, File]] = {}
     for match, file in folder.matching(pattern):
-        other = found.setdefault(int(match["mp"]), {}).setdefault(int(match["dp"] or 0), file)
-        if other is not file:
+        by_dp_rank = found.setdefault(int(match["mp"]), {})
+        dp_rank = int(match["dp"] or 0)
+        if dp_rank in by_dp_rank:
+            rivals = [by_dp_rank[dp_rank].name, file.name]
             raise DamagedError(
-                f"{folder.label} holds files of two saves: {listing([other.name, file.name])}. "
+                f"{folder.label} holds files of two saves: {listing(rivals)}. "
                 "Move the older save's files away."
             )
+        by_dp_rank[dp_rank] = file
     return found
 
 
-def sibling_name(file: File, rank: int) -> str:
-    return re.sub(r"(?<=pp_rank_)[0-9]+", str(rank), file.name)
+def name_for_dp_rank(file: File, dp_rank: int) -> str:
+    """Return the name that `file` has on another data-parallel rank."""
+    return re.sub(r"(?<=pp_rank_)[0-9]+", str(dp_rank), file.name)
 
 
-def tensors_in(document: Document, mapping: Any) -> dict[str, Tensor]:
-    items = fields(mapping).items()
+def name_for_mp_rank(file: File, mp_rank: int) -> str:
+    """Return the name that `file`, of model-parallel rank 0, has on another such rank."""
+    return file.name.replace("mp_rank_00", f"mp_rank_{mp_rank:02}")
+
+
+def is_of_stage_3(model_file: File) -> bool:
+    """Tell a model file of ZeRO stage 3, the only stage that writes one per data-parallel rank."""
+    return model_file.name.startswith("zero_pp")
+
+
+def tensors_in(document: Document, state_dict: Any) -> dict[str, Tensor]:
+    """Return the named tensors of a state dict in `document`, and skip its other entries."""
     return {
-        n: document.tensor(v, n) for n, v in items if isinstance(n, str) and document.is_tensor(v)
+        name: document.tensor(value, name)
+        for name, value in fields(state_dict).items()
+        if isinstance(name, str) and document.is_tensor(value)
     }
 
 
-def _shapes(mapping: Any, document: Document) -> dict[str, Shape]:
-    if not isinstance(mapping, dict) or not all(isinstance(name, str) for name in mapping):
-        raise damaged(document.label, "its parameter shapes are malformed")
-    return {name: as_shape(shape, document.label) for name, shape in mapping.items()}
-
-
-def _groups(value: Any, document: Document) -> list[dict[str, Shape]]:
-    groups = value if isinstance(value, list) else [] if value is None else [value]
-    return [_shapes(group, document) for group in groups]
-
-
 class ModelFile:
+    """A *_model_states.pt file: the state dict, and DeepSpeed's lists of what is in it."""
+
     def __init__(self, file: File) -> None:
-        self.document = document = ranks.open_rank(file)
-        self.label, self.root = file.label, fields(document.root)
+        self.document = ranks.open_rank(file)
+        self.label = file.label
+        self.root = fields(self.document.root)
         if "module" not in self.root:
             raise damaged(self.label, "it lacks the key 'module', which DeepSpeed always writes")
-        self.module = tensors_in(document, self.root["module"])
-        self.groups = _groups(self.root.get("param_shapes"), document)
-        self.frozen_shapes = _shapes(self.root.get("frozen_param_shapes") or {}, document)
-        shared = fields(self.root.get("shared_params")).items()
-        self.aliases = {k: v for k, v in shared if isinstance(k, str) and isinstance(v, str)}
-        buffers = self.root.get("buffer_names")
-        self.buffers = (
-            {n for n in buffers if isinstance(n, str)} if isinstance(buffers, list) else set()
-        )
+        # The state dict, in training precision. In stage 3 its parameters are empty placeholders.
+        self.module = tensors_in(self.document, self.root["module"])
+        self.groups = _as_groups(self.root.get("param_shapes"), self.label)
+        self.frozen_shapes = _as_shapes(self.root.get("frozen_param_shapes") or {}, self.label)
+        # Each extra name of a tied parameter, and the name that owns the parameter.
+        self.aliases = {
+            alias: owner
+            for alias, owner in fields(self.root.get("shared_params")).items()
+            if isinstance(alias, str) and isinstance(owner, str)
+        }
+        self.buffers = _as_names(self.root.get("buffer_names"))
 
     def count(self, key: str) -> int | None:
+        """Return the whole number that is saved under `key`, or None if there is none."""
         value = self.document.number(self.root.get(key))
         return value if type(value) is int and value >= 0 else None
 
     def setting(self, *keys: str) -> Any:
+        """Return the value that `keys` lead to in the run's DeepSpeed config."""
         return self.document.plain(dig(self.root, "ds_config", *keys), depth=0)
 
     @property
+    def is_pipeline(self) -> bool:
+        """A pipeline saves its layers in files of their own, and no state dict here."""
+        return self.root["module"] is None
+
+    @property
     def left_out_frozen(self) -> bool:
-        """Stages 2 and 3 write {} when nothing is frozen, and None when told to leave them out."""
-        return self.root.get("frozen_param_shapes", {}) is None and self.setting(
-            "zero_optimization", "stage"
-        ) in (2, 3)
+        """Whether the trainer told DeepSpeed not to save frozen parameters.
+
+        Stages 2 and 3 write {} when nothing is frozen, and None when told to leave them out.
+        """
+        if self.root.get("frozen_param_shapes", {}) is not None:
+            return False
+        return self.setting("zero_optimization", "stage") in (2, 3)
 
 
 @dataclass(frozen=True)
 class OptimizerFile:
-    """Just the master weights. Adam's moments are other members of the zip, and are never read."""
+    """One rank's share of the fp32 master weights, from its *_optim_states.pt file.
+
+    Adam's moments are other members of the same zip, and are never read.
+    """
 
     label: str
-    stage: int
-    vectors: list[Tensor]
-    partition_counts: tuple[int, ...]
-    gaps: list[list[int]]
-    step: object
-    groups: list[dict[str, Shape]]  # before 0.6 the shapes were here
+    stage: int  # the ZeRO stage, or 0 for the BF16 optimizer, which records none
+    vectors: list[Tensor]  # for each group, this rank's flat piece of it
+    partition_counts: tuple[int, ...]  # for each group, how many ranks it is cut among
+    gaps: list[list[int]]  # for each group, the alignment padding after each parameter
+    step: float | None
+    groups: list[Group]  # before DeepSpeed 0.6 the shapes were here, not in the model file
 
 
 def read_optimizer(file: File) -> OptimizerFile:
+    """Find the master weights in an optimizer file, and check what it says of their layout."""
     document = ranks.open_rank(file)
-    label, state = file.label, fields(dig(document.root, "optimizer_state_dict"))
+    label = file.label
+    state = fields(dig(document.root, "optimizer_state_dict"))
+    # The first key is that of stage 3, and the second that of the lower stages.
     vectors = state.get("fp32_flat_groups", state.get("single_partition_of_fp32_groups"))
     if not isinstance(vectors, list) or not vectors:
         raise damaged(label, "it holds no master weights of a layout that is known")
-    stage = state.get("zero_stage")
-    stage = dig(stage.args, 0) if isinstance(stage, Record) else stage
+
     counts = state.get("partition_count")
-    counts = counts if isinstance(counts, list) else [counts] * len(vectors)
+    if not isinstance(counts, list):  # stage 3 writes one number for all groups
+        counts = [counts] * len(vectors)
     gaps = state.get("param_alignment_paddings") or []
-    if (
-        len(counts) != len(vectors)
-        or not isinstance(gaps, list)
-        or not all(isinstance(g, list) for g in gaps)
-    ):
+    gaps_are_lists = isinstance(gaps, list) and all(isinstance(group, list) for group in gaps)
+    if len(counts) != len(vectors) or not gaps_are_lists:
         raise damaged(label, "its groups don't agree with each other")
+
     return OptimizerFile(
-        label,
-        3 if "fp32_flat_groups" in state else stage if stage in (1, 2) else 0,
-        [document.tensor(vector, "a master weight") for vector in vectors],
-        tuple(as_count(count, label) for count in counts),
-        [[as_count(gap, label) for gap in group] for group in gaps],
-        _step(document, state),
-        _groups(dig(document.root, "param_shapes"), document),
+        label=label,
+        stage=_zero_stage(state),
+        vectors=[document.tensor(vector, "a master weight") for vector in vectors],
+        partition_counts=tuple(as_count(count, label) for count in counts),
+        gaps=[_as_gaps(group, label) for group in gaps],
+        step=_optimizer_step(document, state),
+        groups=_as_groups(dig(document.root, "param_shapes"), label),
     )
 
 
-def _step(document: Document, state: Mapping[str, Any]) -> object:
+def _zero_stage(state: Mapping[str, Any]) -> int:
+    """Return the ZeRO stage of an optimizer's state, or 0 if it records none."""
+    if "fp32_flat_groups" in state:
+        return 3
+    stage: Any = state.get("zero_stage")
+    if isinstance(stage, Record):  # a pickled enum, such as ZeroStageEnum(2)
+        stage = dig(stage.args, 0)
+    return stage if stage in (1, 2) else 0
+
+
+def _optimizer_step(document: Document, state: Mapping[str, Any]) -> float | None:
+    """Return how many steps the optimizer has taken. Optimizers keep that in different places."""
     inner = state.get("base_optimizer_state", state.get("optimizer_state_dict"))
-    places = (dig(inner, "state", 0, "step"), dig(inner, "param_groups", 0, "step"),
-              dig(inner, 0, "step"), state.get("base_optimizer_state_step"))  # fmt: skip
-    return next((float(step) for step in map(document.number, places) if step is not None), None)
+    candidates = (
+        dig(inner, "state", 0, "step"),
+        dig(inner, "param_groups", 0, "step"),
+        dig(inner, 0, "step"),
+        state.get("base_optimizer_state_step"),
+    )
+    for candidate in candidates:
+        step = document.number(candidate)
+        if step is not None:
+            return float(step)
+    return None
+
+
+def _as_groups(param_shapes: Any, label: str) -> list[Group]:
+    """Check `param_shapes`, which is a list of groups, or one dict before DeepSpeed 0.5.4."""
+    if param_shapes is None:
+        return []
+    groups = param_shapes if isinstance(param_shapes, list) else [param_shapes]
+    return [_as_shapes(group, label) for group in groups]
+
+
+def _as_shapes(value: Any, label: str) -> dict[str, Shape]:
+    """Check that a value from the file `label` maps names to shapes."""
+    if not isinstance(value, dict) or not all(isinstance(name, str) for name in value):
+        raise damaged(label, "its parameter shapes are malformed")
+    return {name: as_shape(shape, label) for name, shape in value.items()}
+
+
+def _as_gaps(values: list[Any], label: str) -> list[int]:
+    """Check the padding after each parameter of one group."""
+    return [as_count(value, label) for value in values]
+
+
+def _as_names(value: Any) -> set[str]:
+    """Return the strings in a list. Anything but a list holds none."""
+    if not isinstance(value, list):
+        return set()
+    return {name for name in value if isinstance(name, str)}

@@ -1,4 +1,4 @@
-"""ZeRO's partition arithmetic: from shapes and the ranks' vectors to whole parameters."""
+"""ZeRO's partition arithmetic: from shapes and the ranks' flat vectors to whole parameters."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ckptconv.core.tensor import Joined, Segment, Shape, Striped, Tensor
+
+# The padding at the end of a group is less than this many values for each rank.
+_TAIL_PER_RANK = 2
+_TAIL_PER_RANK_WITH_GAPS = 16
 
 
 class LayoutError(Exception):
@@ -15,39 +19,53 @@ class LayoutError(Exception):
 def from_flat_group(
     shapes: Mapping[str, Shape], pieces: Sequence[Tensor], gaps: Sequence[int] = ()
 ) -> dict[str, Tensor]:
-    """Stages 1 and 2. A group is one vector, cut without regard to its parameters:
+    """Rebuild the parameters of one group of stage 1 or 2 from each rank's piece of it.
 
-    | a a a a a . b b b c c c c . . . |    . is a gap for alignment, or the tail's padding
-    |  rank 0   |  rank 1   | rank 2  |
+    A group is one vector, cut without regard to its parameters a, b and c:
+
+        | a a a a a . b b b c c c c . . . |    . is a gap for alignment, or the tail's padding
+        |  rank 0   |  rank 1   | rank 2  |
+
+    `gaps` says how many values to skip after each parameter.
     """
-    vector, offset, tensors = Joined(pieces), 0, {}
+    vector = Joined(pieces)
+    tensors: dict[str, Tensor] = {}
+    offset = 0  # where the next parameter starts
+    needed = 0  # where the last parameter ends
     for index, (name, shape) in enumerate(shapes.items()):
         tensors[name] = Segment(vector, offset, shape)
-        offset += math.prod(shape) + (gaps[index] if index < len(gaps) else 0)
-    needed = offset - (gaps[len(shapes) - 1] if 0 < len(shapes) <= len(gaps) else 0)
-    padding = (16 if any(gaps) else 2) * len(pieces)
-    if not needed <= vector.numel < offset + padding:
+        needed = offset + math.prod(shape)
+        gap = gaps[index] if index < len(gaps) else 0
+        offset = needed + gap
+
+    tail_per_rank = _TAIL_PER_RANK_WITH_GAPS if any(gaps) else _TAIL_PER_RANK
+    too_many = offset + tail_per_rank * len(pieces)
+    if not needed <= vector.numel < too_many:
         raise LayoutError(
             f"the ranks hold {vector.numel:,} values where the shapes need {needed:,}"
         )
-    return dict(tensors)
+    return tensors
 
 
 def from_stripes(shapes: Mapping[str, Shape], vectors: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Stage 3. Each parameter is padded and cut on its own, and a rank has a piece of each:
+    """Rebuild the parameters of stage 3 from each rank's vector.
 
-    rank 0 | a a | b | c c |
-    rank 1 | a a | b | c c |
-    rank 2 | a . | b | . . |
+    Each of the parameters a, b and c is padded and cut on its own, and a rank has a piece of each:
+
+        rank 0 | a a | b | c c |
+        rank 1 | a a | b | c c |
+        rank 2 | a . | b | . . |    . is padding
     """
-    offset, tensors = 0, {}
+    rank_count = len(vectors)
+    tensors: dict[str, Tensor] = {}
+    offset = 0
     for name, shape in shapes.items():
-        width = -(-math.prod(shape) // len(vectors))
-        tensors[name] = Striped(shape, vectors, offset, width)
+        width = (math.prod(shape) + rank_count - 1) // rank_count  # rounded up
+        tensors[name] = Striped(shape, vectors, offset=offset, width=width)
         offset += width
     for rank, vector in enumerate(vectors):
         if vector.numel != offset:
             raise LayoutError(
                 f"rank {rank} holds {vector.numel:,} values where the shapes need {offset:,}"
             )
-    return dict(tensors)
+    return tensors

@@ -1,48 +1,45 @@
-"""A DeepSpeed tag folder as one model."""
+"""A DeepSpeed tag folder (one save, such as global_step100) as one model.
+
+A job is split in two ways. Each model-parallel (mp) rank has a part of the model: a pipeline's
+stage, or a tensor-parallel slice. ZeRO cuts each part among the data-parallel (dp) ranks. So each
+part is rebuilt on its own, and then the parts are joined.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 
 from ckptconv.core.model import Checkpoint, Model
-from ckptconv.core.tensor import Segment, Shape, Tensor
-from ckptconv.errors import IncompleteError, UnsupportedError, damaged, listing
-from ckptconv.formats.document import Document
-from ckptconv.formats.records import dig
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import IncompleteError, UnsupportedError, listing
 from ckptconv.hf.files import assets_in
 from ckptconv.readers import ranks
-from ckptconv.readers.deepspeed import files, masters, side_files
-from ckptconv.readers.deepspeed.partitions import LayoutError, from_stripes
-from ckptconv.readers.deepspeed.tensor_parallel import Joiner, unrecorded
+from ckptconv.readers.deepspeed import files, masters, rounding, side_files, universal
+from ckptconv.readers.deepspeed.assembly import ZeroWeights, assemble
+from ckptconv.readers.deepspeed.files import ModelFile
+from ckptconv.readers.deepspeed.frozen import frozen_weights
+from ckptconv.readers.deepspeed.tensor_parallel import Joiner, unrecorded_split
 from ckptconv.storage.tree import File, Folder
 
-_KINDS = (files.MODEL, files.OPTIMIZER, files.EXPERT, files.LAYER)
-_TRL_WRAPPER = "pretrained_model."
-_SAMPLED = 8
+_FILE_NAMES = (files.MODEL, files.OPTIMIZER, files.EXPERT, files.LAYER)
+_LONGEST_VERSION = 40
+
+# {model-parallel rank: {data-parallel rank: file}}
+_FilesByRank = Mapping[int, Mapping[int, File]]
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
+    """Return a way to open `place` if it is a tag folder or one of DeepSpeed's files in one."""
     names = [place.name] if isinstance(place, File) else place.files
-    if not any(kind.fullmatch(name) for name in names for kind in _KINDS):
+    if not any(pattern.fullmatch(name) for name in names for pattern in _FILE_NAMES):
         return None
-    return partial(read, place if isinstance(place, Folder) else place.parent)
-
-
-@dataclass
-class _Slice:
-    """What one model-parallel rank holds."""
-
-    tensors: dict[str, Tensor]
-    absent: dict[str, Shape | None] = field(default_factory=dict)
-    frozen: set[str] = field(default_factory=set)
-    stage: int = 0
-    lacks_masters: bool = False
-    stale: list[str] = field(default_factory=list)
+    folder = place if isinstance(place, Folder) else place.parent
+    return partial(read, folder)
 
 
 def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
+    """Read a tag folder of any layout. `without_frozen` leaves out the frozen parameters."""
     model_files = files.by_rank(folder, files.MODEL)
     optimizer_files = files.by_rank(folder, files.OPTIMIZER)
     models = _open_models(folder, model_files)
@@ -52,272 +49,229 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
             f"{first.label} was saved with AutoEP, whose layout is not supported. "
             "Convert it with DeepSpeed's ds_to_universal.py first."
         )
-    is_pipeline = first.root["module"] is None
-    extra = side_files.pipeline_layers(folder) if is_pipeline else side_files.experts(folder, first)
-    if "zero" in folder.folders:
-        format, whole = "deepspeed-universal", _universal(folder, models, model_files[0], extra)
+    if first.is_pipeline:
+        side_tensors = side_files.pipeline_layers(folder)
     else:
-        if optimizer_files:
-            name = next(folder.matching(files.OPTIMIZER))[1].name
-            firsts = {mp: found[min(found)] for mp, found in optimizer_files.items()}
-            ranks.require_all(
-                folder,
-                firsts,
-                len(models),
-                lambda mp: name.replace("mp_rank_00", f"mp_rank_{mp:02}"),
-            )
-        slices = [
-            _read_slice(folder, model, model_files[mp], optimizer_files.get(mp, {}), extra)
-            for mp, model in enumerate(models)
-        ]
-        whole = (
-            _join_stages(slices, models, extra)
-            if is_pipeline
-            else _join_slices(slices, first, extra)
+        side_tensors = side_files.experts(folder, first)
+
+    if "zero" in folder.folders:
+        weights = universal.read(folder, models, model_files[0], side_tensors)
+        format_name = "deepspeed-universal"
+    else:
+        weights = _read_parts(
+            folder,
+            models,
+            model_files=model_files,
+            optimizer_files=optimizer_files,
+            side_tensors=side_tensors,
         )
-        format = f"deepspeed-zero{whole.stage}" if whole.stage else "deepspeed"
-    if without_frozen:
-        whole.tensors = {name: t for name, t in whole.tensors.items() if name not in whole.frozen}
-        whole.absent = {}
-    model = Model(
-        whole.tensors,
-        folder.label,
-        first.count("global_steps"),
-        assets_in(folder, folder.parent),
-        absent=whole.absent,
-        trained=(
-            frozenset(whole.tensors.keys() - whole.frozen - first.buffers) if whole.stage else None
-        ),
-        lacks_frozen=first.left_out_frozen and not without_frozen,
-        warnings=tuple(_warnings(folder, whole)),
-    )
-    version = first.root.get("ds_version")
-    producer = f"DeepSpeed {version[:40]}" if isinstance(version, str) else "DeepSpeed"
+        format_name = f"deepspeed-zero{weights.stage}" if weights.stage else "deepspeed"
+
+    model = _as_model(folder, first, weights, without_frozen=without_frozen)
     return Checkpoint(
-        format, {"model": lambda: model}, producer, may_be_unfinished=whole.lacks_masters
+        format=format_name,
+        models={"model": lambda: model},
+        producer=_producer(first),
+        may_be_unfinished=weights.lacks_masters,
     )
 
 
-def _open_models(
-    folder: Folder, model_files: Mapping[int, Mapping[int, File]]
-) -> list[files.ModelFile]:
-    firsts = {mp: found[0] for mp, found in model_files.items() if 0 in found}
-    is_stage_3 = any(
-        name.startswith("zero_pp") for name in folder.files if files.MODEL.fullmatch(name)
-    )
-    if 0 not in firsts:
-        name = "zero_pp_rank_0_" * is_stage_3 + "mp_rank_00_model_states.pt"
-        raise IncompleteError(
-            f"{folder.label} lacks its model file ({name}), which names the tensors. "
-            "Copy it from the first node, or wait until the save has finished."
-        )
-    first = files.ModelFile(firsts[0])
+def _open_models(folder: Folder, model_files: _FilesByRank) -> list[ModelFile]:
+    """Open the first model file of each model-parallel rank, and check that they are one save."""
+    first_files = {mp_rank: found[0] for mp_rank, found in model_files.items() if 0 in found}
+    if 0 not in first_files:
+        raise _no_model_file(folder)
+    first = ModelFile(first_files[0])
     count = first.count("mp_world_size") or 1
-    ranks.require_all(
-        folder, firsts, count, lambda mp: firsts[0].name.replace("mp_rank_00", f"mp_rank_{mp:02}")
-    )
-    models = [first, *(files.ModelFile(firsts[mp]) for mp in range(1, count))]
+    name_of = partial(files.name_for_mp_rank, first_files[0])
+    ranks.require_all(folder, first_files, count=count, name_of=name_of)
+    others = [ModelFile(first_files[mp_rank]) for mp_rank in range(1, count)]
+    models = [first, *others]
     ranks.require_agreement("step", {model.label: model.count("global_steps") for model in models})
     return models
 
 
-def _read_slice(
+def _no_model_file(folder: Folder) -> IncompleteError:
+    """Return the error for a folder that lacks the model file of its first rank."""
+    if any(files.is_of_stage_3(file) for _, file in folder.matching(files.MODEL)):
+        name = "zero_pp_rank_0_mp_rank_00_model_states.pt"
+    else:
+        name = "mp_rank_00_model_states.pt"
+    return IncompleteError(
+        f"{folder.label} lacks its model file ({name}), which names the tensors. "
+        "Copy it from the first node, or wait until the save has finished."
+    )
+
+
+def _read_parts(
     folder: Folder,
-    model: files.ModelFile,
+    models: list[ModelFile],
+    *,
+    model_files: _FilesByRank,
+    optimizer_files: _FilesByRank,
+    side_tensors: Mapping[str, Tensor],
+) -> ZeroWeights:
+    """Rebuild each model-parallel rank's part of the model, and join the parts."""
+    if optimizer_files:
+        _require_optimizers(folder, optimizer_files, mp_rank_count=len(models))
+    parts = [
+        _read_part(
+            folder,
+            model,
+            model_files=model_files[mp_rank],
+            optimizer_files=optimizer_files.get(mp_rank, {}),
+            side_tensors=side_tensors,
+        )
+        for mp_rank, model in enumerate(models)
+    ]
+    if models[0].is_pipeline:
+        return _join_pipeline_stages(parts, models, layers=side_tensors)
+    return _join_tensor_parallel(parts, models[0], experts=side_tensors)
+
+
+def _require_optimizers(folder: Folder, optimizer_files: _FilesByRank, mp_rank_count: int) -> None:
+    """Raise unless each model-parallel rank, and no other, has at least one optimizer file."""
+    first_files = {mp_rank: found[min(found)] for mp_rank, found in optimizer_files.items()}
+    all_files = [file for _, file in folder.matching(files.OPTIMIZER)]
+    name_of = partial(files.name_for_mp_rank, all_files[0])
+    ranks.require_all(folder, first_files, count=mp_rank_count, name_of=name_of)
+
+
+def _read_part(
+    folder: Folder,
+    model: ModelFile,
+    *,
     model_files: Mapping[int, File],
     optimizer_files: Mapping[int, File],
-    extra: Mapping[str, Tensor],
-) -> _Slice:
+    side_tensors: Mapping[str, Tensor],
+) -> ZeroWeights:
+    """Rebuild one model-parallel rank's part from its files, which are by data-parallel rank."""
     if not optimizer_files:
-        if _is_stage_3(model_files):
+        if files.is_of_stage_3(model_files[0]):
             raise IncompleteError(
                 f"{folder.label} is a ZeRO-3 checkpoint without its *_optim_states.pt files, which "
                 "are the only place where stage 3 keeps weights. Restore those files."
             )
-        result = _assemble(model, {}, {}, extra)
-        result.lacks_masters = bool(model.groups)
-        return result
+        part = assemble(
+            model, side_tensors=side_tensors, trained={}, frozen={}, has_placeholders=False
+        )
+        part.lacks_masters = bool(model.groups)  # only a partitioning optimizer lists groups
+        return part
+
     optimizers = masters.read_optimizers(folder, optimizer_files)
+    stage = optimizers[0].stage
     trained = masters.master_weights(model, optimizers)
-    is_stage_3 = optimizers[0].stage == 3
-    frozen = _frozen_fragments(folder, model, model_files, len(optimizers)) if is_stage_3 else {}
-    result = _assemble(model, trained, frozen, extra, is_stage_3)
-    result.stage = optimizers[0].stage
-    if not is_stage_3:
-        result.stale = _out_of_step(trained, {**model.module, **extra})
-    return result
-
-
-def _is_stage_3(model_files: Mapping[int, File]) -> bool:
-    return model_files[0].name.startswith("zero_pp")
-
-
-def _frozen_fragments(
-    folder: Folder, model: files.ModelFile, model_files: Mapping[int, File], world: int
-) -> dict[str, Tensor]:
-    if not model.frozen_shapes:
-        return {}  # so the other ranks' model files aren't needed
-    ranks.require_all(
-        folder, model_files, world, lambda rank: files.sibling_name(model_files[0], rank)
+    frozen: dict[str, Tensor] = {}
+    if stage == 3:
+        frozen = frozen_weights(folder, model, model_files, rank_count=len(optimizers))
+    part = assemble(
+        model,
+        side_tensors=side_tensors,
+        trained=trained,
+        frozen=frozen,
+        has_placeholders=stage == 3,
     )
-    fragments, steps = [], {}
-    for rank in range(world):
-        other = files.ModelFile(model_files[rank]) if rank else model
-        fragments.append(files.tensors_in(other.document, other.root.get("frozen_param_fragments")))
-        steps[other.label] = other.count("global_steps")
-        if fragments[-1].keys() != model.frozen_shapes.keys():
-            raise damaged(
-                other.label, "its frozen parameters are quantized, or are not those of rank 0"
-            )
-    ranks.require_agreement("step", steps)
-    tensors: dict[str, Tensor] = {}
-    for name, shape in model.frozen_shapes.items():
-        pieces = [fragment[name] for fragment in fragments]
-        try:
-            if any(piece.dtype != pieces[0].dtype for piece in pieces):
-                raise LayoutError("the ranks' dtypes differ")
-            tensors |= from_stripes({name: shape}, pieces)
-        except LayoutError as error:
-            raise damaged(folder.label, f"for the frozen {name}, {error}") from error
-    return tensors
+    part.stage = stage
+    if stage != 3:  # stage 3 saves no second copy to compare with
+        part.mismatched = rounding.mismatched_names(trained, {**model.module, **side_tensors})
+    return part
 
 
-def _assemble(
-    model: files.ModelFile,
-    trained: Mapping[str, Tensor],
-    frozen: Mapping[str, Tensor],
-    extra: Mapping[str, Tensor],
-    has_placeholders: bool = False,
-) -> _Slice:
-    """The saved state dict, with each parameter replaced by the best copy of it."""
-    saved = {**model.module, **extra}
-    # TRL's value-head model hides its wrapper in state_dict(), but DeepSpeed's lists show it.
-    is_wrapped = "v_head.summary.weight" in saved and not any(
-        n.startswith(_TRL_WRAPPER) for n in saved
-    )
-
-    def own(name: str) -> str:
-        return name.removeprefix(_TRL_WRAPPER) if is_wrapped else name
-
-    better = {own(name): tensor for name, tensor in {**frozen, **trained}.items()}
-    # Names that share a storage in the state dict are tied, even where shared_params is missing.
-    successors = {saved[name]: tensor for name, tensor in better.items() if name in saved}
-    tensors = {name: successors.get(tensor, tensor) for name, tensor in saved.items()} | better
-    aliases = {own(alias): own(owner) for alias, owner in model.aliases.items()}
-    for alias, owner in aliases.items():
-        is_real = has_placeholders or alias not in saved or saved[alias].numel
-        if owner in better and is_real:  # empty parameters all look shared to DeepSpeed
-            tensors[alias] = better[owner]
-
-    known = {
-        *better,
-        *map(own, model.buffers),
-        *(a for a, owner in aliases.items() if owner in better),
-    }
-    unfilled = [
-        n for n, t in tensors.items() if has_placeholders and t.shape == (0,) and n not in known
-    ]
-    absent = dict.fromkeys(
-        [*unfilled, *(owner for owner in aliases.values() if owner not in tensors)]
-    )
-    trained_ones = set(trained.values())
-    return _Slice(
-        {name: tensor for name, tensor in tensors.items() if name not in absent},
-        absent,
-        {n for n, t in tensors.items() if trained and t not in trained_ones}
-        - set(map(own, model.buffers)),
-    )
-
-
-def _out_of_step(trained: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> list[str]:
-    """A master weight rounds to its copy in the model file, if both are from one save."""
-    names = [name for name in trained if name in saved]
-    sample = names[:: len(names) // _SAMPLED + 1] + names[-1:]
-    return [
-        name for name in dict.fromkeys(sample) if not masters.rounds_to(trained[name], saved[name])
-    ]
-
-
-def _join_slices(
-    slices: list[_Slice], first: files.ModelFile, experts: Mapping[str, Tensor]
-) -> _Slice:
-    whole = slices[0]
-    if len(slices) > 1:
-        if experts:
-            raise unrecorded(first.label, "each expert")
-        whole.tensors = Joiner(first).join([part.tensors for part in slices])
-        whole.stale = [name for part in slices for name in part.stale]
+def _join_tensor_parallel(
+    parts: list[ZeroWeights], first: ModelFile, experts: Mapping[str, Tensor]
+) -> ZeroWeights:
+    """Join the tensor-parallel slices into the first part, and return that."""
+    whole = parts[0]
+    if len(parts) == 1:
+        return whole
+    if experts:
+        raise unrecorded_split(first.label, "each expert")
+    whole.tensors = Joiner(first).join([part.tensors for part in parts])
+    whole.mismatched = [name for part in parts for name in part.mismatched]
     return whole
 
 
-def _join_stages(
-    stages: list[_Slice], models: list[files.ModelFile], layers: Mapping[str, Tensor]
-) -> _Slice:
-    whole = stages[0]
-    for stage in stages[1:]:
-        whole.tensors |= {n: t for n, t in stage.tensors.items() if t is not layers.get(n)}
-        whole.stale += stage.stale
+def _join_pipeline_stages(
+    parts: list[ZeroWeights], models: list[ModelFile], layers: Mapping[str, Tensor]
+) -> ZeroWeights:
+    """Gather every stage's master weights into the first part, and return that.
+
+    Each part holds all of `layers`, the layer files' tensors, with only its own replaced.
+    """
+    whole = parts[0]
+    for part in parts[1:]:
+        for name, tensor in part.tensors.items():
+            if tensor is not layers.get(name):
+                whole.tensors[name] = tensor
+        whole.mismatched += part.mismatched
     whole.tensors = side_files.with_tied_layers(whole.tensors, layers)
+
     buffers = {name for model in models for name in model.buffers}
-    whole.frozen = {
-        name for name, t in whole.tensors.items() if t is layers.get(name) and name not in buffers
-    }
-    named = {name for model in models for group in model.groups for name in group} | buffers
-    if lacking := sorted(
-        n for n in named - whole.tensors.keys() if not n.startswith("tied_modules.")
-    ):
+    without_master = {name for name, tensor in whole.tensors.items() if tensor is layers.get(name)}
+    whole.frozen = without_master - buffers
+    _require_listed_tensors(models, whole.tensors)
+    return whole
+
+
+def _require_listed_tensors(models: list[ModelFile], tensors: Mapping[str, Tensor]) -> None:
+    """Raise if a pipeline's model files list a parameter or buffer that is not in `tensors`."""
+    listed: set[str] = set()
+    for model in models:
+        listed.update(model.buffers)
+        for group in model.groups:
+            listed.update(group)
+    not_found = listed - tensors.keys()
+    # A layer file has a tied parameter under the layer's number instead.
+    lacking = sorted(name for name in not_found if not name.startswith(side_files.TIED_PREFIX))
+    if lacking:
         raise IncompleteError(
             f"{models[0].label} names {listing(lacking)}, but no layer_*-model_states.pt holds "
             "them. Collect the layer files from every node."
         )
-    return whole
 
 
-def _universal(
-    folder: Folder,
-    models: list[files.ModelFile],
-    model_files: Mapping[int, File],
-    extra: Mapping[str, Tensor],
-) -> _Slice:
-    """Only the names in param_shapes are read: the other folders hold 16-bit values, widened."""
-    first, trained = models[0], {}
-    for name, shape in (
-        item for model in models for group in model.groups for item in group.items()
-    ):
-        place = folder.below("zero", name)
-        if not place or "fp32.pt" not in place.files:
-            raise IncompleteError(
-                f"{folder.label} lacks zero/{name}/fp32.pt. Run ds_to_universal.py again."
-            )
-        document = Document(place.files["fp32.pt"])
-        tensor = document.tensor(dig(document.root, "param") or document.root, name)
-        if len(models) == 1 and tensor.shape != shape:  # stage 3 leaves it flat
-            flat, tensor = tensor, Segment(tensor, 0, shape)
-            if flat.numel != tensor.numel:
-                raise damaged(document.label, f"it doesn't have the shape {list(shape)}")
-        trained[name] = tensor
-    is_stage_3 = _is_stage_3(model_files)
-    frozen = (
-        _frozen_fragments(folder, first, model_files, first.count("dp_world_size") or 1)
-        if is_stage_3
-        else {}
+def _as_model(
+    folder: Folder, first: ModelFile, weights: ZeroWeights, without_frozen: bool
+) -> Model:
+    """Describe the joined weights as a model, with its step, config files and warnings."""
+    tensors = weights.tensors
+    absent = weights.absent
+    if without_frozen:
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in weights.frozen}
+        absent = []
+    trained = None
+    if weights.stage:
+        trained = frozenset(tensors.keys() - weights.frozen - first.buffers)
+    return Model(
+        tensors=tensors,
+        label=folder.label,
+        step=first.count("global_steps"),
+        assets=assets_in(folder, folder.parent),
+        absent=dict.fromkeys(absent),  # their shapes are unknown
+        trained=trained,
+        lacks_frozen=first.left_out_frozen and not without_frozen,
+        warnings=tuple(_warnings(folder, weights)),
     )
-    whole = _assemble(first, trained, frozen, extra, is_stage_3)
-    if len(models) > 1 and first.root["module"] is not None and whole.frozen:
-        raise unrecorded(first.label, listing(sorted(whole.frozen), 2))
-    return whole
 
 
-def _warnings(folder: Folder, whole: _Slice) -> list[str]:
-    found = []
-    if whole.lacks_masters:
-        found.append(
+def _producer(model: ModelFile) -> str:
+    """Name the DeepSpeed that wrote a model file, with its version if that is recorded."""
+    version = model.root.get("ds_version")
+    if isinstance(version, str):
+        return f"DeepSpeed {version[:_LONGEST_VERSION]}"
+    return "DeepSpeed"
+
+
+def _warnings(folder: Folder, weights: ZeroWeights) -> list[str]:
+    warnings = []
+    if weights.lacks_masters:
+        warnings.append(
             f"{folder.label} has no *_optim_states.pt files, so these are the weights in training "
             "precision, not the fp32 master weights."
         )
-    if whole.stale:
-        found.append(
+    if weights.mismatched:
+        warnings.append(
             f"{folder.label}: the master weights don't round to those in the model file "
-            f"({listing(whole.stale, 3)}). The files may come from different steps."
+            f"({listing(weights.mismatched, most=3)}). The files may come from different steps."
         )
-    return found
+    return warnings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from ckptconv import limits
 from ckptconv.core.tensor import Tensor
@@ -10,64 +11,88 @@ from ckptconv.errors import IncompleteError, listing
 from ckptconv.formats.shapes import as_count
 from ckptconv.readers import ranks
 from ckptconv.readers.deepspeed import files
-from ckptconv.readers.deepspeed.masters import rounds_to
-from ckptconv.readers.deepspeed.tensor_parallel import unrecorded
+from ckptconv.readers.deepspeed.rounding import rounds_to
+from ckptconv.readers.deepspeed.tensor_parallel import unrecorded_split
 from ckptconv.storage.tree import File, Folder
 
+TIED_PREFIX = "tied_modules."
 
-def _state_dict(file: File) -> dict[str, Tensor]:
+
+def _read_state_dict(file: File) -> dict[str, Tensor]:
     document = ranks.open_rank(file)
     return files.tensors_in(document, document.root)
 
 
 def experts(folder: Folder, model: files.ModelFile) -> dict[str, Tensor]:
+    """Return the tensors of every expert file. A model without experts has none."""
     found = list(folder.matching(files.EXPERT))
     counts = model.root.get("num_experts")
-    # Before 0.6 a file held one expert of every layer, and the count was a single number.
+    # Before DeepSpeed 0.6 a file held one expert of every layer, and the count was a single number.
     if isinstance(counts, list) and all(match["layer"] for match, _ in found):
-        limits.check(
-            model.label, "experts", sum(as_count(n, model.label) for n in counts), limits.TENSORS
+        _require_expert_files(folder, counts, model.label)
+    tensors: dict[str, Tensor] = {}
+    for _, file in found:
+        tensors |= _read_state_dict(file)
+    return tensors
+
+
+def _require_expert_files(folder: Folder, experts_per_layer: list[Any], label: str) -> None:
+    """Raise unless there is a file for each expert that the model file `label` counts."""
+    counts = [as_count(count, label) for count in experts_per_layer]
+    limits.check(label, "experts", sum(counts), limits.TENSORS)
+    missing = []
+    for layer, count in enumerate(counts):
+        for expert in range(count):
+            name = f"layer_{layer}_expert_{expert}_mp_rank_00_model_states.pt"
+            if name not in folder.files:
+                missing.append(name)
+    if missing:
+        raise IncompleteError(
+            f"{folder.label} lacks {listing(missing)}. Collect the files from every node."
         )
-        wanted = (
-            f"layer_{i}_expert_{e}_mp_rank_00_model_states.pt"
-            for i, n in enumerate(counts)
-            for e in range(n)
-        )
-        if missing := [name for name in wanted if name not in folder.files]:
-            raise IncompleteError(
-                f"{folder.label} lacks {listing(missing)}. Collect the files from every node."
-            )
-    return {name: tensor for _, file in found for name, tensor in _state_dict(file).items()}
 
 
 def pipeline_layers(folder: Folder) -> dict[str, Tensor]:
+    """Return the tensors of every layer file, each named after its layer, as in "3.weight"."""
     found = list(folder.matching(files.LAYER))
-    if any(int(match["slice"] or 0) for match, _ in found):
-        raise unrecorded(folder.label, "each pipeline layer")
-    if not found and "zero" not in folder.folders:
+    is_tensor_parallel = any(int(match["slice"] or 0) > 0 for match, _ in found)
+    if is_tensor_parallel:
+        raise unrecorded_split(folder.label, "each pipeline layer")
+    is_universal = "zero" in folder.folders
+    if not found and not is_universal:
         raise IncompleteError(
             f"{folder.label} is a pipeline's checkpoint without its layer_*-model_states.pt files. "
             "Collect them from every node."
         )
-    return {
-        f"{int(match['layer'])}.{name}": tensor
-        for match, file in found
-        for name, tensor in _state_dict(file).items()
-    }
+    tensors = {}
+    for match, file in found:
+        layer = int(match["layer"])
+        for name, tensor in _read_state_dict(file).items():
+            tensors[f"{layer}.{name}"] = tensor
+    return tensors
 
 
 def with_tied_layers(
     tensors: Mapping[str, Tensor], layers: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The optimizer calls a tied layer tied_modules.KEY, and only its values tell which."""
-    tied = [
-        (name.split(".", 2)[-1], t)
-        for name, t in tensors.items()
-        if name.startswith("tied_modules.")
-    ]
+    """Return `tensors` with each tied layer's copy from `layers` replaced by its master weight.
+
+    The optimizer calls a tied parameter "tied_modules.KEY.weight", and a layer file calls it
+    "3.weight". Only the values tell which layer belongs to which KEY.
+    """
+    tied_masters: dict[str, list[Tensor]] = {}  # by the name within the layer
+    for name, master in tensors.items():
+        if name.startswith(TIED_PREFIX):
+            name_in_layer = name.removeprefix(TIED_PREFIX).split(".", maxsplit=1)[-1]
+            tied_masters.setdefault(name_in_layer, []).append(master)
+
     result = dict(tensors)
     for name, copy in layers.items():
-        if tensors[name] is copy:
-            owners = (t for own, t in tied if own == name.partition(".")[2] and rounds_to(t, copy))
-            result[name] = next(owners, copy)
+        if tensors[name] is not copy:
+            continue  # it has a master weight under its own name
+        _, _, name_in_layer = name.partition(".")
+        for master in tied_masters.get(name_in_layer, []):
+            if rounds_to(master, copy):
+                result[name] = master
+                break
     return result

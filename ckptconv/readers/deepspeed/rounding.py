@@ -1,0 +1,75 @@
+"""Whether a master weight and a copy in training precision are the same parameter of one save.
+
+DeepSpeed makes the copy by rounding the master, so the two agree bit for bit. The rounding here
+is done with `struct`, so that looking at a checkpoint never imports NumPy.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Mapping
+
+from ckptconv.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from ckptconv.core.tensor import Tensor
+
+_TENSORS_SAMPLED = 8
+_VALUES_SAMPLED = 16  # at each end of a tensor
+_FLOAT16_OVERFLOW = 65520  # the least number that rounds to infinity
+
+
+def mismatched_names(masters: Mapping[str, Tensor], copies: Mapping[str, Tensor]) -> list[str]:
+    """Sample a few master weights, and name those that don't round to their copies."""
+    names = [name for name in masters if name in copies]
+    if not names:
+        return []
+    spacing = len(names) // _TENSORS_SAMPLED + 1
+    sample = names[::spacing]
+    if sample[-1] != names[-1]:
+        sample.append(names[-1])
+    return [name for name in sample if not rounds_to(masters[name], copies[name])]
+
+
+def rounds_to(master: Tensor, copy: Tensor) -> bool:
+    """Say whether a few values at both ends of `master` round to those of `copy`.
+
+    Tensors of one shape whose dtypes cannot be compared get the benefit of the doubt.
+    """
+    if master.shape != copy.shape:
+        return False
+    if master.dtype != FLOAT32 or copy.dtype not in (FLOAT32, FLOAT16, BFLOAT16):
+        return True
+    count = min(_VALUES_SAMPLED, master.numel)
+    for start in {0, master.numel - count}:
+        master_bytes = master.read(start, count, ledger=None)
+        copy_bytes = copy.read(start, count, ledger=None)
+        if copy_bytes != _rounded(master_bytes, copy.dtype):
+            return False
+    return True
+
+
+def _rounded(float32_bytes: bytearray, dtype: DType) -> bytes:
+    """Return the bytes of the same values in `dtype`."""
+    count = len(float32_bytes) // FLOAT32.size
+    if dtype == BFLOAT16:
+        bit_patterns = struct.unpack(f"<{count}I", float32_bytes)
+        return struct.pack(f"<{count}H", *map(_bfloat16_bits, bit_patterns))
+    if dtype == FLOAT16:
+        numbers = struct.unpack(f"<{count}f", float32_bytes)
+        return struct.pack(f"<{count}e", *map(_overflowed_as_float16, numbers))
+    return bytes(float32_bytes)
+
+
+def _bfloat16_bits(float32_bits: int) -> int:
+    """Keep the upper 16 bits of a float32, rounded to the nearest. A tie goes to the even one."""
+    just_under_half = 0x7FFF
+    lowest_kept_bit = (float32_bits >> 16) & 1
+    rounded = float32_bits + just_under_half + lowest_kept_bit
+    return (rounded >> 16) & 0xFFFF
+
+
+def _overflowed_as_float16(number: float) -> float:
+    """Turn a number too large for float16 into an infinity, where `struct` would raise."""
+    if abs(number) < _FLOAT16_OVERFLOW:
+        return number
+    return number * math.inf  # keeps the sign, and NaN stays NaN
