@@ -1,4 +1,4 @@
-"""Checks on a set of files that ranks wrote, one each."""
+"""Opening and checking a set of files that the ranks of a training job wrote, one each."""
 
 from __future__ import annotations
 
@@ -14,17 +14,26 @@ from ckptconv.storage.tree import File, Folder
 
 Result = TypeVar("Result")
 
+_OPENED_AT_ONCE = 16
+_LONGEST_VALUE_SHOWN = 80
+
 
 def require_all(
     folder: Folder, files: Mapping[int, File], count: int, name_of: Callable[[int], str]
 ) -> None:
+    """Raise unless `files` has exactly the ranks 0 to `count` - 1.
+
+    `name_of` gives the name that a rank's file should have, for the message.
+    """
     limits.check(folder.label, "ranks", count, limits.RANKS)
-    if missing := [name_of(rank) for rank in range(count) if rank not in files]:
+    missing = [name_of(rank) for rank in range(count) if rank not in files]
+    if missing:
         raise IncompleteError(
             f"{folder.label} was saved by {count} ranks, and lacks {listing(missing)}. Collect the "
             "files from every node, or wait until the save has finished."
         )
-    if extra := [file.name for rank, file in files.items() if rank >= count]:
+    extra = [file.name for rank, file in files.items() if rank >= count]
+    if extra:
         raise DamagedError(
             f"{folder.label} was saved by {count} ranks, but also holds {listing(extra)}, probably "
             "from an earlier run. Move those files away."
@@ -32,33 +41,53 @@ def require_all(
 
 
 def read_each(files: Sequence[File], read: Callable[[File], Result]) -> list[Result]:
-    """In a bucket the time goes on waiting, so several are opened at once."""
+    """Call `read` on each file, and return the results in order.
+
+    In a bucket the time goes on waiting, so there several files are read at once.
+    """
     if not files or not files[0].store.latency_bound:
         return [read(file) for file in files]
     from concurrent.futures import ThreadPoolExecutor
 
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
         return list(pool.map(read, files))
 
 
 def open_rank(file: File) -> Document:
-    """torch names a zip's inner folder after the file, which exposes a copy of another rank's."""
+    """Open one rank's torch file, and refuse it if it is a renamed copy of another rank's.
+
+    torch names the folder inside a zip after the file that it wrote, which exposes such a copy.
+    """
     document = Document(file)
-    inner, own = document.archive_name, file.name.rpartition(".")[0]
-    if inner != own and re.sub("[0-9]+", "", inner) == re.sub("[0-9]+", "", own):
-        raise DamagedError(f"{file.label} is a copy of {inner}.pt. Get that rank's own file.")
+    written_as = document.archive_name
+    stem = file.name.rpartition(".")[0]
+    if written_as != stem and _without_digits(written_as) == _without_digits(stem):
+        raise DamagedError(f"{file.label} is a copy of {written_as}.pt. Get that rank's own file.")
     return document
 
 
+def _without_digits(name: str) -> str:
+    return re.sub("[0-9]+", "", name)
+
+
 def require_agreement(what: str, values: Mapping[str, object]) -> None:
-    """`values` is by file. None means that a file doesn't say."""
+    """Raise if the files disagree about `what`, and blame those in the minority.
+
+    `values` maps each file's label to its value, or to None if that file doesn't say.
+    """
     known = {label: str(value) for label, value in values.items() if value is not None}
     counts = Counter(known.values())
-    if len(counts) > 1:
-        usual = counts.most_common(1)[0][0]
-        odd = [f"{label} ({value[:80]})" for label, value in known.items() if value != usual]
-        witness = next(label for label, value in known.items() if value == usual)
-        raise DamagedError(
-            f"the {what} of {listing(odd, 3)} differs from that of {witness} ({usual[:80]}). "
-            "The files come from different saves; copy the checkpoint again."
-        )
+    if len(counts) <= 1:
+        return
+    usual, _ = counts.most_common(1)[0]
+    agreeing = [label for label, value in known.items() if value == usual]
+    differing = [
+        f"{label} ({value[:_LONGEST_VALUE_SHOWN]})"
+        for label, value in known.items()
+        if value != usual
+    ]
+    raise DamagedError(
+        f"the {what} of {listing(differing, most=3)} differs from that of {agreeing[0]} "
+        f"({usual[:_LONGEST_VALUE_SHOWN]}). "
+        "The files come from different saves; copy the checkpoint again."
+    )

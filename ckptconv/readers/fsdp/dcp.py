@@ -1,4 +1,8 @@
-"""torch.distributed.checkpoint: a pickled index, and a torch.save zip for each chunk."""
+"""A folder that torch.distributed.checkpoint wrote.
+
+Its .metadata is a pickled index that lists each tensor's chunks. Each chunk is a whole torch.save
+zip, and a rank's chunks lie end to end in a .distcp file.
+"""
 
 from __future__ import annotations
 
@@ -25,85 +29,106 @@ from ckptconv.storage.sources import Memory, Source
 from ckptconv.storage.tree import File, Folder
 
 _INDEX = ".metadata"
-_INSIDE_A_TRAINER = ("pytorch_model_fsdp_0", "pytorch_model_0")
+_DATA_SUFFIX = ".distcp"
+# Where a checkpoint of transformers' Trainer keeps such a folder.
+_TRAINER_SUBFOLDERS = ("pytorch_model_fsdp_0", "pytorch_model_0")
+# How much of a file is looked at to tell it from a Git LFS pointer or an error page.
+_INDEX_HEAD_BYTES = 512
+_DATA_HEAD_BYTES = 64
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
+    """Return a way to open `place` if it is such a folder, a file of one, or a Trainer's save."""
     if isinstance(place, File):
-        return (
-            find(place.parent) if place.name == _INDEX or place.name.endswith(".distcp") else None
-        )
-    if any(name.endswith(".distcp") for name in place.files):
+        if place.name == _INDEX or place.name.endswith(_DATA_SUFFIX):
+            return find(place.parent)
+        return None
+    if any(name.endswith(_DATA_SUFFIX) for name in place.files):
         return partial(_read, place)
-    inner = next((place.folders[name] for name in _INSIDE_A_TRAINER if name in place.folders), None)
-    return partial(_read, inner) if inner else None
+    for name in _TRAINER_SUBFOLDERS:
+        if name in place.folders:
+            return partial(_read, place.folders[name])
+    return None
 
 
 def _read(folder: Folder) -> Checkpoint:
+    """Read the index, and find the models among everything that was saved."""
     if _INDEX not in folder.files:
         raise IncompleteError(
             f"{folder.label} lacks {_INDEX}, which is written last and is hidden from `cp dir/*`. "
             "Copy it too, or wait until the save has finished."
         )
     index = _Index(folder)
-    found = Finder(index.label, lambda entry: isinstance(entry, _Entry)).models(index.tree())
+    finder = Finder(index.label, lambda value: isinstance(value, _FlatName))
+    found = finder.models(index.tree())
     if not found:
         raise UnsupportedError(
             f"{folder.label} holds no model's weights; it may be an optimizer's state. "
             "Pass the folder that it is in."
         )
-    names = ["model"] if len(found) == 1 else list(found)
-    models = {
-        name: partial(index.model, entry) for name, entry in zip(names, found.values(), strict=True)
-    }
-    return Checkpoint("fsdp-dcp", models, "torch.distributed.checkpoint")
+    if len(found) == 1:
+        (only,) = found.values()
+        found = {"model": only}
+    models = {name: partial(index.model, contents) for name, contents in found.items()}
+    return Checkpoint("fsdp-dcp", models, producer="torch.distributed.checkpoint")
 
 
-class _Entry(str):
-    """A tensor's flattened name."""
+class _FlatName(str):
+    """A tensor's dotted name in the index. It stands in for the tensor while models are sought."""
 
 
 class _Index:
+    """The .metadata file: what was saved, and where each chunk of each tensor lies."""
+
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.file = folder, folder.files[_INDEX]
+        self.folder = folder
+        self.file = folder.files[_INDEX]
         self.label = self.file.label
-        refuse_stand_in(self.label, self.file.read(0, 512))
+        refuse_stand_in(self.label, self.file.read(0, _INDEX_HEAD_BYTES))
         root = fields(pickle_machine.load_index(self.file, limits.DCP_METADATA_BYTES))
-        self.entries, self.paths = (
-            fields(root.get("state_dict_metadata")),
-            fields(root.get("planner_data")),
-        )
-        self.places: dict[str, list[tuple[Any, Any]]] = {}
-        for key, place in fields(root.get("storage_data")).items():
-            if isinstance(name := dig(key, "fqn"), str):
-                self.places.setdefault(name, []).append((dig(key, "offset"), place))
-        if not self.entries or not self.places:
+        # All three are keyed by flat name.
+        self.entries = fields(root.get("state_dict_metadata"))  # shape, dtype and chunks
+        self.paths = fields(root.get("planner_data"))  # the keys that led to it in the saved dict
+        self.locations = _locations_by_name(root.get("storage_data"))
+        if not self.entries or not self.locations:
             raise damaged(self.label, "it lists no tensors")
-        self._files: dict[str, File] = {}
+        self._checked_files: dict[str, File] = {}
 
     def tree(self) -> dict[Any, Any]:
-        """The nested dict that was saved, with names in the tensors' places."""
+        """Rebuild the nested dict that was saved: a _FlatName for a tensor, None for the rest."""
         root: dict[Any, Any] = {}
         for name, entry in self.entries.items():
             path = self.paths.get(name, (name,))
             if not isinstance(name, str) or not isinstance(path, tuple) or not path:
                 raise damaged(self.label, "a name in it is malformed")
-            node = root
-            for key in path[:-1]:
-                node = node.setdefault(key, {}) if isinstance(key, str | int) else None  # type: ignore[assignment]
-                if not isinstance(node, dict):
-                    raise damaged(self.label, "a name in it is malformed")
-            if isinstance(path[-1], str | int):
-                node[path[-1]] = (
-                    _Entry(name) if class_name(entry) == "TensorStorageMetadata" else None
-                )
+            *outer_keys, key = path
+            parent = self._inner_dict(root, outer_keys)
+            if isinstance(key, str | int):
+                is_tensor = class_name(entry) == "TensorStorageMetadata"
+                parent[key] = _FlatName(name) if is_tensor else None
         return root
 
+    def _inner_dict(self, root: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
+        """Return the dict that `keys` lead to, making the dicts on the way as needed."""
+        node = root
+        for key in keys:
+            if not isinstance(key, str | int):
+                raise damaged(self.label, "a name in it is malformed")
+            node = node.setdefault(key, {})
+            if not isinstance(node, dict):
+                raise damaged(self.label, "a name in it is malformed")
+        return node
+
     def model(self, found: Found) -> Model:
-        tensors = {name: self._tensor(str(entry)) for name, entry in found.arrays.items()}
-        around = self.folder.parent if self.folder.name in _INSIDE_A_TRAINER else self.folder
+        """Make a model of one part of the tree, by giving each flat name in it its tensor."""
+        tensors = {name: self._tensor(str(flat_name)) for name, flat_name in found.arrays.items()}
+        is_in_trainer = self.folder.name in _TRAINER_SUBFOLDERS
+        save_folder = self.folder.parent if is_in_trainer else self.folder
         model = Model(
-            tensors, self.folder.label, trainer_step(around), assets_in(self.folder, around)
+            tensors=tensors,
+            label=self.folder.label,
+            step=trainer_step(save_folder),
+            assets=assets_in(self.folder, save_folder),
         )
         if found.skipped:
             return model.warned(
@@ -113,46 +138,81 @@ class _Index:
         return model
 
     def _tensor(self, name: str) -> Tensor:
+        """Put a tensor together from its chunks, without opening them yet."""
         entry = self.entries[name]
-        shape, properties = as_shape(dig(entry, "size"), self.label), dig(entry, "properties")
-        state = properties.state if isinstance(properties, Record) else None
-        dtype = dtype_of(dig(state, 0) or dig(state, "dtype"), self.label)
+        shape = as_shape(dig(entry, "size"), self.label)
+        dtype = self._dtype(entry)
         if 0 in shape:
             return Stored(dtype, shape, Memory(b""))
-        places = {
-            as_shape(origin, self.label): place for origin, place in self.places.get(name, ())
-        }
-        chunks, tiles = dig(entry, "chunks"), {}
-        for chunk in chunks if isinstance(chunks, list) else ():
-            origin, size = (as_shape(dig(chunk, key), self.label) for key in ("offsets", "sizes"))
-            if origin in places and 0 not in size:
-                opener = partial(_open_chunk, self._window(places[origin]), dtype, size)
-                tiles[origin] = Tile(origin, Deferred(dtype, size, opener))
-        if not covers_exactly(shape, list(tiles.values())):
+        tiles = self._tiles(name, dtype)
+        if not covers_exactly(shape, tiles):
             raise damaged(self.label, f"the chunks of {name} don't add up to it")
-        return tiled(shape, list(tiles.values()))
+        return tiled(shape, tiles)
 
-    def _window(self, place: Any) -> Source:
-        if dig(place, "transform_descriptors"):
+    def _dtype(self, entry: Any) -> DType:
+        """Read an entry's dtype, from properties that are pickled as a tuple or as a dict."""
+        properties = dig(entry, "properties")
+        state = properties.state if isinstance(properties, Record) else None
+        return dtype_of(dig(state, 0) or dig(state, "dtype"), self.label)
+
+    def _tiles(self, name: str, dtype: DType) -> list[Tile]:
+        """Return each chunk of a tensor that is stored and not empty, with its origin."""
+        locations = {
+            as_shape(origin, self.label): location
+            for origin, location in self.locations.get(name, ())
+        }
+        chunks = dig(self.entries[name], "chunks")
+        if not isinstance(chunks, list):
+            return []
+        by_origin = {}
+        for chunk in chunks:
+            origin = as_shape(dig(chunk, "offsets"), self.label)
+            shape = as_shape(dig(chunk, "sizes"), self.label)
+            if origin in locations and 0 not in shape:
+                opener = partial(_open_chunk, self._chunk_bytes(locations[origin]), dtype, shape)
+                by_origin[origin] = Tile(origin, Deferred(dtype, shape, opener))
+        return list(by_origin.values())
+
+    def _chunk_bytes(self, location: Any) -> Source:
+        """Return the stretch of a .distcp file that a chunk's location names."""
+        if dig(location, "transform_descriptors"):
             raise UnsupportedError(
                 f"{self.label} describes compressed chunks. Save it again without extensions."
             )
-        name = dig(place, "relative_path")
-        if not isinstance(name, str) or name not in self._files:
-            if not (file := self.folder.named_by(self.file, name)):
-                raise IncompleteError(
-                    f"{self.folder.label} lacks {name}. Collect the files from every node."
-                )
-            refuse_stand_in(file.label, file.read(0, 64))
-            self._files[name] = file
-        return self._files[name].window(
-            *(as_count(dig(place, k), self.label) for k in ("offset", "length"))
-        )
+        file = self._data_file(dig(location, "relative_path"))
+        offset = as_count(dig(location, "offset"), self.label)
+        length = as_count(dig(location, "length"), self.label)
+        return file.window(offset, length)
+
+    def _data_file(self, name: Any) -> File:
+        """Find a .distcp file that the index names, and check it on first use."""
+        if isinstance(name, str) and name in self._checked_files:
+            return self._checked_files[name]
+        file = self.folder.named_by(self.file, name)
+        if not file:
+            raise IncompleteError(
+                f"{self.folder.label} lacks {name}. Collect the files from every node."
+            )
+        refuse_stand_in(file.label, file.read(0, _DATA_HEAD_BYTES))
+        self._checked_files[name] = file
+        return file
 
 
-def _open_chunk(window: Source, dtype: DType, shape: Shape) -> Tensor:
-    document = Document(window)
+def _locations_by_name(storage_data: Any) -> dict[str, list[tuple[Any, Any]]]:
+    """List, for each flat name, its chunks as (origin in the tensor, location in a file)."""
+    locations: dict[str, list[tuple[Any, Any]]] = {}
+    for chunk, location in fields(storage_data).items():
+        name = dig(chunk, "fqn")  # torch's "fully qualified name"
+        if isinstance(name, str):
+            origin = dig(chunk, "offset")
+            locations.setdefault(name, []).append((origin, location))
+    return locations
+
+
+def _open_chunk(source: Source, dtype: DType, shape: Shape) -> Tensor:
+    """Open a chunk's zip, and check that it has the dtype and shape that the index gave."""
+    document = Document(source)
     tensor = document.tensor(document.root, "a chunk")
-    if (tensor.dtype, tensor.shape) != (dtype, shape):
-        raise damaged(window.label, f"a chunk in it is not the one that {_INDEX} describes")
+    if tensor.dtype != dtype or tensor.shape != shape:
+        raise damaged(source.label, f"a chunk in it is not the one that {_INDEX} describes")
     return tensor

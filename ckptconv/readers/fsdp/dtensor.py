@@ -1,4 +1,8 @@
-"""One torch.save file for each rank, holding DTensors or ShardedTensors, as verl writes them."""
+"""One torch.save file for each rank, holding DTensors or ShardedTensors, as verl writes them.
+
+A ShardedTensor says where each of its pieces lies in the whole. A DTensor gives only its rank's
+coordinate in a mesh of devices, and which axis of the tensor each dimension of the mesh cuts.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +28,18 @@ from ckptconv.storage.tree import File, Folder
 RANK_FILE = re.compile(
     r"(?P<part>model|optim|extra_state)_world_size_(?P<world>[0-9]{1,6})_rank_(?P<rank>[0-9]{1,6})\.pt"
 )
+_STEP_FOLDER = re.compile(r"global_step_(?P<step>[0-9]{1,18})")
+
+# torch pickles a subclass of Tensor as a call, and these are paths into its arguments:
+#     _rebuild_from_type_v2(function, subclass, (subclass, dtype, shape, ...), state)
+_SUBCLASS = (1,)
+_DTYPE = (2, 1)
+_WHOLE_SHAPE = (2, 2)
+_STATE = (3,)
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
+    """Return a way to open `place` if it is a rank's file, or a folder that holds one."""
     if isinstance(place, File):
         return find(place.parent) if RANK_FILE.fullmatch(place.name) else None
     return partial(_read, place) if any(place.matching(RANK_FILE)) else None
@@ -34,79 +47,129 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
 
 @dataclass(frozen=True)
 class _Shard:
-    """One rank's part of a tensor: with its origin, or with its place in the device mesh."""
+    """One rank's part of a tensor.
 
-    label: str
-    whole: Shape
+    A DTensor's shard has a `coordinate` and one tile, whose origin is yet to be worked out.
+    The tiles of any other shard have their origins already.
+    """
+
+    label: str  # of the rank's file
+    whole_shape: Shape
     tiles: tuple[Tile, ...]
-    coordinate: Shape = ()
-    axes: tuple[int | None, ...] = ()  # the axis that each mesh dimension cuts; None replicates
+    coordinate: Shape = ()  # the rank's position along each dimension of the mesh
+    cut_axes: tuple[int | None, ...] = ()  # the axis that each mesh dimension cuts; None replicates
 
 
 def _read(folder: Folder) -> Checkpoint:
-    matches = list(folder.matching(RANK_FILE))
-    ranks.require_agreement(
-        "world size", {file.label: int(match["world"]) for match, file in matches}
-    )
-    world = int(matches[0][0]["world"]) or 1
-    files = {int(match["rank"]): file for match, file in matches if match["part"] == "model"}
-    ranks.require_all(folder, files, world, lambda rank: f"model_world_size_{world}_rank_{rank}.pt")
-    shards: dict[str, list[_Shard]] = {}
-    for rank in range(world):
-        document = ranks.open_rank(files[rank])
-        state = {
-            name: v
-            for name, v in fields(document.root).items()
-            if isinstance(name, str) and document.is_tensor(v)
-        }
-        if not state or (rank and state.keys() != shards.keys()):
-            raise damaged(document.label, "it doesn't hold the same tensors as the other ranks")
-        for name, value in state.items():
-            shards.setdefault(name, []).append(_shard(document, name, value))
+    """Join the ranks' shards of each tensor into one model."""
+    shards = _shards_by_name(_model_files(folder))
     tensors = {name: _joined(name, parts) for name, parts in shards.items()}
-    step = re.fullmatch(r"global_step_([0-9]{1,18})", folder.parent.name)
+    step_folder = _STEP_FOLDER.fullmatch(folder.parent.name)
+    step = int(step_folder["step"]) if step_folder else None
     assets = assets_in(
         folder.folders.get("huggingface"), folder, folder.folders.get("lora_adapter")
     )
-    return single(
-        "fsdp-dtensor", Model(tensors, folder.label, int(step[1]) if step else None, assets)
+    model = Model(tensors=tensors, label=folder.label, step=step, assets=assets)
+    return single("fsdp-dtensor", model)
+
+
+def _model_files(folder: Folder) -> list[File]:
+    """Return the model file of each rank in order, after checking that all are there."""
+    found = list(folder.matching(RANK_FILE))
+    world_sizes = {file.label: int(match["world"]) for match, file in found}
+    ranks.require_agreement("world size", world_sizes)
+    world_size = max(world_sizes.values()) or 1
+    by_rank = {int(match["rank"]): file for match, file in found if match["part"] == "model"}
+    ranks.require_all(
+        folder,
+        by_rank,
+        count=world_size,
+        name_of=lambda rank: f"model_world_size_{world_size}_rank_{rank}.pt",
     )
+    return [by_rank[rank] for rank in range(world_size)]
 
 
-def _shard(document: Document, name: str, value: Record) -> _Shard:
-    """Classes are matched by name, since their modules move between releases."""
-    label, kind = document.label, class_name(dig(value.args, 1))
-    if kind not in ("DTensor", "ShardedTensor"):
-        tensor = document.tensor(value, name)
-        return _Shard(label, tensor.shape, (Tile((0,) * len(tensor.shape), tensor),))
-    whole, state = as_shape(dig(value.args, 2, 2), label), dig(value.args, 3)
-    if kind == "ShardedTensor":
-        local = dig(state, 0) if isinstance(dig(state, 0), list) else []
-        tiles = [
-            Tile(
-                as_shape(dig(part, "metadata", "shard_offsets"), label),
-                document.tensor(dig(part, "tensor"), name),
-            )
-            for part in local
-        ]
-        empty = Stored(dtype_of(dig(value.args, 2, 1), label), (0,) * len(whole), Memory(b""))
-        return _Shard(label, whole, tuple(tiles) or (Tile(empty.shape, empty),))
-    state = dig(state, 1) if isinstance(state, tuple) else state
+def _shards_by_name(model_files: Sequence[File]) -> dict[str, list[_Shard]]:
+    """Open each rank's file, and list every tensor's shards in the order of the ranks."""
+    shards: dict[str, list[_Shard]] = {}
+    for rank, file in enumerate(model_files):
+        document = ranks.open_rank(file)
+        state_dict = {
+            name: value
+            for name, value in fields(document.root).items()
+            if isinstance(name, str) and document.is_tensor(value)
+        }
+        differs_from_first = rank > 0 and state_dict.keys() != shards.keys()
+        if not state_dict or differs_from_first:
+            raise damaged(document.label, "it doesn't hold the same tensors as the other ranks")
+        for name, value in state_dict.items():
+            shards.setdefault(name, []).append(_read_shard(document, name, value))
+    return shards
+
+
+def _read_shard(document: Document, name: str, value: Record) -> _Shard:
+    """Read one value of a rank's state dict. A plain tensor is a shard that covers the whole."""
+    # Classes are matched by name, since their modules move between releases.
+    subclass = class_name(dig(value.args, *_SUBCLASS))
+    if subclass == "DTensor":
+        return _read_dtensor(document, name, value)
+    if subclass == "ShardedTensor":
+        return _read_sharded_tensor(document, name, value)
+    tensor = document.tensor(value, name)
+    origin = (0,) * len(tensor.shape)
+    return _Shard(document.label, whole_shape=tensor.shape, tiles=(Tile(origin, tensor),))
+
+
+def _read_sharded_tensor(document: Document, name: str, value: Record) -> _Shard:
+    """Read a ShardedTensor, whose state starts with a list of the pieces that this rank has."""
+    label = document.label
+    whole_shape = as_shape(dig(value.args, *_WHOLE_SHAPE), label)
+    pieces = dig(value.args, *_STATE, 0)
+    tiles = []
+    if isinstance(pieces, list):
+        for piece in pieces:
+            origin = as_shape(dig(piece, "metadata", "shard_offsets"), label)
+            tiles.append(Tile(origin, document.tensor(dig(piece, "tensor"), name)))
+    dtype = dtype_of(dig(value.args, *_DTYPE), label)
+    if not tiles:  # an empty tile still carries the dtype
+        zeros = (0,) * len(whole_shape)
+        tiles.append(Tile(zeros, Stored(dtype, zeros, Memory(b""))))
+    return _Shard(label, whole_shape=whole_shape, tiles=tuple(tiles))
+
+
+def _read_dtensor(document: Document, name: str, value: Record) -> _Shard:
+    """Read a DTensor, whose state has this rank's piece and its place in the mesh."""
+    label = document.label
+    whole_shape = as_shape(dig(value.args, *_WHOLE_SHAPE), label)
+    state = dig(value.args, *_STATE)
+    if isinstance(state, tuple):  # (__dict__, slots), and the slots are wanted
+        state = dig(state, 1)
     placements = dig(state, "_spec", "placements")
     coordinate = as_counts(dig(state, "_spec", "mesh", "_coordinate_on_dim"), label)
     if not isinstance(placements, list | tuple) or len(placements) != len(coordinate):
         raise damaged(label, f"the placements of {name} don't match its mesh")
-    axes = tuple(_axis(placement, len(whole), name, label) for placement in placements)
-    tile = Tile((), document.tensor(dig(state, "_local_tensor"), name))
-    return _Shard(label, whole, (tile,), coordinate, axes)
+    cut_axes = tuple(
+        _cut_axis(placement, axis_count=len(whole_shape), name=name, label=label)
+        for placement in placements
+    )
+    piece = document.tensor(dig(state, "_local_tensor"), name)
+    return _Shard(
+        label,
+        whole_shape=whole_shape,
+        tiles=(Tile((), piece),),
+        coordinate=coordinate,
+        cut_axes=cut_axes,
+    )
 
 
-def _axis(placement: Any, dimensions: int, name: str, label: str) -> int | None:
-    kind, axis = class_name(placement), dig(placement, "dim")
+def _cut_axis(placement: Any, axis_count: int, name: str, label: str) -> int | None:
+    """Return the axis that a DTensor's placement cuts, or None if it replicates the tensor."""
+    kind = class_name(placement)
     if kind == "Replicate":
         return None
-    if kind == "Shard" and type(axis) is int and -dimensions <= axis < dimensions:
-        return axis % dimensions
+    axis = dig(placement, "dim")
+    if kind == "Shard" and type(axis) is int and -axis_count <= axis < axis_count:
+        return axis % axis_count  # a negative axis counts from the end
     raise UnsupportedError(
         f"{label}: {name} has the placement {kind or 'unknown'}, which is not supported. "
         "Save the model with torch.distributed.checkpoint instead."
@@ -114,32 +177,53 @@ def _axis(placement: Any, dimensions: int, name: str, label: str) -> int | None:
 
 
 def _joined(name: str, shards: Sequence[_Shard]) -> Tensor:
-    layouts = {s.label: (s.whole, s.axes, s.tiles[0].tensor.dtype.name) for s in shards}
+    """Join the shards of one tensor, after checking that they agree and cover it exactly."""
+    layouts = {
+        shard.label: (shard.whole_shape, shard.cut_axes, shard.tiles[0].tensor.dtype.name)
+        for shard in shards
+    }
     ranks.require_agreement(f"layout of {name}", layouts)
-    whole = shards[0].whole
-    tiles: dict[tuple[Shape, Shape], Tile] = {}
-    mesh = [max(axis) + 1 for axis in zip(*(shard.coordinate for shard in shards), strict=True)]
+    whole_shape = shards[0].whole_shape
+    mesh_shape = _mesh_shape(shards)
+    by_box: dict[tuple[Shape, Shape], Tile] = {}  # replicas give the same box again
     for shard in shards:
-        for tile in [_placed(name, shard, mesh)] if shard.coordinate else shard.tiles:
-            tiles.setdefault((tile.origin, tile.tensor.shape), tile)  # replicas give the same box
-    if not covers_exactly(whole, list(tiles.values())):
+        own_tiles = [_placed(name, shard, mesh_shape)] if shard.coordinate else shard.tiles
+        for tile in own_tiles:
+            by_box.setdefault((tile.origin, tile.tensor.shape), tile)
+    tiles = list(by_box.values())
+    if not covers_exactly(whole_shape, tiles):
         raise damaged(shards[-1].label, f"the ranks' shards of {name} don't add up to it")
-    return tiled(whole, list(tiles.values()))
+    return tiled(whole_shape, tiles)
 
 
-def _placed(name: str, shard: _Shard, mesh: Sequence[int]) -> Tile:
-    """Each cut gives pieces of ceil(n / ranks), so the last ones are short or empty."""
-    origin, size = [0] * len(shard.whole), list(shard.whole)
-    for axis, position, count in zip(shard.axes, shard.coordinate, mesh, strict=True):
-        if axis is not None:
-            piece = -(-size[axis] // count)
-            start = min(position * piece, size[axis])
-            origin[axis], size[axis] = origin[axis] + start, min(piece, size[axis] - start)
-    local = shard.tiles[0].tensor
-    if local.shape != tuple(size) and (local.numel or 0 not in size):
+def _mesh_shape(shards: Sequence[_Shard]) -> list[int]:
+    """Count the ranks along each dimension of the mesh, going by their coordinates."""
+    coordinates = [shard.coordinate for shard in shards]
+    return [max(positions) + 1 for positions in zip(*coordinates, strict=True)]
+
+
+def _placed(name: str, shard: _Shard, mesh_shape: Sequence[int]) -> Tile:
+    """Work out where a DTensor's piece lies, by making each mesh dimension's cut in turn.
+
+    A cut gives pieces of ceil(size / ranks), so the last ones are short or empty: 5 rows on
+    4 ranks are cut into 2, 2, 1 and 0.
+    """
+    origin = [0] * len(shard.whole_shape)
+    shape = list(shard.whole_shape)
+    cuts = zip(shard.cut_axes, shard.coordinate, mesh_shape, strict=True)
+    for axis, position, rank_count in cuts:
+        if axis is None:
+            continue
+        full_length = (shape[axis] + rank_count - 1) // rank_count  # rounded up
+        start = min(position * full_length, shape[axis])
+        origin[axis] += start
+        shape[axis] = min(full_length, shape[axis] - start)
+
+    piece = shard.tiles[0].tensor
+    if piece.numel == 0 and 0 in shape:  # an empty piece may be saved in any empty shape
+        return Tile(tuple(origin), Stored(piece.dtype, tuple(shape), Memory(b"")))
+    if piece.shape != tuple(shape):
         raise damaged(
-            shard.label, f"its shard of {name} has the shape {list(local.shape)}, not {size}"
+            shard.label, f"its shard of {name} has the shape {list(piece.shape)}, not {shape}"
         )
-    return Tile(
-        tuple(origin), local if local.numel else Stored(local.dtype, tuple(size), Memory(b""))
-    )
+    return Tile(tuple(origin), piece)
