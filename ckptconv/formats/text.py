@@ -1,4 +1,4 @@
-"""JSON and other text, however an editor saved it."""
+"""Reading JSON and other text files, however an editor saved them."""
 
 import json
 from typing import Any
@@ -9,16 +9,20 @@ from ckptconv.formats.sniff import refuse_stand_in
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import File
 
+_LOG_BYTES = 4 * limits.TEXT_BYTES
+_HEAD_BYTES = 512  # enough to tell a Git LFS pointer or an error page from the real file
+
 
 def decode(data: bytes) -> str:
-    """UTF-8, -16 or -32, with or without a byte-order mark."""
+    """Turn bytes into text. They may be UTF-8, -16 or -32, with or without a byte-order mark."""
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def read_text(source: Source) -> str:
+    """Return the whole text of a finished file, and raise if it is not text."""
     limits.check(source.label, "bytes of text", source.size, limits.TEXT_BYTES)
     data = source.read()
-    refuse_stand_in(source.label, data[:512])
+    refuse_stand_in(source.label, data[:_HEAD_BYTES])
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -26,30 +30,35 @@ def read_text(source: Source) -> str:
 
 
 def read_log(file: File) -> str:
-    """A file that a running trainer may append to or rewrite. It can end anywhere."""
-    most = 4 * limits.TEXT_BYTES
-    limits.check(file.label, "bytes of text", file.store.listed_size(file.path), most)
-    data = file.store.snapshot(file.path, most)
+    """Return the text of a file that a running trainer may append to or rewrite.
+
+    Such a file can be empty, or end anywhere, even inside a character.
+    """
+    limits.check(file.label, "bytes of text", file.store.listed_size(file.path), _LOG_BYTES)
+    data = file.store.snapshot(file.path, _LOG_BYTES)
     if data:
-        refuse_stand_in(file.label, data[:512])
+        refuse_stand_in(file.label, data[:_HEAD_BYTES])
     return decode(data)
 
 
 def parse_json(text: str, label: str) -> Any:
+    """Parse JSON, and blame any fault in it on the file that `label` names."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+        problem = error.msg.removesuffix(" at")  # as in "Unterminated string starting at"
+        cause = f"{problem} at line {error.lineno}, column {error.colno}"
         raise DamagedError(
             f"{label} is cut off or is not valid JSON ({cause}). Correct it, or copy it again."
         ) from error
-    except ValueError as error:
+    except ValueError as error:  # Python limits the digits of an integer
         raise damaged(label, "a number in it is too long") from error
     except RecursionError:
         raise limits.past_limit(label, "levels of nesting", limits.NESTING) from None
 
 
 def read_json(source: Source) -> dict[str, Any]:
+    """Read a file that must hold one JSON object."""
     value = parse_json(read_text(source), source.label)
     if not isinstance(value, dict):
         raise damaged(source.label, "it should hold a JSON object")
@@ -57,4 +66,5 @@ def read_json(source: Source) -> dict[str, Any]:
 
 
 def dump_json(value: Any) -> str:
+    """Return the text of a JSON file: indented, and with a newline at the end."""
     return json.dumps(value, indent=2) + "\n"

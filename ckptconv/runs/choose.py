@@ -6,149 +6,240 @@ import difflib
 from dataclasses import dataclass
 
 from ckptconv.errors import IncompleteError, UsageError, listing
-from ckptconv.runs.run import Run, Saved, Trial, is_rankable
+from ckptconv.runs.run import FINAL_MODEL_PATH, Run, Saved, Trial, is_rankable
+
+_MOST_LISTED = 20  # trials, tags or iterations in one message
+_MOST_METRICS_SUGGESTED = 4
+_TRIALS_ASKED_FOR_METRICS = 5  # listing a trial's metrics reads its whole log
 
 
 @dataclass(frozen=True)
 class Choice:
-    tag: str | None = None
+    """What the user said about which checkpoint to take. Each field is the option of that name."""
+
+    tag: str | None = None  # a checkpoint's folder name, or its path in the run
     trial: str | None = None
     iteration: int | None = None
-    best: str | None = None
-    mode: str | None = None
+    best: str | None = None  # a metric
+    mode: str | None = None  # "max" or "min": which end of that metric is good
 
     def __post_init__(self) -> None:
-        if self.mode not in (None, "max", "min") or bool(self.best) != bool(self.mode):
+        is_known_mode = self.mode in (None, "max", "min")
+        if not is_known_mode or bool(self.best) != bool(self.mode):
             raise UsageError("--best METRIC and --mode max|min go together.")
 
     def admits(self, saved: Saved) -> bool:
-        is_tag = self.tag in (None, saved.name, saved.path)
-        return is_tag and (self.iteration is None or saved.step == self.iteration)
+        """Say whether a checkpoint has the tag and the iteration, as far as those were given."""
+        if not _fits_tag(saved, self.tag):
+            return False
+        return self.iteration is None or saved.step == self.iteration
 
     @property
     def flags(self) -> list[str]:
-        return [word for k, v in vars(self).items() if v is not None for word in (f"--{k}", str(v))]
+        """This choice as words of a command line, such as ["--iteration", "4"]."""
+        words = []
+        for option, value in vars(self).items():
+            if value is not None:
+                words += [f"--{option}", str(value)]
+        return words
+
+
+def _fits_tag(saved: Saved, tag: str | None) -> bool:
+    return tag is None or tag in (saved.name, saved.path)
 
 
 def trials_of(run: Run, wanted: str | None) -> list[Trial]:
+    """Return the one trial that has `wanted` as its id, its folder or the end of its id.
+
+    If none is wanted, all trials are returned.
+    """
     if wanted is None:
         return run.trials
-    exact = [trial for trial in run.trials if wanted in (trial.id, trial.folder.name)]
-    found = exact or [trial for trial in run.trials if trial.id.endswith(wanted)]
+    found = [trial for trial in run.trials if wanted in (trial.id, trial.folder.name)]
+    if not found:
+        found = [trial for trial in run.trials if trial.id.endswith(wanted)]
     if len(found) != 1:
-        ids = listing((trial.id for trial in run.trials if trial.id), 20) or "none"
+        ids = [trial.id for trial in run.trials if trial.id]
+        shown = listing(ids, most=_MOST_LISTED) or "none"
         raise UsageError(
-            f"--trial {wanted} names no one trial of {run.folder.label}. Its trials: {ids}."
+            f"--trial {wanted} names no one trial of {run.folder.label}. Its trials: {shown}."
         )
     return found
 
 
 def needs_a_choice(run: Run, choice: Choice) -> bool:
+    """Say whether the user chose nothing, and the run has no obvious checkpoint either."""
+    if choice.flags:
+        return False
     if not any(trial.saved for trial in run.trials):
-        return not choice.flags
-    return not choice.flags and (len(run.trials) > 1 or _is_unordered(run.trials[0]))
+        return True
+    return len(run.trials) > 1 or _is_unordered(run.trials[0])
 
 
 def _is_unordered(trial: Trial) -> bool:
-    has_numbers = all(
-        saved.path == "." or any(map(str.isdigit, saved.name)) for saved in trial.saved
-    )
-    return len(trial.saved) > 1 and not trial.default and not has_numbers
+    """Say whether a trial has several checkpoints, and nothing tells which is the newest."""
+    if len(trial.saved) <= 1 or trial.default:
+        return False
+    names = [saved.name for saved in trial.saved if saved.path != FINAL_MODEL_PATH]
+    return not all(_has_digit(name) for name in names)
+
+
+def _has_digit(name: str) -> bool:
+    return any(character.isdigit() for character in name)
 
 
 def choose(run: Run, choice: Choice) -> Saved:
-    trials, label = trials_of(run, choice.trial), run.folder.label
-    everything = [(trial, saved) for trial in trials for saved in trial.saved]
-    if not everything:
+    """Return the checkpoint that `choice` means, or raise an error that says how to choose."""
+    label = run.folder.label
+    trials = trials_of(run, choice.trial)
+    trial_of = {saved: trial for trial in trials for saved in trial.saved}
+    if not trial_of:
+        place = trials[0].folder.label if len(trials) == 1 else label
         raise IncompleteError(
-            f"{trials[0].folder.label if len(trials) == 1 else label} has no checkpoint on disk. "
-            "Wait for one, or train with checkpoints turned on."
+            f"{place} has no checkpoint on disk. Wait for one, or train with checkpoints turned on."
         )
-    pairs = [(t, s) for t, s in everything if choice.tag in (None, s.name, s.path)]
-    if not pairs:
-        raise UsageError(
-            f"{label} has no {choice.tag}. For --tag it has"
-            f" {listing((s.name for _, s in everything), 20)}."
-        )
+    candidates = list(trial_of)
+    if choice.tag is not None:
+        candidates = _with_tag(run, candidates, choice.tag)
     if choice.iteration is not None:
-        steps = sorted({saved.step for _, saved in pairs if saved.step is not None})
-        if not (pairs := [(t, s) for t, s in pairs if s.step == choice.iteration]):
-            raise UsageError(
-                f"{label} has no checkpoint of iteration {choice.iteration}. It has"
-                f" {listing(steps, 20)}."
-            )
-    candidates = [saved for _, saved in pairs]
+        candidates = _at_iteration(run, candidates, choice.iteration)
     if choice.best:
-        return _first_whole(run, ranked(run, candidates, choice.best, choice.mode == "max"))
-    trial, is_narrowed = pairs[0][0], choice.tag is not None or choice.iteration is not None
-    if len({t for t, _ in pairs} if is_narrowed else trials) > 1:
+        best_first = _ranked(run, candidates, choice.best, higher_is_better=choice.mode == "max")
+        return _first_finished(run, best_first)
+
+    is_narrowed = choice.tag is not None or choice.iteration is not None
+    possible_trials = {trial_of[saved] for saved in candidates} if is_narrowed else set(trials)
+    if len(possible_trials) > 1:
+        ids = listing(trial.id for trial in trials)
         raise UsageError(
-            f"{label} has several trials ({listing(t.id for t in trials)}). Choose with --trial ID,"
+            f"{label} has several trials ({ids}). Choose with --trial ID,"
             " or with --best METRIC --mode max|min; `ckptconv inspect` lists them."
         )
+    (trial,) = possible_trials
+    return _default_or_newest(run, trial, candidates, is_narrowed=is_narrowed)
+
+
+def _with_tag(run: Run, candidates: list[Saved], tag: str) -> list[Saved]:
+    """Keep the candidates that `tag` names, and raise if there are none."""
+    kept = [saved for saved in candidates if _fits_tag(saved, tag)]
+    if not kept:
+        names = listing((saved.name for saved in candidates), most=_MOST_LISTED)
+        raise UsageError(f"{run.folder.label} has no {tag}. For --tag it has {names}.")
+    return kept
+
+
+def _at_iteration(run: Run, candidates: list[Saved], iteration: int) -> list[Saved]:
+    """Keep the candidates that were saved at `iteration`, and raise if there are none."""
+    kept = [saved for saved in candidates if saved.step == iteration]
+    if not kept:
+        steps = sorted({saved.step for saved in candidates if saved.step is not None})
+        raise UsageError(
+            f"{run.folder.label} has no checkpoint of iteration {iteration}. It has"
+            f" {listing(steps, most=_MOST_LISTED)}."
+        )
+    return kept
+
+
+def _default_or_newest(run: Run, trial: Trial, candidates: list[Saved], is_narrowed: bool) -> Saved:
+    """Pick among one trial's candidates, which --tag or --iteration may have narrowed down."""
+    label = run.folder.label
     if trial.default in candidates and not trial.default.awaits:
         return trial.default
     if not is_narrowed and _is_unordered(trial):
-        raise UsageError(
-            f"{label} has no `latest`. Choose with --tag:"
-            f" {listing((s.name for s in candidates), 20)}."
-        )
+        names = listing((saved.name for saved in candidates), most=_MOST_LISTED)
+        raise UsageError(f"{label} has no `latest`. Choose with --tag: {names}.")
     if is_narrowed and len(candidates) > 1:
         run.warnings.append(
             f"{label} has several such checkpoints. The last, {candidates[-1].name}, is used."
         )
-    return _first_whole(run, candidates[::-1])
+    newest_first = list(reversed(candidates))
+    return _first_finished(run, newest_first)
 
 
-def ranked(run: Run, candidates: list[Saved], metric: str, higher_is_better: bool) -> list[Saved]:
-    """Best first. NaN never wins, and a tie goes to the earlier."""
-    values = {saved: saved.value(metric) for saved in candidates}
-    valued = {saved: value or 0.0 for saved, value in values.items() if is_rankable(value)}
-    if not valued:
+def _ranked(run: Run, candidates: list[Saved], metric: str, higher_is_better: bool) -> list[Saved]:
+    """Sort the candidates that have a value for `metric`, best first.
+
+    NaN never wins, and a tie goes to the earlier checkpoint.
+    """
+    values: dict[Saved, float] = {}
+    passed_over = []
+    for saved in candidates:
+        value = saved.value(metric)
+        if value is None:
+            if saved.path != FINAL_MODEL_PATH:
+                passed_over.append(saved.path)
+        elif is_rankable(value):
+            values[saved] = value
+    if not values:
         require_metric(run, metric)
         raise UsageError(
             f"no checkpoint of {run.folder.label} has a value for {metric}: it was NaN, or not "
             "logged at those steps. Choose by another metric, or with --iteration."
         )
-    if unknown := [
-        saved.path for saved, value in values.items() if value is None and saved.path != "."
-    ]:
-        run.warnings.append(
-            f"these have no value for {metric}, and were passed over: {listing(unknown, 3)}."
-        )
-    return sorted(valued, key=lambda saved: valued[saved] * (-1 if higher_is_better else 1))
+    if passed_over:
+        paths = listing(passed_over, most=3)
+        run.warnings.append(f"these have no value for {metric}, and were passed over: {paths}.")
+    return sorted(values, key=lambda saved: values[saved], reverse=higher_is_better)
 
 
 def require_metric(run: Run, metric: str) -> None:
-    names = sorted({name for trial in run.trials[:5] for name in trial.metric_names()})
-    if metric not in names:
-        leaves = {name.rpartition("/")[2] for name in names}
-        like = difflib.get_close_matches(metric.rpartition("/")[2], leaves, 2)
-        near = [
-            name
-            for leaf in like
-            for name in sorted(names, key=len)
-            if name.rpartition("/")[2] == leaf
-        ]
-        nearest = dict.fromkeys([*near[:1], *difflib.get_close_matches(metric, names), *near])
-        advice = (
-            f"The nearest are {listing(list(nearest or names)[:4])}" if names else "It logs none"
-        )
-        raise UsageError(f"{run.folder.label} has no metric {metric}. {advice}.")
+    """Raise, with suggestions, unless the run logs `metric`."""
+    trials = run.trials[:_TRIALS_ASKED_FOR_METRICS]
+    names = sorted({name for trial in trials for name in trial.metric_names()})
+    if metric in names:
+        return
+    if names:
+        suggestions = _similar_metrics(metric, names) or names
+        advice = f"The nearest are {listing(suggestions[:_MOST_METRICS_SUGGESTED])}"
+    else:
+        advice = "It logs none"
+    raise UsageError(f"{run.folder.label} has no metric {metric}. {advice}.")
 
 
-def _first_whole(run: Run, candidates: list[Saved]) -> Saved:
-    """A crash leaves an unfinished save behind. A damaged one is still an error."""
-    skipped: list[object] = []
-    for saved in candidates if len(candidates) > 1 else ():
-        problem = saved.problem()
-        if not isinstance(problem, IncompleteError) and not saved.awaits:
-            instead = f"{saved.path} is used instead of one that is unfinished"
-            run.warnings += [f"{instead}: {why}" for why in skipped]
-            return saved
-        skipped.append(problem or f"{saved.path} lacks {saved.awaits}.")
-    if awaited := candidates[0].awaits:
-        run.warnings.append(
-            f"{candidates[0].path} may be unfinished: there is no {awaited} for it."
-        )
-    return candidates[0]
+def _similar_metrics(metric: str, names: list[str]) -> list[str]:
+    """List the names that `metric` may be a mistake for, likeliest first.
+
+    A name is a path such as env_runners/episode_return_mean. Users often give only its last part,
+    so the likeliest is the shortest name whose last part is the closest.
+    """
+    by_last_part: dict[str, list[str]] = {}
+    for name in sorted(names, key=len):
+        by_last_part.setdefault(_last_part(name), []).append(name)
+    close_parts = difflib.get_close_matches(_last_part(metric), by_last_part, n=2)
+    ending_alike = [name for part in close_parts for name in by_last_part[part]]
+    wholly_alike = difflib.get_close_matches(metric, names)
+    with_repeats = ending_alike[:1] + wholly_alike + ending_alike
+    return list(dict.fromkeys(with_repeats))
+
+
+def _last_part(metric: str) -> str:
+    return metric.split("/")[-1]
+
+
+def _first_finished(run: Run, candidates: list[Saved]) -> Saved:
+    """Return the first candidate whose save has finished, or the very first if none has.
+
+    A crash leaves an unfinished save behind, which is passed over with a warning. A damaged one
+    is not passed over, so that reading it is still an error.
+    """
+    if len(candidates) > 1:  # with nothing to fall back on, there is no need to open it yet
+        reasons: list[str] = []
+        for saved in candidates:
+            reason = _why_unfinished(saved)
+            if reason is None:
+                instead = f"{saved.path} is used instead of one that is unfinished"
+                run.warnings += [f"{instead}: {earlier}" for earlier in reasons]
+                return saved
+            reasons.append(reason)
+    first = candidates[0]
+    if first.awaits:
+        run.warnings.append(f"{first.path} may be unfinished: there is no {first.awaits} for it.")
+    return first
+
+
+def _why_unfinished(saved: Saved) -> str | None:
+    """Say why a save looks unfinished, or return None if it looks finished."""
+    problem = saved.problem()
+    if not isinstance(problem, IncompleteError) and not saved.awaits:
+        return None
+    return str(problem) if problem else f"{saved.path} lacks {saved.awaits}."

@@ -9,34 +9,66 @@ from ckptconv.runs import trainers, tune
 from ckptconv.runs.run import Run
 from ckptconv.storage.tree import File, Folder
 
-# Files that hold no weights and stand for the folder that they are in.
+# Files that hold no weights, and stand for the folder that they are in.
 _COMPANION = re.compile(
-    r"latest(_universal|_checkpointed_iteration\.txt)?|zero_to_fp32\.py|\.is_checkpoint"
-    r"|.*\.tune_metadata|(\w*config|rllib_checkpoint|metadata|params|result|trainer_state"
-    r"|rl_module_metadata|experiment_state-.*|policy)\.json|progress\.csv|algorithm_state\.\w+"
-    r"|(params|tuner|class_and_ctor_args|state)\.pkl"
+    r"""
+    # DeepSpeed and verl
+      latest | latest_universal | latest_checkpointed_iteration\.txt | zero_to_fp32\.py
+    # Hugging Face
+    | \w*config\.json | trainer_state\.json
+    # Tune
+    | experiment_state-.*\.json | tuner\.pkl | params\.json | params\.pkl
+    | result\.json | progress\.csv | \.is_checkpoint | .*\.tune_metadata
+    # RLlib
+    | rllib_checkpoint\.json | metadata\.json | rl_module_metadata\.json
+    | algorithm_state\.\w+ | class_and_ctor_args\.pkl
+    # an extracted policy
+    | policy\.json
+    """,
+    re.VERBOSE,
 )
+# Folders inside an RLlib checkpoint that are not checkpoints themselves.
 _RLLIB_COMPONENT = re.compile(
     r"(eval_)?env_runner|\w+_connector|MeanStdFilter|learner(_group)?|optimizer_state"
 )
+_DEEPEST_COMPONENT = 3  # how many folders below its checkpoint a component can lie
 
 
 def place_meant_by(place: File | Folder) -> File | Folder:
-    if isinstance(place, File):
-        if not _COMPANION.fullmatch(place.name):
-            return place
-        if place.name == "state.pkl" and not _RLLIB_COMPONENT.fullmatch(place.parent.name):
-            return place
-        place = place.parent
-    for folder in (place, *place.ancestors(3)):
+    """Return the file or folder that a user who points at `place` wants read.
+
+    A companion file means its folder, and a component of an RLlib checkpoint means the checkpoint.
+    """
+    if isinstance(place, Folder):
+        return _checkpoint_around(place)
+    if _is_companion(place):
+        return _checkpoint_around(place.parent)
+    return place
+
+
+def _is_companion(file: File) -> bool:
+    if file.name == "state.pkl":  # outside RLlib, a file of so plain a name may hold weights
+        return bool(_RLLIB_COMPONENT.fullmatch(file.parent.name))
+    return bool(_COMPANION.fullmatch(file.name))
+
+
+def _checkpoint_around(start: Folder) -> Folder:
+    """Climb out of RLlib's components to their checkpoint. Any other folder means itself."""
+    for folder in (start, *start.ancestors(_DEEPEST_COMPONENT)):
         if detect.find(folder):
             return folder
         if not _RLLIB_COMPONENT.fullmatch(folder.name):
             break
-    return place
+    return start
 
 
 def find_run(place: File | Folder) -> Run | None:
+    """Return the run whose folder `place` is, or None for a checkpoint or anything else."""
     if isinstance(place, File):
         return None
-    return trainers.find(place) or (None if detect.find(place) else tune.find(place))
+    # Trainers come first, since a run's folder may also hold its final model.
+    if run := trainers.find(place):
+        return run
+    if detect.find(place):
+        return None
+    return tune.find(place)

@@ -1,4 +1,4 @@
-"""A run is trials, and a trial is saved checkpoints and a history of metrics."""
+"""What a run is made of: trials, each with saved checkpoints and a history of metrics."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from ckptconv.errors import CkptconvError, IncompleteError
 from ckptconv.readers import detect
 from ckptconv.storage.tree import Folder
 
-Curve = list[tuple[int, float]]  # in the order of logging; PBT can set the iteration back
+# A metric's (iteration, value) pairs, in the order of logging. An iteration can come twice, since
+# population-based training (PBT) can set it back.
+Curve = list[tuple[int, float]]
 
 # What a listing shows when no metric is named, and which end of it is good.
 USUAL_METRICS = {
@@ -26,14 +28,21 @@ USUAL_METRICS = {
     "loss": "min",
 }
 
+# The path of a final model, which lies in the run's own folder.
+FINAL_MODEL_PATH = "."
+
+_INTEGER_LIMIT = 1e300  # float() raises on an integer that is much larger
+
 
 @dataclass(eq=False)
 class Saved:
+    """One checkpoint of a run. Nothing in it is read until it is asked for."""
+
     path: str  # relative to the run
-    folders: list[Folder]
+    folders: list[Folder]  # two where an actor and a critic are saved apart
     open: Callable[[], Checkpoint]
     find_step: Callable[[], int | None]
-    value: Callable[[str], float | None] = lambda metric: None
+    value: Callable[[str], float | None] = lambda metric: None  # a metric's value at this save
     awaits: str | None = None  # what the trainer writes last, if that isn't there
     is_marked_done: bool = False  # by `latest` or the like
 
@@ -50,7 +59,7 @@ class Saved:
         return self.open()
 
     def problem(self) -> CkptconvError | None:
-        """Why it cannot be read, going by its metadata."""
+        """Return the error that reading the checkpoint's metadata raises, if it raises one."""
         try:
             for load in self.checkpoint.models.values():
                 load()
@@ -61,20 +70,25 @@ class Saved:
 
 @dataclass(eq=False)
 class Trial:
-    id: str  # empty in a run that has no trials
+    """One line of training. A Tune experiment has many, and any other run has just one."""
+
+    id: str  # empty outside Tune
     folder: Folder
     saved: list[Saved]  # oldest first
     curve: Callable[[str], Curve] = lambda metric: []
     metric_names: Callable[[], Collection[str]] = lambda: ()
-    status: str | None = None
+    status: str | None = None  # Tune's word, such as TERMINATED or ERROR
     default: Saved | None = None  # what `latest` names, or the final model
-    exploits: list[tuple[int, str]] = field(default_factory=list)  # its iteration, and the donor
-    failure: str | None = None
+    # Each time that PBT had it take over another trial's state, as (iteration, the donor's id).
+    exploits: list[tuple[int, str]] = field(default_factory=list)
+    failure: str | None = None  # why it died, in one line
 
 
 @dataclass(eq=False)
 class Run:
-    kind: str
+    """A trainer's output folder, with all the checkpoints that are in it."""
+
+    kind: str  # tune, deepspeed, trainer, openrlhf or verl
     folder: Folder
     trials: list[Trial]
     metric: str | None = None  # the one that the run itself optimised
@@ -82,7 +96,7 @@ class Run:
 
 
 def read_saved(folder: Folder) -> Checkpoint:
-    """In a run, a checkpoint's folder without weights is unfinished, not unknown."""
+    """Read a checkpoint of a run. There, a folder without weights is unfinished, not unknown."""
     if not detect.find(folder) and not detect.loose_parts(folder):
         raise IncompleteError(
             f"{folder.label} holds no weights yet. Wait until the save has finished."
@@ -91,8 +105,13 @@ def read_saved(folder: Folder) -> Checkpoint:
 
 
 def as_metric(value: Any) -> float | None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return float(value) if is_number and (isinstance(value, float) or abs(value) < 1e300) else None
+    """Return a logged number as a float, NaN included. Anything else gives None."""
+    if isinstance(value, float):
+        return float(value)
+    is_integer = isinstance(value, int) and not isinstance(value, bool)
+    if is_integer and abs(value) < _INTEGER_LIMIT:
+        return float(value)
+    return None
 
 
 def is_rankable(value: float | None) -> bool:

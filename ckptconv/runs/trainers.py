@@ -1,222 +1,275 @@
-"""The output folders of DeepSpeed, transformers' Trainer, OpenRLHF and verl."""
+"""The output folders of DeepSpeed, transformers' Trainer, OpenRLHF and verl.
+
+Each is a run of one trial. A "tag" is DeepSpeed's word for the folder of one save.
+
+    DeepSpeed   global_step10/ ...          and `latest`, which names the tag saved last
+    Trainer     checkpoint-10/ ...          and perhaps a final model beside them
+    OpenRLHF    _actor/, perhaps _critic/   each laid out as DeepSpeed's folder is
+    verl        global_step_10/ ...         and latest_checkpointed_iteration.txt
+"""
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from ckptconv.core.model import Checkpoint
 from ckptconv.errors import CkptconvError, IncompleteError
-from ckptconv.formats.text import read_json, read_log
-from ckptconv.hf.trainer_state import trainer_state, trainer_step
+from ckptconv.formats.text import read_log
+from ckptconv.hf.trainer_state import trainer_step
 from ckptconv.readers import detect, huggingface
 from ckptconv.readers.deepspeed import reader as deepspeed
 from ckptconv.readers.rlhf import OPENRLHF_FOLDERS
-from ckptconv.runs.run import Curve, Run, Saved, Trial, as_metric, read_saved
+from ckptconv.runs.run import FINAL_MODEL_PATH, Run, Saved, Trial, read_saved
+from ckptconv.runs.trainer_logs import TrainerHistory, logged_value, tag_metric_names, tag_value
 from ckptconv.storage.tree import Folder
 
-_TRAINER = re.compile(r"checkpoint-[0-9]{1,18}")
-_VERL = re.compile(r"global_step_[0-9]{1,18}")
-_TAG = re.compile(r"global_step[0-9]{1,18}")
+_DEFAULT_TAG = re.compile(r"global_step[0-9]{1,18}")
+_TRAINER_CHECKPOINT = re.compile(r"checkpoint-[0-9]{1,18}")
+_TRAINER_STATE = "trainer_state.json"  # the Trainer writes it last
+_VERL_CHECKPOINT = re.compile(r"global_step_[0-9]{1,18}")
 _VERL_LATEST = "latest_checkpointed_iteration.txt"
+_LONGEST_LATEST = 300  # characters
 
 
 def find(folder: Folder) -> Run | None:
-    for kind in (_openrlhf, _trainer, _deepspeed, _verl):
-        if run := kind(folder):
+    """Return the run in `folder`, if one of these trainers wrote it."""
+    for find_kind in (_openrlhf_run, _trainer_run, _deepspeed_run, _verl_run):
+        if run := find_kind(folder):
             return run
     return None
 
 
 def number_in(name: str) -> int | None:
-    match = re.search(r"([0-9]{1,18})(_universal)?$", name)
-    return int(match[1]) if match else None
-
-
-def _latest(folder: Folder, *names: str) -> str | None:
-    """It may be in the middle of being rewritten."""
-    file = folder.first(*names)
-    try:
-        return read_log(file).strip()[:300] or None if file else None
-    except CkptconvError:
-        return None
+    """Return the step that ends a folder's name: 10 for checkpoint-10 or step10_universal."""
+    match = re.search(r"(?P<step>[0-9]{1,18})(_universal)?$", name)
+    return int(match["step"]) if match else None
 
 
 def tags_in(folder: Folder) -> dict[str, Folder]:
-    found = {
-        n: f
-        for n, f in folder.folders.items()
-        if deepspeed.find(f) or (_TAG.fullmatch(n) and not f.files)
-    }
-    return dict(sorted(found.items(), key=lambda item: number_in(item[0]) or 0))
+    """Return the DeepSpeed tag folders in `folder` by name, lowest step first."""
+    names = [name for name, inner in folder.folders.items() if _is_tag(inner)]
+    names.sort(key=lambda name: number_in(name) or 0)
+    return {name: folder.folders[name] for name in names}
 
 
-def _read(folder: Folder) -> Checkpoint:
+def _is_tag(folder: Folder) -> bool:
+    """Say whether a folder holds DeepSpeed's files, or is named as a tag and has no files yet."""
+    if deepspeed.find(folder):
+        return True
+    return bool(_DEFAULT_TAG.fullmatch(folder.name)) and not folder.files
+
+
+def _subfolders(folder: Folder, pattern: re.Pattern[str]) -> dict[str, Folder]:
+    return {name: inner for name, inner in folder.folders.items() if pattern.fullmatch(name)}
+
+
+def _read_latest(folder: Folder, *file_names: str) -> str | None:
+    """Return the text of the first of these files that exists, which names the newest save.
+
+    The trainer may be in the middle of rewriting it, so an empty or unreadable one gives None.
+    """
+    file = folder.first(*file_names)
+    if not file:
+        return None
+    try:
+        text = read_log(file).strip()
+    except CkptconvError:
+        return None
+    return text[:_LONGEST_LATEST] or None
+
+
+def _mark_latest(run: Run, latest: str | None) -> None:
+    """Make the checkpoint named `latest` the run's default, or warn that it is not there."""
+    (trial,) = run.trials
+    for saved in trial.saved:
+        if saved.name == latest:
+            saved.is_marked_done = True
+            trial.default = saved
+            return
+    if latest:
+        run.warnings.append(
+            f"the `latest` of {run.folder.label} names {latest}, which is not there."
+        )
+
+
+def _read_unless_empty(folder: Folder) -> Checkpoint:
     if not any(folder.walk()):
         raise IncompleteError(f"{folder.label} is empty. Wait until the save has finished.")
     return detect.read(folder)
 
 
-def _tag_step(tag: Folder) -> int | None:
-    if _TAG.match(tag.name):
-        return number_in(tag.name)
-    try:
-        return next(iter(deepspeed.read(tag).models.values()))().step
-    except CkptconvError:
-        return None
-
-
-def _with_latest(run: Run, latest: str | None) -> Run:
-    (trial,) = run.trials
-    trial.default = next((saved for saved in trial.saved if saved.name == latest), None)
-    if trial.default:
-        trial.default.is_marked_done = True
-    elif latest:
-        run.warnings.append(
-            f"the `latest` of {run.folder.label} names {latest}, which is not there."
-        )
-    return run
-
-
-def _deepspeed(folder: Folder) -> Run | None:
+def _deepspeed_run(folder: Folder) -> Run | None:
+    """Return the run in a folder of DeepSpeed's tags."""
     tags = tags_in(folder)
     if not tags or deepspeed.find(folder):
         return None
     if huggingface.find(folder) and not any(tag.files for tag in tags.values()):
-        return None
+        return None  # the tags are empty, so the model beside them is meant
     saved = [
-        Saved(name, [tag], partial(_read, tag), partial(_tag_step, tag), partial(_tag_metric, tag))
+        Saved(
+            path=name,
+            folders=[tag],
+            open=partial(_read_unless_empty, tag),
+            find_step=partial(_tag_step, tag),
+            value=partial(tag_value, tag),
+        )
         for name, tag in tags.items()
     ]
-    trial = Trial("", folder, saved, *_history(folder))
-    return _with_latest(
-        Run("deepspeed", folder, [trial]), _latest(folder, "latest", "latest_universal")
-    )
-
-
-def _tag_metric(tag: Folder, metric: str) -> float | None:
-    """OpenRLHF's metric.json, or else that of the Trainer checkpoint around the tag."""
-    if file := tag.files.get("metric.json"):
-        try:
-            recorded = read_json(file)
-        except CkptconvError:
-            return None
-        return (
-            as_metric(recorded.get("metric_value"))
-            if recorded.get("metric_key") == metric
-            else None
-        )
-    return _logged_value(tag.parent, metric)
-
-
-def _metric_keys(tags: list[Folder]) -> set[str]:
-    keys = set()
-    for file in filter(None, (tag.files.get("metric.json") for tag in tags)):
-        try:
-            keys.add(str(read_json(file).get("metric_key")))
-        except CkptconvError:
-            continue
-    return keys
-
-
-def _openrlhf(folder: Folder) -> Run | None:
-    if "_actor" not in folder.folders:
-        return None
-    tags = {
-        role: tags_in(folder.folders[n])
-        for n, role in OPENRLHF_FOLDERS.items()
-        if n in folder.folders
-    }
-    saved = []
-    for name, actor in tags["actor"].items():
-        parts = {role: found[name] for role, found in tags.items() if name in found}
-        entry = Saved(f"_actor/{name}", [*parts.values()], partial(detect.read_roles, parts),
-                      partial(number_in, name), partial(_tag_metric, actor))  # fmt: skip
-        saved.append(replace(entry, awaits=f"_critic/{name}") if len(parts) < len(tags) else entry)
-    trial = Trial("", folder, saved, metric_names=partial(_metric_keys, [*tags["actor"].values()]))
-    run = _with_latest(
-        Run("openrlhf", folder, [trial]), _latest(folder.folders["_actor"], "latest")
-    )
-    if trial.default and "critic" in tags:
-        trial.default.is_marked_done = (
-            _latest(folder.folders["_critic"], "latest") == trial.default.name
-        )
+    run = Run(kind="deepspeed", folder=folder, trials=[_logged_trial(folder, saved, logs=folder)])
+    _mark_latest(run, _read_latest(folder, "latest", "latest_universal"))
     return run
 
 
-def _verl(folder: Folder) -> Run | None:
-    steps = {name: inner for name, inner in folder.folders.items() if _VERL.fullmatch(name)}
-    if not steps:
+def _logged_trial(folder: Folder, saved: list[Saved], logs: Folder) -> Trial:
+    """Make a trial whose metrics are those of the trainer_state.json in `logs`."""
+    history = TrainerHistory(logs)
+    return Trial(
+        id="", folder=folder, saved=saved, curve=history.curve, metric_names=history.metric_names
+    )
+
+
+def _tag_step(tag: Folder) -> int | None:
+    """Return a tag's step: from its name if that is DeepSpeed's own, or else from its files."""
+    if _DEFAULT_TAG.match(tag.name):
+        return number_in(tag.name)
+    try:
+        load_model = deepspeed.read(tag).models["model"]
+        return load_model().step
+    except CkptconvError:
         return None
-    latest = _latest(folder, _VERL_LATEST)
-    done = number_in(latest or "") or 0
-    has_marker = latest or all(
-        "actor" in inner.folders or not inner.files for inner in steps.values()
+
+
+def _openrlhf_run(folder: Folder) -> Run | None:
+    """Return the run in OpenRLHF's folder, where a save is one tag of each role."""
+    if "_actor" not in folder.folders:
+        return None
+    tags_by_role = {
+        role: tags_in(folder.folders[name])
+        for name, role in OPENRLHF_FOLDERS.items()
+        if name in folder.folders
+    }
+    actor_tags = tags_by_role["actor"]
+    trial = Trial(
+        id="",
+        folder=folder,
+        saved=[_openrlhf_save(name, tags_by_role) for name in actor_tags],
+        metric_names=partial(tag_metric_names, list(actor_tags.values())),
     )
-    saved = [
-        Saved(name, [inner], partial(_read, inner), partial(number_in, name),
-              awaits=_VERL_LATEST if has_marker and (number_in(name) or 0) > done else None)
-        for name, inner in steps.items()
-    ]  # fmt: skip
-    return _with_latest(
-        Run("verl", folder, [Trial("", folder, saved)]), latest and f"global_step_{latest}"
+    run = Run(kind="openrlhf", folder=folder, trials=[trial])
+    _mark_latest(run, _read_latest(folder.folders["_actor"], "latest"))
+    if trial.default and "critic" in tags_by_role:
+        critic_latest = _read_latest(folder.folders["_critic"], "latest")
+        trial.default.is_marked_done = critic_latest == trial.default.name
+    return run
+
+
+def _openrlhf_save(name: str, tags_by_role: dict[str, dict[str, Folder]]) -> Saved:
+    """Pair the actor's tag `name` with the critic's, if the run has a critic."""
+    by_role = {role: tags[name] for role, tags in tags_by_role.items() if name in tags}
+    lacks_critic = len(by_role) < len(tags_by_role)
+    return Saved(
+        path=f"_actor/{name}",
+        folders=list(by_role.values()),
+        open=partial(detect.read_roles, by_role),
+        find_step=partial(number_in, name),
+        value=partial(tag_value, by_role["actor"]),
+        awaits=f"_critic/{name}" if lacks_critic else None,
     )
 
 
-def _trainer(folder: Folder) -> Run | None:
-    found = {name: inner for name, inner in folder.folders.items() if _TRAINER.fullmatch(name)}
-    if not found:
+def _verl_run(folder: Folder) -> Run | None:
+    """Return the run in verl's folder, where a save has finished once the marker file names it."""
+    checkpoints = _subfolders(folder, _VERL_CHECKPOINT)
+    if not checkpoints:
+        return None
+    latest = _read_latest(folder, _VERL_LATEST)
+    finished_step = number_in(latest or "") or 0
+    # Other trainers name their folders in the same way, and never write the marker.
+    expects_marker = latest is not None or all(map(_looks_like_verl, checkpoints.values()))
+
+    saved = []
+    for name, checkpoint in checkpoints.items():
+        is_past_marker = (number_in(name) or 0) > finished_step
+        saved.append(
+            Saved(
+                path=name,
+                folders=[checkpoint],
+                open=partial(_read_unless_empty, checkpoint),
+                find_step=partial(number_in, name),
+                awaits=_VERL_LATEST if expects_marker and is_past_marker else None,
+            )
+        )
+    run = Run(kind="verl", folder=folder, trials=[Trial(id="", folder=folder, saved=saved)])
+    if latest:
+        _mark_latest(run, f"global_step_{latest}")
+    return run
+
+
+def _looks_like_verl(checkpoint: Folder) -> bool:
+    return "actor" in checkpoint.folders or not checkpoint.files
+
+
+def _trainer_run(folder: Folder) -> Run | None:
+    """Return the run in the output folder of transformers' Trainer."""
+    checkpoints = list(_subfolders(folder, _TRAINER_CHECKPOINT).values())
+    if not checkpoints:
         return None
     saved = [
-        Saved(name, [inner], partial(_read_step, inner), partial(number_in, name),
-              partial(_logged_value, inner),
-              awaits=None if "trainer_state.json" in inner.files else "trainer_state.json")
-        for name, inner in found.items()
-    ]  # fmt: skip
-    logged = [f for f in found.values() if "trainer_state.json" in f.files][-1:]
-    newest = max([folder, *logged], key=lambda one: trainer_step(one) or 0)
-    trial = Trial("", folder, saved, *_history(newest))
-    if final := huggingface.find(folder) and detect.find(folder):
-        trial.default = Saved(".", [folder.without_folders()], final, partial(trainer_step, folder),
-                              partial(_logged_value, folder))  # fmt: skip
-        saved.append(trial.default)
-        if (trial.default.step or math.inf) < (saved[-2].step or 0):  # training was resumed
-            saved.sort(key=lambda one: one.step or 0)
-            trial.default = None
-    return Run("trainer", folder, [trial])
+        Saved(
+            path=checkpoint.name,
+            folders=[checkpoint],
+            open=partial(_read_trainer_checkpoint, checkpoint),
+            find_step=partial(number_in, checkpoint.name),
+            value=partial(logged_value, checkpoint),
+            awaits=None if _TRAINER_STATE in checkpoint.files else _TRAINER_STATE,
+        )
+        for checkpoint in checkpoints
+    ]
+    trial = _logged_trial(folder, saved, logs=_with_longest_history(folder, checkpoints))
+    if final := _final_model(folder):
+        _add_final_model(trial, final)
+    return Run(kind="trainer", folder=folder, trials=[trial])
 
 
-def _read_step(folder: Folder) -> Checkpoint:
-    """Its ZeRO shards come first: they have the fp32 weights, and TRL's critic."""
-    if run := _deepspeed(folder):
-        return (run.trials[0].default or run.trials[0].saved[-1]).open()
-    return read_saved(folder)
+def _with_longest_history(folder: Folder, checkpoints: list[Folder]) -> Folder:
+    """Return the run's folder or its last finished checkpoint, whichever logged more steps."""
+    finished = [checkpoint for checkpoint in checkpoints if _TRAINER_STATE in checkpoint.files]
+    candidates = [folder, *finished[-1:]]
+    return max(candidates, key=lambda candidate: trainer_step(candidate) or 0)
 
 
-def _rows(folder: Folder) -> list[dict[str, object]]:
-    rows = trainer_state(folder).get("log_history")
-    return (
-        [r for r in rows if isinstance(r, dict) and type(r.get("step")) is int]
-        if isinstance(rows, list)
-        else []
+def _final_model(folder: Folder) -> Saved | None:
+    """Return the model that the Trainer saved beside its checkpoints, if there is one."""
+    if not huggingface.find(folder):
+        return None
+    opener = detect.find(folder)
+    if not opener:
+        return None
+    return Saved(
+        path=FINAL_MODEL_PATH,
+        folders=[folder.without_folders()],
+        open=opener,
+        find_step=partial(trainer_step, folder),
+        value=partial(logged_value, folder),
     )
 
 
-def _history(folder: Folder) -> tuple[Callable[[str], Curve], Callable[[], set[str]]]:
-    rows = cache(partial(_rows, folder))
-
-    def curve(metric: str) -> Curve:
-        pairs = ((row["step"], as_metric(row.get(metric))) for row in rows())
-        return [
-            (step, value) for step, value in pairs if isinstance(step, int) and value is not None
-        ]
-
-    return curve, lambda: {k for row in rows() for k, v in row.items() if as_metric(v) is not None}
+def _add_final_model(trial: Trial, final: Saved) -> None:
+    """Add the final model as the trial's default, unless training was resumed after it."""
+    last_checkpoint_step = trial.saved[-1].step or 0
+    trial.saved.append(final)
+    if final.step and final.step < last_checkpoint_step:
+        trial.saved.sort(key=lambda saved: saved.step or 0)
+    else:
+        trial.default = final
 
 
-def _logged_value(folder: Folder, metric: str) -> float | None:
-    """Only what was logged at the checkpoint's own step."""
-    return dict(_history(folder)[0](metric)).get(trainer_step(folder) or -1)
+def _read_trainer_checkpoint(folder: Folder) -> Checkpoint:
+    """Read a checkpoint's ZeRO shards if it has any: they hold fp32 weights, and TRL's critic."""
+    shards = _deepspeed_run(folder)
+    if not shards:
+        return read_saved(folder)
+    (trial,) = shards.trials
+    tag = trial.default or trial.saved[-1]
+    return tag.open()

@@ -1,4 +1,8 @@
-"""A trial's result.json and progress.csv. Either may be cut off, or still growing."""
+"""A Tune trial's logs, result.json and progress.csv. Either may be cut off, or still growing.
+
+Both have a row for each result. result.json has all of it, as nested objects. progress.csv is a
+tenth of the size, but has columns only for the metrics of the first result.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.records import fields
@@ -17,107 +21,170 @@ from ckptconv.runs.run import Curve, as_metric
 from ckptconv.storage.tree import Folder
 
 ITERATION = "training_iteration"
-_HEADER_BYTES = 1 << 18
+ResultRow = dict[str, Any]  # one object of result.json
+
+_JSON_LOG = "result.json"
+_CSV_LOG = "progress.csv"
+_HEADER_BYTES = 256 * 1024
+_DELIMITERS = ",;\t"  # Tune writes commas, but a spreadsheet may have saved the file again
+_DEEPEST_LOOKUP = 20
+_DEEPEST_LISTED = 6
 
 
 def lookup(result: Any, metric: str, depth: int = 0) -> Any:
-    """A metric's name is a path with slashes, and a key may have slashes of its own."""
+    """Return the value that a metric's name leads to in a nested result, or None.
+
+    The name is a path with slashes. A key may have slashes of its own, so "a/b/c" may be
+    result["a"]["b/c"] or result["a/b"]["c"], and each slash is tried in turn.
+    """
     entries = fields(result)
-    if metric in entries or depth > 20:
+    if metric in entries or depth > _DEEPEST_LOOKUP:
         return entries.get(metric)
     for slash in re.finditer("/", metric):
         inner = entries.get(metric[: slash.start()])
-        if (
-            inner is not None
-            and (found := lookup(inner, metric[slash.end() :], depth + 1)) is not None
-        ):
+        if inner is None:
+            continue
+        found = lookup(inner, metric[slash.end() :], depth + 1)
+        if found is not None:
             return found
     return None
 
 
-def names_in(result: Any, prefix: str = "") -> Iterator[str]:
+def _metric_names_in(result: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the path of each number in a nested result, leaving out its config."""
     for key, value in fields(result).items():
-        if isinstance(value, dict) and key != "config" and prefix.count("/") < 6:
-            yield from names_in(value, f"{prefix}{key}/")
+        if isinstance(value, dict):
+            if key != "config" and prefix.count("/") < _DEEPEST_LISTED:
+                yield from _metric_names_in(value, f"{prefix}{key}/")
         elif as_metric(value) is not None:
             yield f"{prefix}{key}"
 
 
+class _CsvHeader(NamedTuple):
+    """The first row of progress.csv. It has no columns if the file is absent or of no use."""
+
+    columns: list[str]
+    delimiter: str
+
+
 class Logs:
+    """The two logs of one trial. A log that cannot be read adds a warning, and counts as empty."""
+
     def __init__(self, folder: Folder, warnings: list[str]) -> None:
-        self.folder, self.warnings = folder, warnings
+        self.folder = folder
+        self.warnings = warnings
         self._curves: dict[str, Curve] = {}
 
-    def _text(self, name: str) -> str:
-        try:
-            return read_log(self.folder.files[name]) if name in self.folder.files else ""
-        except CkptconvError as error:
-            self.warnings.append(str(error))
-            return ""
-
-    def rows(self) -> Iterator[dict[str, Any]]:
-        """Objects are taken one after another, so a file that an editor indented reads too."""
-        text, position, decoder, broken = self._text("result.json"), 0, json.JSONDecoder(), 0
-        while (position := text.find("{", position)) >= 0:
-            try:
-                row, position = decoder.raw_decode(text, position)
-            except (ValueError, RecursionError):
-                position = text.find("\n{", position)
-                if position < 0:
-                    break  # the last line is cut off
-                broken += 1
-                continue
-            if type(row.get(ITERATION)) is int:
-                yield row
-        if broken:
-            label = self.folder.files["result.json"].label
-            self.warnings.append(f"{label} has lines that are not JSON, and they were skipped.")
-
-    @cached_property
-    def _columns(self) -> tuple[list[str], str]:
-        """A spreadsheet may have saved it with another delimiter."""
-        file = self.folder.files.get("progress.csv")
-        try:
-            head = file.store.snapshot(file.path, _HEADER_BYTES) if file else b""
-        except CkptconvError:
-            head = b""
-        line = re.split("[\r\n]", head.decode(json.detect_encoding(head), "ignore"), maxsplit=1)[0]
-        delimiter = max(",;\t", key=line.count)
-        names = [name.strip('"') for name in line.split(delimiter)]
-        if file and head and ITERATION not in names:
-            self.warnings.append(f"{file.label} has no {ITERATION} column, so it was not used.")
-        return names if ITERATION in names else [], delimiter
-
     def metric_names(self) -> set[str]:
-        return {*self._columns[0], *(name for row in self.rows() for name in names_in(row))}
+        """Name every metric that either log has."""
+        names = set(self._header.columns)
+        for row in self.rows():
+            names.update(_metric_names_in(row))
+        return names
 
     def has_column(self, metric: str) -> bool:
-        return metric in self._columns[0]
+        """Say whether progress.csv has a column for `metric`."""
+        return metric in self._header.columns
 
     def curve(self, metric: str) -> Curve:
-        """progress.csv is a tenth of the size, but only has the metrics of the first result."""
+        """Return a metric's (iteration, value) pairs, from the smaller log if that has any."""
         if metric not in self._curves:
             curve = self._from_csv(metric) if self.has_column(metric) else []
             self._curves[metric] = curve or self.from_json(metric)
         return self._curves[metric]
 
     def from_json(self, metric: str) -> Curve:
-        pairs = ((row[ITERATION], as_metric(lookup(row, metric))) for row in self.rows())
-        return [(iteration, value) for iteration, value in pairs if value is not None]
+        """Return a metric's (iteration, value) pairs from result.json."""
+        curve = []
+        for row in self.rows():
+            value = as_metric(lookup(row, metric))
+            if value is not None:
+                curve.append((row[ITERATION], value))
+        return curve
+
+    def rows(self) -> Iterator[ResultRow]:
+        """Yield each result in result.json that has an iteration.
+
+        It goes object by object, not line by line, so a file that an editor indented reads too.
+        """
+        text = self._read(_JSON_LOG)
+        decoder = json.JSONDecoder()
+        has_broken_lines = False
+        start = text.find("{")
+        while start >= 0:
+            try:
+                row, end = decoder.raw_decode(text, start)
+            except (ValueError, RecursionError):
+                end = text.find("\n{", start)
+                if end < 0:
+                    break  # the last line is cut off, which is no fault
+                has_broken_lines = True
+            else:
+                if type(row.get(ITERATION)) is int:
+                    yield row
+            start = text.find("{", end)
+        if has_broken_lines:
+            label = self.folder.files[_JSON_LOG].label
+            self.warnings.append(f"{label} has lines that are not JSON, and they were skipped.")
+
+    def _read(self, name: str) -> str:
+        """Return the text of one log, or "" if it is absent or unreadable."""
+        if name not in self.folder.files:
+            return ""
+        try:
+            return read_log(self.folder.files[name])
+        except CkptconvError as error:
+            self.warnings.append(str(error))
+            return ""
+
+    @cached_property
+    def _header(self) -> _CsvHeader:
+        """The header of progress.csv, read without the rest of the file."""
+        no_header = _CsvHeader(columns=[], delimiter=",")
+        file = self.folder.files.get(_CSV_LOG)
+        if not file:
+            return no_header
+        try:
+            head = file.store.snapshot(file.path, _HEADER_BYTES)
+        except CkptconvError:
+            return no_header
+        if not head:
+            return no_header
+        text = head.decode(json.detect_encoding(head), "ignore")
+        first_line = re.split("[\r\n]", text, maxsplit=1)[0]
+        delimiter = max(_DELIMITERS, key=first_line.count)
+        columns = [name.strip('"') for name in first_line.split(delimiter)]
+        if ITERATION not in columns:
+            self.warnings.append(f"{file.label} has no {ITERATION} column, so it was not used.")
+            return no_header
+        return _CsvHeader(columns, delimiter)
 
     def _from_csv(self, metric: str) -> Curve:
-        (names, delimiter), curve = self._columns, []
-        step_at, value_at = names.index(ITERATION), names.index(metric)
-        last, text = max(step_at, value_at), self._text("progress.csv")
+        """Return a metric's (iteration, value) pairs from its column of progress.csv."""
+        columns, delimiter = self._header
+        iteration_column = columns.index(ITERATION)
+        value_column = columns.index(metric)
+        wanted = max(iteration_column, value_column) + 1
+        text = self._read(_CSV_LOG)
         lines = text.split("\n" if "\n" in text else "\r")
+        curve = []
         for line in lines[1:]:
-            cells = line.split(delimiter, last + 1)  # five times the csv module's speed
             try:
-                if line.find('"', 0, len(line) - len(cells[-1]) + (len(cells) <= last + 1)) >= 0:
-                    cells = next(csv.reader(io.StringIO(line), delimiter=delimiter))
-                if line is lines[-1] and last + 1 < len(names) and len(cells) <= last + 1:
+                cells = _first_cells(line, delimiter, wanted)
+                if line is lines[-1] and len(cells) <= wanted < len(columns):
                     break  # cut off, perhaps in the middle of the number
-                curve.append((int(float(cells[step_at])), float(cells[value_at].replace(",", "."))))
+                iteration = int(float(cells[iteration_column]))
+                value = float(cells[value_column].replace(",", "."))
             except (ValueError, IndexError, OverflowError, csv.Error):
                 continue  # an empty cell, or the header again after a resume
+            curve.append((iteration, value))
         return curve
+
+
+def _first_cells(line: str, delimiter: str, count: int) -> list[str]:
+    """Split the first `count` cells off a line. What follows them may stay in one piece."""
+    cells = line.split(delimiter, count)  # five times the csv module's speed
+    end = len(line) - len(cells[-1]) if len(cells) > count else len(line) - len(cells[-1]) + 1
+    if line.find('"', 0, end) >= 0:
+        return next(csv.reader(io.StringIO(line), delimiter=delimiter))
+    return cells

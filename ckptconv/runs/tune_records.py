@@ -1,12 +1,17 @@
-"""What an experiment's own files say of its trials: experiment_state-*.json and pbt_global.txt."""
+"""What a Tune experiment's own files say of its trials.
+
+experiment_state-*.json has a record of each trial. pbt_global.txt lists the exploits of
+population-based training (PBT), in which a trial takes over the state of a better one, its donor.
+"""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.document import Document
@@ -19,89 +24,141 @@ from ckptconv.storage.tree import Folder
 
 STATE_FILE = re.compile(r"experiment_state-.*\.json")
 
+_KEPT_KEYS = ("trial_id", "status", "experiment_tag", "checkpoint_manager")  # the rest is large
+_RESULTS_ATTRIBUTE = "_checkpoint_results"
+_LONGEST_TEXT = 200
 
-def _last_part(path: Any) -> str:
-    """A recorded path is the writer's own, and may be from Windows."""
-    return re.split(r"[/\\]", path.rstrip("/\\"))[-1] if isinstance(path, str) else ""
+
+class _ResultsAtSaves(NamedTuple):
+    """The metrics at each of a trial's saves, and the pickle that they are still part of."""
+
+    document: Document
+    by_checkpoint: dict[str, Any]  # by the checkpoint's folder name
 
 
 @dataclass
 class TrialRecord:
-    label: str
+    """One trial's entry in an experiment_state file."""
+
+    label: str  # of that file
     values: dict[str, Any]
-    warnings: list[str]
+    warnings: list[str]  # the run's own list, to add to
 
     def text(self, key: str) -> str | None:
+        """Return the string that is recorded under `key`, cut to a length fit to show."""
         value = self.values.get(key)
-        return value[:200] if isinstance(value, str) else None
+        return value[:_LONGEST_TEXT] if isinstance(value, str) else None
+
+    def knows(self, checkpoint: str) -> bool:
+        """Say whether the record has the metrics of the checkpoint folder of this name."""
+        return self._results is not None and bool(self._results.by_checkpoint.get(checkpoint))
+
+    def value(self, checkpoint: str, metric: str) -> float | None:
+        """Return a metric's value when the checkpoint folder of this name was saved."""
+        if self._results is None:
+            return None
+        recorded = lookup(self._results.by_checkpoint.get(checkpoint), metric)
+        return as_metric(self._results.document.number(recorded))  # it may be a NumPy scalar
 
     @cached_property
-    def _results(self) -> tuple[Document, dict[str, Any]] | None:
-        """From Ray 2.7: the exact result at each save, by the checkpoint's folder name."""
+    def _results(self) -> _ResultsAtSaves | None:
+        """The exact result at each save. From Ray 2.7 these are in a pickle, written in hex."""
         pickled = dig(self.values, "checkpoint_manager", "value")
-        if not isinstance(pickled, str) or b"_checkpoint_results".hex() not in pickled:
+        if not isinstance(pickled, str) or _RESULTS_ATTRIBUTE.encode().hex() not in pickled:
             return None
         try:
             document = Document(Memory(bytes.fromhex(pickled), self.label))
         except (CkptconvError, ValueError):
             self.warnings.append(f"{self.label} has a trial's record that cannot be read.")
             return None
-        results = dig(document.root, "_checkpoint_results")
-        listed = results if isinstance(results, list) else []
-        return document, {
-            _last_part(dig(r, "checkpoint", "path")): dig(r, "metrics") for r in listed
-        }
-
-    def knows(self, checkpoint: str) -> bool:
-        return self._results is not None and bool(self._results[1].get(checkpoint))
-
-    def value(self, checkpoint: str, metric: str) -> float | None:
-        if self._results is None:
-            return None
-        document, results = self._results
-        return as_metric(document.number(lookup(results.get(checkpoint), metric)))
+        by_checkpoint = {}
+        results = dig(document.root, _RESULTS_ATTRIBUTE)
+        if isinstance(results, list):
+            for result in results:
+                name = _folder_name(dig(result, "checkpoint", "path"))
+                by_checkpoint[name] = dig(result, "metrics")
+        return _ResultsAtSaves(document, by_checkpoint)
 
 
 def read_records(folder: Folder, warnings: list[str]) -> tuple[dict[str, TrialRecord], str | None]:
-    """By the trial's folder name, and the run's metric. A later file wins, but may know fewer."""
-    records, metric = {}, None
+    """Return each trial's record by its folder's name, and the metric that the run optimised.
+
+    A resumed run has several state files. A later one wins, but may know fewer trials.
+    """
+    records = {}
+    metric = None
     for _, file in folder.matching(STATE_FILE):
         try:
             state = parse_json(read_log(file), file.label)
-            entries = dig(state, "trial_data") or dig(state, "checkpoints")
-            for entry in entries if isinstance(entries, list) else ():
-                values: dict[str, Any] = {}
-                for part in entry if isinstance(entry, list) else [entry]:
-                    part = parse_json(part, file.label) if isinstance(part, str) else part
-                    values |= part if isinstance(part, dict) else {}
-                kept = {key: value for key, value in values.items() if key in _KEPT}
-                name = _last_part(values.get("relative_logdir") or values.get("logdir"))
-                records[name] = TrialRecord(file.label, kept, warnings)
+            for values in _trial_entries(state, file.label):
+                name = _folder_name(values.get("relative_logdir") or values.get("logdir"))
+                kept = {key: values[key] for key in _KEPT_KEYS if key in values}
+                records[name] = TrialRecord(label=file.label, values=kept, warnings=warnings)
         except CkptconvError:
             warnings.append(f"{file.label} cannot be read, so the trials' own logs are used.")
             continue
         metric = dig(state, "runner_data", "_metric") or metric
-    return records, metric if isinstance(metric, str) else None
+    if not isinstance(metric, str):
+        return records, None
+    return records, metric
 
 
-_KEPT = ("trial_id", "status", "experiment_tag", "checkpoint_manager")
+def _trial_entries(state: Any, label: str) -> Iterator[dict[str, Any]]:
+    """Yield each trial's entry in a state file as one dict.
+
+    Depending on Ray's version an entry is one part or a list of parts, and a part is an object or
+    a string that holds more JSON.
+    """
+    entries = dig(state, "trial_data") or dig(state, "checkpoints")
+    if not isinstance(entries, list):
+        return
+    for entry in entries:
+        parts = entry if isinstance(entry, list) else [entry]
+        values: dict[str, Any] = {}
+        for part in parts:
+            parsed = parse_json(part, label) if isinstance(part, str) else part
+            if isinstance(parsed, dict):
+                values |= parsed
+        yield values
 
 
-def read_exploits(folder: Folder) -> list[tuple[str, str, int]]:
-    """(donor, clone, the clone's iteration), each trial by the number that starts its tag."""
+def _folder_name(path: Any) -> str:
+    """Return the last part of a recorded path, which is the writer's own and may be Windows'."""
+    if not isinstance(path, str):
+        return ""
+    parts = re.split(r"[/\\]", path.rstrip("/\\"))
+    return parts[-1]
+
+
+class LoggedExploit(NamedTuple):
+    """One line of pbt_global.txt. A trial goes by the number that starts its experiment tag."""
+
+    donor: str
+    clone: str
+    iteration: int  # the clone's
+
+
+def read_exploits(folder: Folder) -> list[LoggedExploit]:
+    """Read pbt_global.txt if it is there, and skip any line that cannot be understood."""
+    if "pbt_global.txt" not in folder.files:
+        return []
     try:
-        lines = read_log(folder.files["pbt_global.txt"]).splitlines()
-    except (KeyError, CkptconvError):
+        text = read_log(folder.files["pbt_global.txt"])
+    except CkptconvError:
         return []
     exploits = []
-    for line in lines:
+    for line in text.splitlines():
         try:
-            donor, clone, _, iteration = json.loads(line)[:4]
-            exploits.append((tag_number(donor), tag_number(clone), int(iteration)))
+            donor_tag, clone_tag, _, iteration = json.loads(line)[:4]  # two configs follow
+            exploit = LoggedExploit(
+                donor=tag_number(donor_tag), clone=tag_number(clone_tag), iteration=int(iteration)
+            )
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             continue
+        exploits.append(exploit)
     return exploits
 
 
 def tag_number(tag: Any) -> str:
+    """Return the digits that start a trial's experiment tag: "2" for "2_lr=0.0003"."""
     return re.split(r"\D", str(tag))[0]
