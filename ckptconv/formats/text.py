@@ -1,7 +1,7 @@
 """Reading JSON and other text files, however an editor saved them."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 from ckptconv import limits
 from ckptconv.errors import DamagedError, damaged
@@ -13,9 +13,9 @@ _LOG_BYTES = 4 * limits.TEXT_BYTES
 _HEAD_BYTES = 512  # enough to tell a Git LFS pointer or an error page from the real file
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, errors: Literal["strict", "replace"]) -> str:
     """Turn bytes into text. They may be UTF-8, -16 or -32, with or without a byte-order mark."""
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return data.decode(json.detect_encoding(data), errors=errors)
 
 
 def read_text(source: Source) -> str:
@@ -24,7 +24,7 @@ def read_text(source: Source) -> str:
     data = source.read()
     refuse_stand_in(source.label, data[:_HEAD_BYTES])
     try:
-        return data.decode(json.detect_encoding(data))
+        return decode(data, errors="strict")
     except UnicodeDecodeError as error:
         raise DamagedError(f"{source.label} is not UTF-8 text. Save it as UTF-8.") from error
 
@@ -38,7 +38,7 @@ def read_log(file: File) -> str:
     data = file.store.snapshot(file.path, _LOG_BYTES)
     if data:
         refuse_stand_in(file.label, data[:_HEAD_BYTES])
-    return decode(data)
+    return decode(data, errors="replace")
 
 
 def parse_json(text: str, label: str) -> Any:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.records import fields
-from ckptconv.formats.text import read_log
+from ckptconv.formats.text import decode, read_log
 from ckptconv.runs.run import Curve, as_metric
 from ckptconv.storage.tree import Folder
 
@@ -150,10 +150,13 @@ class Logs:
             return no_header
         if not head:
             return no_header
-        text = head.decode(json.detect_encoding(head), "ignore")
+        text = decode(head, errors="replace")
         first_line = re.split("[\r\n]", text, maxsplit=1)[0]
         delimiter = max(_DELIMITERS, key=first_line.count)
-        columns = [name.strip('"') for name in first_line.split(delimiter)]
+        try:
+            columns = next(_csv_rows(text, delimiter), [])
+        except csv.Error:
+            columns = []
         if ITERATION not in columns:
             self.warnings.append(f"{file.label} has no {ITERATION} column, so it was not used.")
             return no_header
@@ -161,30 +164,43 @@ class Logs:
 
     def _from_csv(self, metric: str) -> Curve:
         """Return a metric's (iteration, value) pairs from its column of progress.csv."""
-        columns, delimiter = self._header
-        iteration_column = columns.index(ITERATION)
-        value_column = columns.index(metric)
-        wanted = max(iteration_column, value_column) + 1
-        text = self._read(_CSV_LOG)
-        lines = text.split("\n" if "\n" in text else "\r")
-        curve = []
-        for line in lines[1:]:
-            try:
-                cells = _first_cells(line, delimiter, wanted)
-                if line is lines[-1] and len(cells) <= wanted < len(columns):
-                    break  # cut off, perhaps in the middle of the number
-                iteration = int(float(cells[iteration_column]))
-                value = float(cells[value_column].replace(",", "."))
-            except (ValueError, IndexError, OverflowError, csv.Error):
-                continue  # an empty cell, or the header again after a resume
-            curve.append((iteration, value))
-        return curve
+        try:
+            return _parse_curve(self._read(_CSV_LOG), self._header, metric)
+        except csv.Error as error:
+            # Reading on could start inside a quoted cell, and take its lines for results.
+            label = self.folder.files[_CSV_LOG].label
+            self.warnings.append(f"{label} cannot be read as CSV ({error}), so it was not used.")
+            return []
 
 
-def _first_cells(line: str, delimiter: str, count: int) -> list[str]:
-    """Split the first `count` cells off a line. What follows them may stay in one piece."""
-    cells = line.split(delimiter, count)  # five times the csv module's speed
-    end = len(line) - len(cells[-1]) if len(cells) > count else len(line) - len(cells[-1]) + 1
-    if line.find('"', 0, end) >= 0:
-        return next(csv.reader(io.StringIO(line), delimiter=delimiter))
-    return cells
+def _csv_rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    """Parse CSV text. A row can span lines: RLlib writes arrays with line breaks, in quotes."""
+    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+
+
+def _parse_curve(text: str, header: _CsvHeader, metric: str) -> Curve:
+    """Return a metric's (iteration, value) pairs from the whole rows of a progress.csv."""
+    iteration_column = header.columns.index(ITERATION)
+    value_column = header.columns.index(metric)
+    column_count = len(header.columns)
+    if header.columns[-1] in (ITERATION, metric):
+        # A row that is cut off in its last cell has all its cells, but the number may lack digits.
+        text = _without_unended_line(text)
+
+    curve = []
+    for cells in _csv_rows(text, header.delimiter):
+        if len(cells) < column_count:
+            continue  # half written, or a blank line
+        try:
+            iteration = int(float(cells[iteration_column]))
+            value = float(cells[value_column].replace(",", "."))  # a spreadsheet's decimal comma
+        except (ValueError, OverflowError):
+            continue  # an empty cell, or the header, which can come again after a resume
+        curve.append((iteration, value))
+    return curve
+
+
+def _without_unended_line(text: str) -> str:
+    """Drop whatever follows the last line break."""
+    last_break = max(text.rfind("\n"), text.rfind("\r"))
+    return text[: last_break + 1]

@@ -84,6 +84,63 @@ def test_logs_saved_in_other_ways(copy_of, log, resave):
     assert found.best_on_disk.value == pytest.approx(case(PBT).spec["best"][0]["value"])
 
 
+HEADER = f"note,training_iteration,{METRIC},host\r\n"
+
+
+def inspect_progress(text, encoding="utf-8"):
+    """List a trial whose progress.csv has this text."""
+    Path("trial").mkdir(exist_ok=True)
+    Path("trial/progress.csv").write_bytes(text.encode(encoding))
+    return ckptconv.inspect("trial")
+
+
+def curve_in(report):
+    return report.run.trials[0].curve
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r\n", "\r"], ids=repr)
+def test_a_quoted_line_break_neither_invents_a_result_nor_loses_one(line_break):
+    cell = f'"[0.1 0.2{line_break}0,7,99,0.3]"'
+    report = inspect_progress(f"{HEADER}{cell},1,-5,a\r\nb,2,-4,{cell}\r\n")
+    assert curve_in(report) == [(1, -5), (2, -4)]
+    assert report.run.best_ever.value == -4 and not report.warnings
+
+
+@pytest.mark.parametrize(
+    ("header", "whole", "growing"),
+    [
+        (HEADER, "a,1,-50,b\r\n", '"é\n0,7,99,0",2,-40'),
+        (f"note,training_iteration,{METRIC}\r\n", "a,1,-50\r\n", '"é\n0,7,99",2,-40'),
+        (f"note,{METRIC},training_iteration\r\n", "a,-50,1\r\n", "a,-40,20"),
+    ],
+    ids=["middle columns", "the metric last", "the iteration last"],
+)
+def test_a_half_written_last_row_is_ignored_wherever_it_ends(header, whole, growing):
+    for length in range(len(growing) + 1):
+        report = inspect_progress(header + whole + growing[:length])
+        assert curve_in(report) == [(1, -50)] and not report.warnings, growing[:length]
+
+
+def test_a_column_name_may_hold_the_delimiter():
+    report = inspect_progress(f'"a,b",training_iteration,{METRIC},host\n7,1,-5,8\n')
+    assert curve_in(report) == [(1, -5)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "latin-1"])
+def test_progress_in_other_encodings(encoding):
+    text = f"training_iteration,{METRIC},hôte\n1,-5,café\n"
+    assert curve_in(inspect_progress(text, encoding)) == [(1, -5)]
+
+
+def test_a_cell_too_long_for_the_csv_module_falls_back_on_result_json():
+    Path("trial").mkdir()
+    Path("trial/result.json").write_text(json.dumps({"training_iteration": 1, METRIC: -5}))
+    cell = "0,7,99,0\n" * csv.field_size_limit()
+    report = inspect_progress(f'{HEADER}a,1,-5,"{cell}"\r\n')
+    assert curve_in(report) == [(1, -5)]
+    assert "cannot be read as CSV" in report.warnings[0]
+
+
 def test_the_listing_explains_the_run(cli):
     report = cli("inspect", case(PBT).source, "--json").json
     run, (died, second, _) = report["run"], report["run"]["trials"]
