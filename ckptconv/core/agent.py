@@ -11,37 +11,46 @@ from ckptconv.core.spaces import Space
 
 @dataclass(frozen=True)
 class Flatten:
-    """One float32 vector: discrete values one-hot, the rest ravelled."""
+    """A step that makes one float32 vector: discrete values are one-hot, the rest ravelled."""
 
     sort_keys: bool = True
     without: tuple[Any, ...] = ()  # Dict keys that are left out
-    scales_atari_ram: bool = False  # the old API takes any 128 values for a console's memory
+    # RLlib's old API takes any 128 values for an Atari console's memory, and rescales them.
+    scales_atari_ram: bool = False
 
 
 class Moments(NamedTuple):
+    """The statistics that normalize one array, as (array - mean) / scale."""
+
     mean: Any
-    scale: Any  # the divisor, with its epsilon
+    scale: Any  # the standard deviation, with its epsilon already in it
 
 
 @dataclass(frozen=True)
 class Normalize:
-    moments: tuple[Moments | None, ...]  # for each leaf of the observation, keys sorted
-    clip: float | None
-    source: str
-    keeps_dtype: bool = True  # an integer observation is truncated after the division
-    warning: str | None = None
+    """A step that applies a mean and standard deviation filter to the observation."""
+
+    # One for each leaf of the observation, with keys sorted. None leaves that leaf as it is.
+    moments: tuple[Moments | None, ...]
+    clip: float | None  # results are clipped to [-clip, clip]
+    source: str  # where the statistics were read, for messages
+    keeps_dtype: bool = True  # if so, an integer observation is truncated after the division
+    warning: str | None = None  # what the user should know about the statistics
 
 
 @dataclass(frozen=True)
 class StackFrames:
+    """A step that joins the last few observations along their last axis."""
+
     count: int | None  # None where only the network's input size tells
 
 
 @dataclass(frozen=True)
 class AddHistory:
-    """Makes a Dict of the observation and the last few actions and rewards."""
+    """A step that makes a Dict of the observation and the last few actions and rewards."""
 
-    actions: int | None  # None where the checkpoint doesn't record it
+    # How many of each are kept, or None where the checkpoint doesn't record it.
+    actions: int | None
     rewards: int | None
 
 
@@ -59,33 +68,42 @@ ObservationStep = Flatten | Normalize | StackFrames | AddHistory | Unknown
 class Observer:
     """The way from the environment's observation to the network's input."""
 
-    space: Space | None
+    space: Space | None  # the environment's, or None if it is not recorded
     steps: tuple[ObservationStep, ...] = ()
 
 
 class SavedConfig(NamedTuple):
+    """The training settings that one file of a checkpoint holds."""
+
     source: str  # a file's name, never a path: it is quoted in the output
     values: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Agent:
-    api: Literal["RLModule", "ModelV2", "SB3"]
+    """All that is needed, beside a model's weights, to rebuild it as a policy."""
+
+    api: Literal["RLModule", "ModelV2", "SB3"]  # RLlib's new API, its old one, Stable-Baselines3
     algorithm: str | None  # None where only the weights' names can tell
     action_space: Space | None
-    # By agent id, where several agents with their own spaces or filters may feed this model.
+    # By agent id, since several agents with their own spaces or filters may feed this model.
     observers: Mapping[Any, Observer]
     configs: tuple[SavedConfig, ...] = ()  # the first that has a key wins
     network_space: Space | None = None  # what the network was built for, if that is recorded
     unknown_class: str | None = None  # a policy or module class that isn't the framework's own
-    custom_network: str | None = None
+    custom_network: str | None = None  # a network that is the user's code, as messages name it
     framework: str = "torch"
-    version: tuple[int, ...] = ()
-    assumed: frozenset[str] = frozenset()  # settings whose absence means lost, not default
-    required: frozenset[str] = frozenset()  # the same, where a default would be a blind guess
+    version: tuple[int, ...] = ()  # of the library that saved it, if that is recorded
+    # Settings that, if no config has them, were lost rather than left at their default.
+    assumed: frozenset[str] = frozenset()  # the default is used for these, with a warning
+    required: frozenset[str] = frozenset()  # a default would be a blind guess: the user must say
     warnings: tuple[str, ...] = ()
-    code: Mapping[str, str] = field(default_factory=dict)  # what --trust needs to rebuild it
+    code: Mapping[str, str] = field(default_factory=dict)  # the paths that --trust rebuilds from
 
     @property
     def observation_space(self) -> Space | None:
-        return next(iter(self.observers.values())).space if len(self.observers) == 1 else None
+        """The environment's observation space, or None unless exactly one agent feeds the model."""
+        if len(self.observers) != 1:
+            return None
+        (observer,) = self.observers.values()
+        return observer.space

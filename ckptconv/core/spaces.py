@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ckptconv.core.tensor import Shape
 
+# The keys and positions that lead to one leaf of a nested space. It is () if nothing is nested.
 Path = tuple[Any, ...]
+
+_MOST_BOUNDS_SHOWN = 6
 
 
 @dataclass(frozen=True, eq=False)
 class Space:
+    """A Dict or Tuple of other spaces, or else a leaf, which describes one array."""
+
     kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple"]
     shape: Shape = ()
     dtype: str = "int64"
@@ -28,40 +34,63 @@ class Space:
 
     @property
     def is_bounded(self) -> bool:
-        return self.kind == "Box" and all(
-            (abs(b) < float("inf")).all() for b in (self.low, self.high)
-        )
+        """Whether this is a Box whose bounds are all finite."""
+        if self.kind != "Box":
+            return False
+        return _is_finite(self.low) and _is_finite(self.high)
 
     def leaves(self, sort_keys: bool = True, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+        """Yield each leaf with its path, depth first. `path` is that of this space itself."""
         if not self.is_nested:
             yield path, self
-        for key in sorted(self.children) if sort_keys else self.children:
+        keys = sorted(self.children) if sort_keys else self.children
+        for key in keys:
             yield from self.children[key].leaves(sort_keys, (*path, key))
 
     def matches(self, other: Space) -> bool:
-        mine, theirs = dict(self.leaves()), dict(other.leaves())
-        return mine.keys() == theirs.keys() and all(
-            (a.kind, a.shape, a.sizes) == (b.kind, b.shape, b.sizes)
-            and (a.kind != "Box" or ((a.low == b.low).all() and (a.high == b.high).all()))
-            for a, b in zip(mine.values(), theirs.values(), strict=True)
-        )
+        """Whether both have the same leaves at the same paths. Dtypes are not compared."""
+        mine = dict(self.leaves())
+        theirs = dict(other.leaves())
+        if mine.keys() != theirs.keys():
+            return False
+        return all(_leaves_match(leaf, theirs[path]) for path, leaf in mine.items())
 
     def __str__(self) -> str:
         if self.kind == "Box":
-            return f"Box({_bound(self.low)}, {_bound(self.high)}, {self.shape}, {self.dtype})"
+            low, high = _bound_text(self.low), _bound_text(self.high)
+            return f"Box({low}, {high}, {self.shape}, {self.dtype})"
         if self.kind == "Discrete":
             return f"Discrete({self.sizes[0]})"
         if self.kind == "MultiDiscrete":
             return f"MultiDiscrete({list(self.sizes)})"
         if self.kind == "MultiBinary":
-            return f"MultiBinary({self.shape[0] if len(self.shape) == 1 else list(self.shape)})"
+            size = self.shape[0] if len(self.shape) == 1 else list(self.shape)
+            return f"MultiBinary({size})"
         if self.kind == "Tuple":
-            return f"Tuple({', '.join(map(str, self.children.values()))})"
-        return f"Dict({{{', '.join(f'{key!r}: {child}' for key, child in self.children.items())}}})"
+            parts = ", ".join(str(child) for child in self.children.values())
+            return f"Tuple({parts})"
+        entries = ", ".join(f"{key!r}: {child}" for key, child in self.children.items())
+        return "Dict({" + entries + "})"
 
 
-def _bound(bound: Any) -> str:
-    flat = bound.reshape(-1)
-    if flat.size and (flat == flat[0]).all():
-        return f"{flat[0]:.4g}"
-    return f"[{', '.join(f'{value:.4g}' for value in flat[:6])}{', ...' if flat.size > 6 else ''}]"
+def _is_finite(bound: Any) -> bool:
+    return bool((abs(bound) < math.inf).all())
+
+
+def _leaves_match(first: Space, second: Space) -> bool:
+    if (first.kind, first.shape, first.sizes) != (second.kind, second.shape, second.sizes):
+        return False
+    if first.kind != "Box":
+        return True
+    return bool((first.low == second.low).all() and (first.high == second.high).all())
+
+
+def _bound_text(bound: Any) -> str:
+    """Write a Box's bound as one number if its entries are all equal, or else as a short list."""
+    entries = bound.reshape(-1)
+    if entries.size and (entries == entries[0]).all():
+        return f"{entries[0]:.4g}"
+    shown = [f"{entry:.4g}" for entry in entries[:_MOST_BOUNDS_SHOWN]]
+    if entries.size > _MOST_BOUNDS_SHOWN:
+        shown.append("...")
+    return f"[{', '.join(shown)}]"
