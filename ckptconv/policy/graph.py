@@ -1,4 +1,11 @@
-"""The graph that a policy is lowered to. Building it checks each shape against the weights."""
+"""The graph that a policy is lowered to. Building it checks each shape against the weights.
+
+A graph is a list of nodes for each stage. One step of the policy runs them in this order:
+
+    preprocess -> network -> greedy or sample -> finish
+
+Every value has the batch as its first axis when it runs, but shapes and axes here leave that out.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +27,8 @@ STAGES = ("preprocess", "network", "greedy", "sample", "finish")
 
 
 class Value(NamedTuple):
+    """An array that exists when the policy runs: an input, a weight or a node's result."""
+
     name: str
     shape: Shape  # without the batch axis
     dtype: str = "float32"
@@ -29,66 +38,92 @@ class Value(NamedTuple):
         return math.prod(self.shape)
 
 
+REWARD = Value("reward", ())  # the reward that came with the observation
+
+
 class Node(NamedTuple):
+    """One call of a primitive. runtime/policy.py and onnx_graph.py each implement them all."""
+
     op: str
     inputs: tuple[Value, ...]
     output: Value
-    options: Mapping[str, Any]
+    options: Mapping[str, Any]  # the primitive's keyword arguments, as plain data
 
 
 @dataclass
 class Graph:
+    """A policy under construction. Its methods add nodes to the current stage.
+
+    Those that have nothing to do, such as a cast to the same dtype, add no node.
+    """
+
     available: Mapping[str, Tensor]  # the checkpoint's weights
     stages: dict[str, list[Node]] = field(default_factory=lambda: {name: [] for name in STAGES})
-    stage: str = "preprocess"
-    weights: dict[str, Tensor] = field(default_factory=dict)  # those that are used
+    stage: str = "preprocess"  # the current one
+    weights: dict[str, Tensor] = field(default_factory=dict)  # the available ones that are used
     constants: dict[str, Tensor] = field(default_factory=dict)
-    observation: dict[Path, Value] = field(default_factory=dict)
-    action: dict[Path, Value] = field(default_factory=dict)
-    state: dict[Value, Value] = field(default_factory=dict)  # each starts at zero: its next value
-    count: int = 0
+    observation: dict[Path, Value] = field(default_factory=dict)  # as the environment gives it
+    action: dict[Path, Value] = field(default_factory=dict)  # as the environment takes it
+    # What is carried from step to step: each state, to the value that it has in the next step.
+    state: dict[Value, Value] = field(default_factory=dict)
+    fresh_count: int = 0
 
     def nodes(self, *stages: str) -> Iterator[Node]:
-        return (node for stage in stages or STAGES for node in self.stages[stage])
+        """Yield the nodes of the given stages, or of all stages if none is given."""
+        for stage in stages or STAGES:
+            yield from self.stages[stage]
 
     @contextmanager
     def in_stage(self, stage: str) -> Iterator[None]:
-        before, self.stage = self.stage, stage
+        """Add new nodes to `stage` for the length of a `with` block."""
+        previous = self.stage
+        self.stage = stage
         yield
-        self.stage = before
+        self.stage = previous
 
     def fresh(self, shape: Shape, dtype: str = "float32") -> Value:
-        self.count += 1
-        return Value(f"%{self.count}", shape, dtype)
+        """Return a value with a name that no other has."""
+        self.fresh_count += 1
+        return Value(f"%{self.fresh_count}", shape, dtype)
 
     def op(
-        self, op: str, *inputs: Value, to: Shape | None = None, like: str = "", **options: Any
+        self,
+        op: str,
+        *inputs: Value,
+        shape: Shape | None = None,
+        dtype: str | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> Value:
-        """The result has the first input's shape and dtype, unless `to` or `like` give others."""
-        output = self.fresh(inputs[0].shape if to is None else to, like or inputs[0].dtype)
-        self.stages[self.stage].append(Node(op, inputs, output, options))
+        """Add a node and return its result, whose shape and dtype default to the first input's."""
+        if shape is None:
+            shape = inputs[0].shape
+        output = self.fresh(shape, dtype or inputs[0].dtype)
+        self.stages[self.stage].append(Node(op, inputs, output, options or {}))
         return output
 
     def new_state(self, name: str, shape: Shape, dtype: str = "float32") -> Value:
+        """Return a state that is zero when an episode starts. Put its next value in `state`."""
         value = Value(f"state.{name}", shape, dtype)
         self.state[value] = value
         return value
 
     def constant(self, array: Any, dtype: str = "float32") -> Value:
-        name, tensor = f"constants.{len(self.constants)}", from_numpy(np.asarray(array, dtype))
+        """Keep a number or an array beside the weights, and return the value that reads it."""
+        name = f"constants.{len(self.constants)}"
+        tensor = from_numpy(np.asarray(array, dtype))
         self.constants[name] = tensor
         return Value(name, tensor.shape, dtype)
 
     def has(self, name: str) -> bool:
+        """Whether the checkpoint has a weight of this name."""
         return name in self.available
 
     def weight(self, name: str, *shape: int | None) -> Value:
-        """None in `shape` takes any size."""
+        """Use one of the checkpoint's weights, which must have `shape`. None takes any size."""
         if name not in self.available:
             raise CannotRun(f"its weights lack {name}")
         tensor = self.available[name]
-        fits = len(shape) == len(tensor.shape) and tensor.numel
-        if not fits or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
+        if not _fits(tensor, shape):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise CannotRun(
                 f"{name} has the shape {list(tensor.shape)}, where its spaces and settings "
@@ -99,62 +134,91 @@ class Graph:
         self.weights[name] = tensor
         return Value(name, tensor.shape)
 
-    def arithmetic(self, op: str, x: Value, other: Any) -> Value:
-        """`other` is a value, or a number or array to keep as a constant."""
-        return self.op(op, x, other if isinstance(other, Value) else self.constant(other, x.dtype))
+    def _arithmetic(self, op: str, x: Value, other: Any) -> Value:
+        """Combine `x` with another value, or with a number or array that becomes a constant."""
+        if not isinstance(other, Value):
+            other = self.constant(other, x.dtype)
+        return self.op(op, x, other)
 
     def add(self, x: Value, other: Any) -> Value:
-        return self.arithmetic("add", x, other)
+        return self._arithmetic("add", x, other)
 
     def sub(self, x: Value, other: Any) -> Value:
-        return self.arithmetic("sub", x, other)
+        return self._arithmetic("sub", x, other)
 
     def mul(self, x: Value, other: Any) -> Value:
-        return self.arithmetic("mul", x, other)
+        return self._arithmetic("mul", x, other)
 
     def div(self, x: Value, other: Any) -> Value:
-        return self.arithmetic("div", x, other)
+        return self._arithmetic("div", x, other)
 
     def clip(self, x: Value, low: Any, high: Any) -> Value:
         return self.op("clip", x, self.constant(low, x.dtype), self.constant(high, x.dtype))
 
     def cast(self, x: Value, dtype: str) -> Value:
-        return x if x.dtype == dtype else self.op("cast", x, like=dtype, dtype=dtype)
+        if x.dtype == dtype:
+            return x
+        return self.op("cast", x, dtype=dtype, options={"dtype": dtype})
 
     def reshape(self, x: Value, shape: Shape) -> Value:
         if math.prod(shape) != x.size:
             raise CannotRun(f"its network gives {x.size} values where {list(shape)} are needed")
-        return x if x.shape == shape else self.op("reshape", x, to=shape, shape=list(shape))
+        if x.shape == shape:
+            return x
+        return self.op("reshape", x, shape=shape, options={"shape": list(shape)})
 
-    def flat(self, x: Value) -> Value:
+    def flatten(self, x: Value) -> Value:
         return self.reshape(x, (x.size,))
 
     def slice(self, x: Value, start: int, stop: int) -> Value:
-        if (start, stop) == (0, x.shape[-1]):
+        """Take x[..., start:stop]."""
+        if start == 0 and stop == x.shape[-1]:
             return x
-        return self.op("slice", x, to=(*x.shape[:-1], stop - start), start=start, stop=stop)
+        shape = (*x.shape[:-1], stop - start)
+        return self.op("slice", x, shape=shape, options={"start": start, "stop": stop})
 
     def split(self, x: Value, sizes: Sequence[int]) -> list[Value]:
-        ends = np.cumsum(sizes).tolist()
-        return [self.slice(x, end - size, end) for size, end in zip(sizes, ends, strict=True)]
+        """Cut the last axis into consecutive pieces of the given sizes."""
+        pieces = []
+        start = 0
+        for size in sizes:
+            pieces.append(self.slice(x, start, start + size))
+            start += size
+        return pieces
 
     def concat(self, parts: Sequence[Value]) -> Value:
-        shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
-        return parts[0] if len(parts) == 1 else self.op("concat", *parts, to=shape)
+        """Join values along their last axis."""
+        if len(parts) == 1:
+            return parts[0]
+        width = sum(part.shape[-1] for part in parts)
+        return self.op("concat", *parts, shape=(*parts[0].shape[:-1], width))
 
     def transpose(self, x: Value, *axes: int) -> Value:
         shape = tuple(x.shape[axis] for axis in axes)
-        return self.op("transpose", x, to=shape, axes=[0, *(axis + 1 for axis in axes)])
+        axes_with_batch = [0, *(axis + 1 for axis in axes)]
+        return self.op("transpose", x, shape=shape, options={"axes": axes_with_batch})
 
     def sum(self, x: Value, axis: int) -> Value:
-        """The axis stays, with size 1."""
-        return self.op("sum", x, to=(*x.shape[:axis], 1, *x.shape[axis + 1 :]), axis=axis + 1)
+        """Sum over an axis, which stays in the result with size 1."""
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        axis_with_batch = axis + 1
+        return self.op("sum", x, shape=shape, options={"axis": axis_with_batch})
 
     def centred(self, x: Value, axis: int = 0) -> Value:
-        return self.sub(x, self.div(self.sum(x, axis), x.shape[axis]))
+        """Subtract the mean along an axis."""
+        mean = self.div(self.sum(x, axis), x.shape[axis])
+        return self.sub(x, mean)
 
     def one_hot(self, x: Value, sizes: Sequence[int]) -> Value:
-        return self.op("one_hot", self.flat(x), to=(sum(sizes),), like="float32", sizes=list(sizes))
+        """Encode entry i of `x` as one of sizes[i] choices, and join the results in one vector."""
+        entries = self.flatten(x)
+        options = {"sizes": list(sizes)}
+        return self.op("one_hot", entries, shape=(sum(sizes),), dtype="float32", options=options)
 
 
-REWARD = Value("reward", ())
+def _fits(tensor: Tensor, shape: Sequence[int | None]) -> bool:
+    """Whether a tensor is not empty and has `shape`, in which None stands for any size."""
+    if len(shape) != len(tensor.shape) or not tensor.numel:
+        return False
+    sizes = zip(shape, tensor.shape, strict=True)
+    return all(wanted is None or wanted == actual for wanted, actual in sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,88 +22,150 @@ class Ports:
 
 
 def network_ports(lowered: Lowered) -> Ports:
-    """What the network's nodes read from earlier stages, and what later ones need of them."""
-    g, outputs = lowered.graph, lowered.outputs
-    made = {node.output for node in g.nodes("network")}
-    read = dict.fromkeys(value for node in g.nodes("network") for value in node.inputs)
-    outside = [v for v in read if v not in made and v.name not in g.weights | g.constants]
-    states = [state for state, following in g.state.items() if following in made]
-    return Ports(
-        [value for value in outside if value not in states] + states,
-        [
-            outputs.dist_inputs,
-            *filter(None, [outputs.value]),
-            *(g.state[state] for state in states),
-        ],
-    )
+    """Find what the network stage reads from earlier stages, and what later ones need of it.
+
+    The states that the network itself updates come last, among both the inputs and the outputs.
+    """
+    graph = lowered.graph
+    written = {node.output for node in graph.nodes("network")}
+    own_states = {state: after for state, after in graph.state.items() if after in written}
+    stored_names = graph.weights.keys() | graph.constants.keys()
+
+    inputs = []
+    for value in _values_read(graph, "network"):
+        is_internal = value in written or value.name in stored_names
+        if not is_internal and value not in own_states:
+            inputs.append(value)
+
+    outputs = [lowered.outputs.dist_inputs]
+    if lowered.outputs.value:
+        outputs.append(lowered.outputs.value)
+    return Ports(inputs=[*inputs, *own_states.keys()], outputs=[*outputs, *own_states.values()])
 
 
-def onnx_inputs(g: Graph, ports: Ports) -> list[Value]:
-    return [*g.observation.values(), *([REWARD] if uses_reward(g, ports) else []), *g.state]
+def _values_read(graph: Graph, stage: str) -> list[Value]:
+    """List the values that a stage's nodes read, once each, in the order of first use."""
+    every_use = [value for node in graph.nodes(stage) for value in node.inputs]
+    return list(dict.fromkeys(every_use))
+
+
+def onnx_inputs(graph: Graph, ports: Ports) -> list[Value]:
+    """List the inputs of policy.onnx: the observation, the reward if it is used, and the states."""
+    inputs = list(graph.observation.values())
+    if _uses_reward(graph, ports):
+        inputs.append(REWARD)
+    return [*inputs, *graph.state]
 
 
 def onnx_outputs(lowered: Lowered) -> dict[str, Value]:
-    g, names = lowered.graph, port_names("action", lowered.actions)
-    outputs = {names[path]: value for path, value in g.action.items()}
+    """Map the name of each output of policy.onnx to the value that it gives."""
+    graph = lowered.graph
+    action_names = port_names("action", lowered.actions)
+    outputs = {action_names[path]: value for path, value in graph.action.items()}
     outputs["dist_inputs"] = lowered.outputs.dist_inputs
     if lowered.outputs.value:
         outputs["value"] = lowered.outputs.value
-    return outputs | {f"next_{state.name}": following for state, following in g.state.items()}
+    for state, after in graph.state.items():
+        outputs[f"next_{state.name}"] = after
+    return outputs
 
 
-def uses_reward(g: Graph, ports: Ports) -> bool:
-    return REWARD in ports.inputs or any(REWARD in node.inputs for node in g.nodes())
+def _uses_reward(graph: Graph, ports: Ports) -> bool:
+    if REWARD in ports.inputs:  # an exported network reads it without any node of ours
+        return True
+    return any(REWARD in node.inputs for node in graph.nodes())
 
 
 def weights_alone(names: list[str], source: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the policy.json of a folder that holds weights, but nothing to run them with."""
     return {"format_version": FORMAT_VERSION, "source": source, "weights": names}
 
 
 def describe(
     lowered: Lowered, ports: Ports, backends: list[str], exported: bool, source: Mapping[str, Any]
 ) -> dict[str, Any]:
-    g, seen, outputs = lowered.graph, lowered.observation, lowered.outputs
-    takes_observation_only = set(ports.inputs) == set(seen.values.values())
-    network_input = _layout(seen.space, lambda path, _: {"name": seen.values[path].name})
-    return weights_alone(list(g.weights), source) | {
+    """Return the policy.json of a policy that acts. If `exported`, its network is policy.pt2."""
+    graph = lowered.graph
+    value = lowered.outputs.value
+    return weights_alone(list(graph.weights), source) | {
         "algorithm": lowered.algorithm,
-        "observation_space": str(seen.original),
+        "observation_space": str(lowered.observation.original),
         "action_space": str(lowered.actions),
         "settings": {key: setting._asdict() for key, setting in lowered.settings.items()},
         "backends": backends,
         "exported": exported,
-        "observation": _layout(seen.original, lambda path, leaf: _input(g.observation[path], leaf)),
-        "uses_reward": uses_reward(g, ports),
-        "state": [_port(state) | {"next": following.name} for state, following in g.state.items()],
-        "network": {
-            "inputs": [value.name for value in ports.inputs],
-            "outputs": [value.name for value in ports.outputs],
-            "observation": network_input if takes_observation_only else None,
-            "width": outputs.dist_inputs.size,
-        },
-        "dist_inputs": outputs.dist_inputs.name,
-        "value": outputs.value and outputs.value.name,
-        "action": _layout(lowered.actions, lambda path, _: {"name": g.action[path].name}),
-        "onnx_outputs": {port: value.name for port, value in onnx_outputs(lowered).items()},
-        "stages": {name: [_node(node) for node in nodes] for name, nodes in g.stages.items()},
+        "observation": _describe_observation(graph, lowered.observation.original),
+        "uses_reward": _uses_reward(graph, ports),
+        "state": _describe_states(graph),
+        "network": _describe_network(lowered, ports),
+        "dist_inputs": lowered.outputs.dist_inputs.name,
+        "value": value.name if value else None,
+        "action": _layout_of_names(lowered.actions, graph.action),
+        "onnx_outputs": {port: output.name for port, output in onnx_outputs(lowered).items()},
+        "stages": _describe_stages(graph),
     }
 
 
-def _layout(space: Space, leaf: Callable[[Path, Space], Any], path: Path = ()) -> Any:
-    if not space.is_nested:
-        return leaf(path, space)
-    parts = [[key, _layout(child, leaf, (*path, key))] for key, child in space.children.items()]
-    return {"kind": space.kind, "parts": parts}
+def _describe_observation(graph: Graph, space: Space) -> dict[str, Any]:
+    """Lay out the environment's observation, with what the runtime checks each leaf against."""
+    entries = {}
+    for path, leaf in space.leaves():
+        entries[path] = _describe_value(graph.observation[path])
+        if leaf.sizes:
+            entries[path]["sizes"] = list(leaf.sizes)
+    return _layout(space, entries)
 
 
-def _port(value: Value) -> dict[str, Any]:
+def _describe_states(graph: Graph) -> list[dict[str, Any]]:
+    return [_describe_value(state) | {"next": after.name} for state, after in graph.state.items()]
+
+
+def _describe_network(lowered: Lowered, ports: Ports) -> dict[str, Any]:
+    """Give the network's ports. Only one that takes the observation alone gets its layout too."""
+    preprocessed = lowered.observation
+    layout = None
+    if set(ports.inputs) == set(preprocessed.values.values()):
+        layout = _layout_of_names(preprocessed.space, preprocessed.values)
+    return {
+        "inputs": [value.name for value in ports.inputs],
+        "outputs": [value.name for value in ports.outputs],
+        "observation": layout,
+        "width": lowered.outputs.dist_inputs.size,
+    }
+
+
+def _describe_stages(graph: Graph) -> dict[str, list[dict[str, Any]]]:
+    return {
+        stage: [_describe_node(node) for node in nodes] for stage, nodes in graph.stages.items()
+    }
+
+
+def _describe_node(node: Node) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "op": node.op,
+        "in": [value.name for value in node.inputs],
+        "out": node.output.name,
+    }
+    if node.options:
+        entry["with"] = dict(node.options)
+    return entry
+
+
+def _describe_value(value: Value) -> dict[str, Any]:
     return {"name": value.name, "shape": list(value.shape), "dtype": value.dtype}
 
 
-def _input(value: Value, leaf: Space) -> dict[str, Any]:
-    return _port(value) | ({"sizes": list(leaf.sizes)} if leaf.sizes else {})
+def _layout_of_names(space: Space, values: Mapping[Path, Value]) -> dict[str, Any]:
+    """Lay out a space so that each leaf holds just the name of its value."""
+    entries = {path: {"name": value.name} for path, value in values.items()}
+    return _layout(space, entries)
 
 
-def _node(node: Node) -> dict[str, Any]:
-    entry = {"op": node.op, "in": [value.name for value in node.inputs], "out": node.output.name}
-    return entry | ({"with": dict(node.options)} if node.options else {})
+def _layout(
+    space: Space, entries: Mapping[Path, dict[str, Any]], path: Path = ()
+) -> dict[str, Any]:
+    """Nest the leaves' entries as the space is nested: {"kind": ..., "parts": [[key, layout]]}."""
+    if not space.is_nested:
+        return entries[path]
+    parts = [[key, _layout(child, entries, (*path, key))] for key, child in space.children.items()]
+    return {"kind": space.kind, "parts": parts}

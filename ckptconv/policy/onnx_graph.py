@@ -1,136 +1,214 @@
-"""The whole greedy policy as one ONNX graph: a table over the same primitives."""
+"""The whole greedy policy as one ONNX graph, made by translating each of our primitives."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ckptconv import extras, limits
 from ckptconv.core.arrays import to_numpy
+from ckptconv.core.tensor import Tensor
 from ckptconv.policy.graph import Node, Value
 from ckptconv.policy.lowering.lower import Lowered
 from ckptconv.policy.manifest import Ports, onnx_inputs, onnx_outputs
 
 OPSET = 18
 _IR_VERSION = 9  # what onnxruntime 1.16 reads; the onnx package would write its newest
-_MOST_BYTES = (1 << 31) - (1 << 24)  # protobuf's bound
-_SAME = {
-    "add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "tanh": "Tanh", "exp": "Exp",
-    "log": "Log", "erf": "Erf", "sign": "Sign", "relu": "Relu", "elu": "Elu",
-    "sigmoid": "Sigmoid", "softplus": "Softplus", "softmax": "Softmax",
-}  # fmt: skip
+_MOST_BYTES = (1 << 31) - (1 << 24)  # protobuf's bound of 2 GiB, less some room for the nodes
+
+# The primitives that are one ONNX operator with the same inputs and no attributes.
+_PLAIN_OPERATORS = {
+    "add": "Add",
+    "sub": "Sub",
+    "mul": "Mul",
+    "div": "Div",
+    "tanh": "Tanh",
+    "exp": "Exp",
+    "log": "Log",
+    "erf": "Erf",
+    "sign": "Sign",
+    "relu": "Relu",
+    "elu": "Elu",
+    "sigmoid": "Sigmoid",
+    "softplus": "Softplus",
+    "softmax": "Softmax",
+}
 
 
 def build(lowered: Lowered, ports: Ports, label: str, exported: bytes | None = None) -> bytes:
-    """`exported` is an ONNX model of the network alone, with the same ports."""
-    onnx, g = extras.require("onnx", "onnx", "--onnx"), lowered.graph
-    builder = _Builder(onnx)
-    for node in g.nodes("preprocess", "network"):
-        builder.translate(node)
-    inner = builder.inline(exported, ports) if exported else None
-    for node in g.nodes("greedy", "finish"):
-        builder.translate(node)
-    outputs = onnx_outputs(lowered)
-    for port, value in outputs.items():
-        builder.node("Identity", [value.name], port)
+    """Return the bytes of policy.onnx. `label` names the model in errors.
 
-    used = {name for node in builder.nodes for name in node.input}
-    tensors = {name: t for name, t in (g.weights | g.constants).items() if name in used}
-    limits.check(
-        label, "bytes in an ONNX file", sum(t.nbytes for t in tensors.values()), _MOST_BYTES
-    )
-    builder.arrays += [
-        onnx.numpy_helper.from_array(to_numpy(t), name) for name, t in tensors.items()
-    ]
-    inputs = onnx_inputs(g, ports)
-    graph = onnx.helper.make_graph(
-        builder.nodes,
-        "policy",
-        [builder.port(value.name, value) for value in inputs],
-        [builder.port(port, value) for port, value in outputs.items()],
-        builder.arrays,
-    )
-    model = onnx.helper.make_model(
-        graph,
-        producer_name="ckptconv",
-        ir_version=inner.ir_version if inner else _IR_VERSION,
-        opset_imports=inner.opset_import if inner else [onnx.helper.make_opsetid("", OPSET)],
-        functions=inner.functions if inner else [],
-    )
+    `exported` is an ONNX model of the network alone, with the same ports, if --trust made one.
+    """
+    onnx = extras.require("onnx", "onnx", "--onnx")
+    graph = lowered.graph
+    builder = _Builder(onnx)
+    for node in graph.nodes("preprocess", "network"):
+        builder.translate(node)
+    if exported:
+        builder.inline(exported, ports)
+    for node in graph.nodes("greedy", "finish"):
+        builder.translate(node)
+
+    outputs = onnx_outputs(lowered)
+    for name, value in outputs.items():
+        builder.add_node("Identity", [value.name], name)
+    builder.add_used_tensors(graph.weights | graph.constants, label)
+
+    model = builder.make_model(onnx_inputs(graph, ports), outputs)
     onnx.checker.check_model(model)
     return bytes(model.SerializeToString())
 
 
 class _Builder:
+    """Collects the nodes and the stored arrays of an ONNX model."""
+
     def __init__(self, onnx: Any) -> None:
-        self.onnx, self.nodes, self.arrays = onnx, list[Any](), list[Any]()
+        self.onnx = onnx  # the package, which is optional
+        self.nodes: list[Any] = []
+        self.initializers: list[Any] = []
+        # An inlined network replaces these three with its own.
+        self.ir_version = _IR_VERSION
+        self.opset_imports = [onnx.helper.make_opsetid("", OPSET)]
+        self.functions: list[Any] = []
 
-    def port(self, name: str, value: Value) -> Any:
-        return self.onnx.helper.make_tensor_value_info(
-            name, self._type(value.dtype), ["batch", *value.shape]
-        )
-
-    def _type(self, dtype: str) -> Any:
-        return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-    def node(self, op: str, inputs: list[str], output: str = "", **attributes: Any) -> str:
+    def add_node(
+        self,
+        operator: str,
+        inputs: list[str],
+        output: str | None = None,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Add an ONNX node, and return the name of its output, which is made up if not given."""
         output = output or f"%onnx{len(self.nodes)}"
-        self.nodes.append(self.onnx.helper.make_node(op, inputs, [output], **attributes))
+        node = self.onnx.helper.make_node(operator, inputs, [output], **(attributes or {}))
+        self.nodes.append(node)
         return output
 
-    def _ints(self, values: Any) -> str:
-        name = f"%ints{len(self.arrays)}"
-        self.arrays.append(self.onnx.numpy_helper.from_array(np.asarray(values, np.int64), name))
+    def translate(self, node: Node) -> None:
+        """Add the ONNX nodes that compute one of our nodes."""
+        inputs = [value.name for value in node.inputs]
+        if node.op in _PLAIN_OPERATORS:
+            self.add_node(_PLAIN_OPERATORS[node.op], inputs, node.output.name)
+        elif node.op in ("linear", "conv", "layer_norm"):
+            self._translate_layer(node, inputs)
+        else:
+            self._translate_array_op(node, inputs)
+
+    def _translate_layer(self, node: Node, inputs: list[str]) -> None:
+        """Translate a primitive whose inputs are a value, a weight and perhaps a bias."""
+        output, options = node.output.name, node.options
+        match node.op:
+            case "linear":  # Gemm wants a weight of [in, out], which is our "transposed"
+                transposes_weight = 0 if options.get("transposed") else 1
+                self.add_node("Gemm", inputs, output, {"transB": transposes_weight})
+            case "conv":  # Conv's own pads cannot be negative, but Pad's can
+                image, *weights = inputs
+                top, left, bottom, right = options["pads"]
+                before, after = [0, 0, top, left], [0, 0, bottom, right]
+                padded = self.add_node("Pad", [image, self._add_ints(before + after)])
+                self.add_node("Conv", [padded, *weights], output, {"strides": options["stride"]})
+            case "layer_norm":
+                self.add_node("LayerNormalization", inputs, output, {"epsilon": options["eps"]})
+
+    def _translate_array_op(self, node: Node, inputs: list[str]) -> None:
+        """Translate a primitive that has no weights, but is more than a plain operator."""
+        output, options = node.output.name, node.options
+        match node.op:
+            case "clip":  # Clip takes only scalar bounds
+                x, low, high = inputs
+                at_least_low = self.add_node("Max", [x, low])
+                self.add_node("Min", [at_least_low, high], output)
+            case "slice":
+                start = self._add_ints([options["start"]])
+                stop = self._add_ints([options["stop"]])
+                last_axis = self._add_ints([-1])
+                self.add_node("Slice", [*inputs, start, stop, last_axis], output)
+            case "reshape":
+                shape = self._add_ints([0, *options["shape"]])  # 0 keeps the batch's size
+                self.add_node("Reshape", [*inputs, shape], output)
+            case "sum":
+                axes = self._add_ints([options["axis"]])
+                self.add_node("ReduceSum", [*inputs, axes], output)
+            case "argmax":
+                self.add_node("ArgMax", inputs, output, {"axis": -1, "keepdims": 0})
+            case "concat":
+                self.add_node("Concat", inputs, output, {"axis": -1})
+            case "transpose":
+                self.add_node("Transpose", inputs, output, {"perm": options["axes"]})
+            case "cast":
+                self.add_node("Cast", inputs, output, {"to": self._onnx_type(options["dtype"])})
+            case "one_hot":
+                self._add_one_hot(inputs[0], options["sizes"], output)
+            case _:
+                raise KeyError(node.op)
+
+    def _add_one_hot(self, entries: str, sizes: list[int], output: str) -> None:
+        """Repeat each entry once for each of its choices, and compare it with that choice.
+
+        For sizes of [2, 3], the columns are [0, 0, 1, 1, 1] and the choices [0, 1, 0, 1, 2].
+        """
+        columns = self._add_ints(np.repeat(range(len(sizes)), sizes))
+        choices = self._add_ints(np.concatenate([np.arange(size) for size in sizes]))
+        repeated = self.add_node("Gather", [entries, columns], attributes={"axis": 1})
+        is_chosen = self.add_node("Equal", [repeated, choices])
+        self.add_node("Cast", [is_chosen], output, {"to": self._onnx_type("float32")})
+
+    def inline(self, serialized: bytes, ports: Ports) -> None:
+        """Copy in an ONNX model of the network, and join its inputs and outputs to `ports`."""
+        network = self.onnx.load_from_string(serialized)
+        network = self.onnx.compose.add_prefix(network, "network/")
+        for ours, theirs in zip(ports.inputs, network.graph.input, strict=True):
+            self.add_node("Identity", [ours.name], theirs.name)
+        self.nodes += network.graph.node
+        self.initializers += network.graph.initializer
+        for ours, theirs in zip(ports.outputs, network.graph.output, strict=True):
+            self.add_node("Identity", [theirs.name], ours.name)
+        self.ir_version = network.ir_version
+        self.opset_imports = network.opset_import
+        self.functions = network.functions
+
+    def add_used_tensors(self, tensors: Mapping[str, Tensor], label: str) -> None:
+        """Store those of `tensors` that some node reads, unless ONNX cannot hold so much."""
+        names_read = {name for node in self.nodes for name in node.input}
+        used = {name: tensor for name, tensor in tensors.items() if name in names_read}
+        size = sum(tensor.nbytes for tensor in used.values())
+        limits.check(label, "bytes in an ONNX file", size, _MOST_BYTES)
+        for name, tensor in used.items():
+            self._add_array(name, to_numpy(tensor))
+
+    def make_model(self, inputs: list[Value], outputs: Mapping[str, Value]) -> Any:
+        """Return the ONNX model of all that was added."""
+        graph = self.onnx.helper.make_graph(
+            nodes=self.nodes,
+            name="policy",
+            inputs=[self._port(value.name, value) for value in inputs],
+            outputs=[self._port(name, value) for name, value in outputs.items()],
+            initializer=self.initializers,
+        )
+        return self.onnx.helper.make_model(
+            graph,
+            producer_name="ckptconv",
+            ir_version=self.ir_version,
+            opset_imports=self.opset_imports,
+            functions=self.functions,
+        )
+
+    def _add_ints(self, values: Any) -> str:
+        """Store an array of integers, and return its name."""
+        name = f"%ints{len(self.initializers)}"
+        self._add_array(name, np.asarray(values, np.int64))
         return name
 
-    def inline(self, serialized: bytes, ports: Ports) -> Any:
-        model = self.onnx.compose.add_prefix(self.onnx.load_from_string(serialized), "network/")
-        for value, port in zip(ports.inputs, model.graph.input, strict=True):
-            self.node("Identity", [value.name], port.name)
-        self.nodes += model.graph.node
-        self.arrays += model.graph.initializer
-        for value, port in zip(ports.outputs, model.graph.output, strict=True):
-            self.node("Identity", [port.name], value.name)
-        return model
+    def _add_array(self, name: str, array: Any) -> None:
+        self.initializers.append(self.onnx.numpy_helper.from_array(array, name))
 
-    def translate(self, node: Node) -> None:
-        op, inputs, attributes = self._last_of(node, [value.name for value in node.inputs])
-        self.node(op, inputs, node.output.name, **attributes)
+    def _port(self, name: str, value: Value) -> Any:
+        """Declare an input or output of the model, for a batch of any size."""
+        shape = ["batch", *value.shape]
+        return self.onnx.helper.make_tensor_value_info(name, self._onnx_type(value.dtype), shape)
 
-    def _last_of(self, node: Node, inputs: list[str]) -> tuple[str, list[str], dict[str, Any]]:
-        """The ONNX node that gives this one's result, after adding any that it needs first."""
-        x, options = inputs[0], node.options
-        match node.op:
-            case "linear":
-                return "Gemm", inputs, {"transB": int(not options.get("transposed"))}
-            case "conv":
-                top, left, bottom, right = options["pads"]  # Conv's own pads cannot be negative
-                padded = self.node("Pad", [x, self._ints([0, 0, top, left, 0, 0, bottom, right])])
-                return "Conv", [padded, *inputs[1:]], {"strides": options["stride"]}
-            case "layer_norm":
-                return "LayerNormalization", inputs, {"epsilon": options["eps"]}
-            case "clip":  # Clip takes only scalar bounds
-                return "Min", [self.node("Max", inputs[:2]), inputs[2]], {}
-            case "slice":
-                bounds = (options["start"], options["stop"], -1)
-                return "Slice", [x, *(self._ints([bound]) for bound in bounds)], {}
-            case "reshape":
-                return "Reshape", [x, self._ints([0, *options["shape"]])], {}
-            case "sum":
-                return "ReduceSum", [x, self._ints([options["axis"]])], {}
-            case "argmax":
-                return "ArgMax", inputs, {"axis": -1, "keepdims": 0}
-            case "concat":
-                return "Concat", inputs, {"axis": -1}
-            case "transpose":
-                return "Transpose", inputs, {"perm": options["axes"]}
-            case "cast":
-                return "Cast", inputs, {"to": self._type(options["dtype"])}
-            case "one_hot":
-                sizes = options["sizes"]
-                columns = self._ints(np.repeat(range(len(sizes)), sizes))
-                choices = self._ints(np.concatenate([np.arange(size) for size in sizes]))
-                hits = self.node("Equal", [self.node("Gather", [x, columns], axis=1), choices])
-                return "Cast", [hits], {"to": self._type("float32")}
-        return _SAME[node.op], inputs, {}
+    def _onnx_type(self, dtype: str) -> Any:
+        return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

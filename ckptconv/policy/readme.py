@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 from ckptconv.core.model import Provenance
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.markdown import code, front_matter, table
-from ckptconv.policy.graph import Value
+from ckptconv.policy.graph import Graph, Value
 from ckptconv.policy.lowering.lower import Lowered
+from ckptconv.policy.lowering.settings import Setting
 from ckptconv.policy.manifest import Ports, onnx_inputs, onnx_outputs
 
 _LOOP = """```python
@@ -35,95 +36,147 @@ tensors below: `load` fills it strictly. It takes {inputs} and returns
 `dist_inputs` of the shape `[batch, {width}]`. A function on NumPy arrays works too, with the
 arrays from `load_weights()`, and suits TensorFlow's names and layouts better.
 """
-_NEEDS = {"numpy": "NumPy", "torch": "torch", "onnx": "onnxruntime"}
+_WEIGHTS_EXAMPLE = """```python
+from policy import load_weights
+
+arrays = load_weights()
+```
+"""
+_BACKEND_NEEDS = {"numpy": "NumPy", "torch": "torch", "onnx": "onnxruntime"}
+_UNLISTED_OPS = ("reshape", "slice")  # they only move values about
+
+
+class _LayerRow(NamedTuple):
+    """A node with weights, and the operations that follow it up to the next such node."""
+
+    op: str
+    weight: Value
+    followed_by: list[str]
 
 
 def for_weights(tensors: Mapping[str, Tensor], provenance: Provenance, why: str) -> str:
-    return "\n".join([
-        _top("Policy weights", provenance, {}),
-        f"These weights cannot act by themselves: {code(why)}.\n",
-        "```python\nfrom policy import load_weights\n\narrays = load_weights()\n```\n",
-        _tensors(tensors),
-    ])  # fmt: skip
-
-
-def for_policy(lowered: Lowered, ports: Ports, backends: list[str], provenance: Provenance) -> str:
-    g = lowered.graph
-    facts = {"observations": lowered.observation.original, "actions": lowered.actions}
-    if any(leaf.kind == "Box" for _, leaf in lowered.actions.leaves()):
-        facts["distribution"] = lowered.outputs.distribution  # type: ignore[assignment]
-    choices = " or ".join(f'backend="{backend}"' for backend in backends[1:])
-    load = (
-        f"policy = load(){choices and f'  # or {choices}'}"
-        if backends
-        else "policy = load(network=MyNet())"
-    )
-    needs = ", or ".join(_NEEDS[backend] for backend in backends) or "NumPy and your own network"
+    """Return the README of a folder that holds weights alone. `why` says why they cannot act."""
     sections = [
-        _top(f"{lowered.algorithm or 'Custom'} policy", provenance, facts),
-        f"## Run it\n\nIt needs {needs}, and nothing else.\n\n{_LOOP.format(load=load)}",
-        "## Network\n",
+        _heading("Policy weights", provenance, facts={}),
+        f"These weights cannot act by themselves: {code(why)}.\n",
+        _WEIGHTS_EXAMPLE,
+        _tensor_table(tensors),
     ]
-    if not backends:
-        inputs = "a batch of the shape " if len(ports.inputs) == 1 else "a dict or tuple of "
-        inputs += ", ".join(_shape(value) for value in ports.inputs)
-        sections.append(_OWN_NETWORK.format(inputs=inputs, width=lowered.outputs.dist_inputs.size))
-    if g.stages["network"]:
-        sections.append(_layers(lowered, ports))
-    else:
-        sections.append(_tensors(g.weights))
-    if "onnx" in backends:
-        sections.append(_onnx(lowered, ports))
-    rows = [
-        (key, code(_text(value)), code(origin)) for key, (value, origin) in lowered.settings.items()
-    ]
-    sections.append(f"## Settings\n\n{table(['setting', 'value', 'from'], rows)}")
     return "\n".join(sections)
 
 
-def _top(title: str, provenance: Provenance, facts: Mapping[str, Any]) -> str:
-    rows = [(key, code(value)) for key, value in {**facts, **provenance.as_dict()}.items()]
+def for_policy(lowered: Lowered, ports: Ports, backends: list[str], provenance: Provenance) -> str:
+    """Return the README of a policy. With no `backends`, the user has to bring the network."""
+    title = f"{lowered.algorithm or 'Custom'} policy"
+    sections = [
+        _heading(title, provenance, _facts(lowered)),
+        _run_section(backends),
+        _network_section(lowered, ports, backends),
+    ]
+    if "onnx" in backends:
+        sections.append(_onnx_section(lowered, ports))
+    sections.append(_settings_section(lowered.settings))
+    return "\n".join(sections)
+
+
+def _heading(title: str, provenance: Provenance, facts: Mapping[str, object]) -> str:
+    """Return the front matter, the title, and a table of `facts` and of the provenance."""
+    all_facts = {**facts, **provenance.as_dict()}
+    rows = [(key, code(value)) for key, value in all_facts.items()]
     tags = ["ckptconv", "reinforcement-learning", provenance.format]
     return f"{front_matter('ckptconv', tags)}\n# {title}\n\n{table(['fact', 'value'], rows)}"
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+def _facts(lowered: Lowered) -> dict[str, object]:
+    facts: dict[str, object] = {
+        "observations": lowered.observation.original,
+        "actions": lowered.actions,
+    }
+    if any(leaf.kind == "Box" for _, leaf in lowered.actions.leaves()):
+        facts["distribution"] = lowered.outputs.distribution
+    return facts
 
 
-def _shape(value: Value) -> str:
-    return code(f"[{', '.join(['batch', *map(str, value.shape)])}]")
+def _run_section(backends: list[str]) -> str:
+    if backends:
+        needs = ", or ".join(_BACKEND_NEEDS[backend] for backend in backends)
+        load = "policy = load()"
+    else:
+        needs = "NumPy and your own network"
+        load = "policy = load(network=MyNet())"
+    alternatives = [f'backend="{backend}"' for backend in backends[1:]]
+    if alternatives:
+        load += f"  # or {' or '.join(alternatives)}"
+    return f"## Run it\n\nIt needs {needs}, and nothing else.\n\n{_LOOP.format(load=load)}"
 
 
-def _tensors(tensors: Mapping[str, Tensor]) -> str:
-    rows = [(code(name), code(list(t.shape)), t.dtype.name) for name, t in tensors.items()]
+def _network_section(lowered: Lowered, ports: Ports, backends: list[str]) -> str:
+    graph = lowered.graph
+    paragraphs = ["## Network\n"]
+    if not backends:
+        container = "a batch of the shape" if len(ports.inputs) == 1 else "a dict or tuple of"
+        inputs = f"{container} {_shapes(ports.inputs)}"
+        width = lowered.outputs.dist_inputs.size
+        paragraphs.append(_OWN_NETWORK.format(inputs=inputs, width=width))
+    if graph.stages["network"]:
+        paragraphs.append(_layer_table(graph))
+        paragraphs.append(
+            f"On torch, `policy.network` is an `nn.Module` from {_shapes(ports.inputs)} to"
+            f" {_shapes(ports.outputs)}, which can be fine-tuned.\n"
+        )
+    else:
+        paragraphs.append(_tensor_table(graph.weights))
+    return "\n".join(paragraphs)
+
+
+def _layer_table(graph: Graph) -> str:
+    layers: list[_LayerRow] = []
+    for node in graph.nodes("network"):
+        weights = [value for value in node.inputs if value.name in graph.weights]
+        if weights:
+            layers.append(_LayerRow(node.op, weights[0], followed_by=[]))
+        elif layers and node.op not in _UNLISTED_OPS:
+            layers[-1].followed_by.append(node.op)
+    rows = [
+        (op, code(weight.name), code(list(weight.shape)), ", ".join(followed_by))
+        for op, weight, followed_by in layers
+    ]
+    return table(["layer", "weight", "shape", "then"], rows)
+
+
+def _tensor_table(tensors: Mapping[str, Tensor]) -> str:
+    rows = [
+        (code(name), code(list(tensor.shape)), tensor.dtype.name)
+        for name, tensor in tensors.items()
+    ]
     return table(["tensor", "shape", "dtype"], rows)
 
 
-def _layers(lowered: Lowered, ports: Ports) -> str:
-    """A row for each node with weights, followed by the operations up to the next."""
-    g, rows = lowered.graph, list[list[str]]()
-    for node in g.nodes("network"):
-        if weights := [value for value in node.inputs if value.name in g.weights]:
-            rows.append([node.op, code(weights[0].name), code(list(weights[0].shape)), ""])
-        elif rows and node.op not in ("reshape", "slice"):
-            rows[-1][3] = f"{rows[-1][3]}, {node.op}".removeprefix(", ")
-    signature = " to ".join(", ".join(map(_shape, side)) for side in (ports.inputs, ports.outputs))
-    return (
-        f"{table(['layer', 'weight', 'shape', 'then'], rows)}\n"
-        f"On torch, `policy.network` is an `nn.Module` from {signature}, which can be fine-tuned.\n"
-    )
+def _onnx_section(lowered: Lowered, ports: Ports) -> str:
+    text = "`policy.onnx` is the whole greedy policy, with its filter and action scaling."
+    if lowered.graph.state:
+        text += " Each `state.*` starts at zero, and then takes the last `next_state.*`."
+    rows = []
+    for value in onnx_inputs(lowered.graph, ports):
+        rows.append(("in", code(value.name), _shape(value), value.dtype))
+    for name, value in onnx_outputs(lowered).items():
+        rows.append(("out", code(name), _shape(value), value.dtype))
+    return f"## ONNX\n\n{text}\n\n{table(['', 'name', 'shape', 'dtype'], rows)}"
 
 
-def _onnx(lowered: Lowered, ports: Ports) -> str:
-    g = lowered.graph
-    inputs = onnx_inputs(g, ports)
-    rows = [("in", code(value.name), _shape(value), value.dtype) for value in inputs]
-    rows += [("out", code(name), _shape(v), v.dtype) for name, v in onnx_outputs(lowered).items()]
-    state = (
-        " Each `state.*` starts at zero, and then takes the last `next_state.*`." if g.state else ""
-    )
-    return (
-        "## ONNX\n\n`policy.onnx` is the whole greedy policy, with its filter and action"
-        f" scaling.{state}\n\n" + table(["", "name", "shape", "dtype"], rows)
-    )
+def _settings_section(settings: Mapping[str, Setting]) -> str:
+    rows = []
+    for key, (value, origin) in settings.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        rows.append((key, code(text), code(origin)))
+    return f"## Settings\n\n{table(['setting', 'value', 'from'], rows)}"
+
+
+def _shapes(values: list[Value]) -> str:
+    return ", ".join(_shape(value) for value in values)
+
+
+def _shape(value: Value) -> str:
+    """Write a value's shape with its batch axis, such as `[batch, 4]`."""
+    sizes = ["batch", *map(str, value.shape)]
+    return code(f"[{', '.join(sizes)}]")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 
 class CannotRun(Exception):
-    """The message completes "this policy cannot be extracted: ..."."""
+    """A refusal, whose message completes "this policy cannot be extracted: ..."."""
 
 
 class CustomNetwork(CannotRun):
@@ -12,6 +12,8 @@ class CustomNetwork(CannotRun):
 
 
 class NeedsSettings(CannotRun):
+    """The user must give some settings with --set. `examples` has a possible value for each."""
+
     def __init__(self, examples: Mapping[str, str], why: str = "") -> None:
         super().__init__(why or f"the checkpoint doesn't record {', '.join(examples)}")
         self.examples = dict(examples)

@@ -1,1 +1,1 @@
-"""From what a checkpoint says of an agent to a graph."""
+"""Lowering: turning a checkpoint's weights, and what it says of its agent, into a graph."""

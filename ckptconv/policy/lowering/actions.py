@@ -1,4 +1,4 @@
-"""From the network's output to what env.step takes."""
+"""From the network's output to what env.step takes: choosing an action, and then scaling it."""
 
 from __future__ import annotations
 
@@ -13,11 +13,16 @@ from ckptconv.policy.graph import Graph, Value
 from ckptconv.policy.lowering.settings import Settings
 from ckptconv.policy.refusals import CannotRun
 
+# RLlib and Stable-Baselines3 both hold a squashed gaussian's log standard deviation in this range.
+LOWEST_LOG_STD = -20
+HIGHEST_LOG_STD = 2
+
 
 @dataclass(frozen=True)
 class Distribution:
     """How a Box's part of dist_inputs is read. Discrete parts are always logits."""
 
+    # A gaussian has means and then log standard deviations. The other kind is the action itself.
     kind: Literal["gaussian", "deterministic"] = "gaussian"
     tanh_when_greedy: bool = False
     tanh_when_sampling: bool = False
@@ -26,100 +31,163 @@ class Distribution:
         return "squashed gaussian" if self.tanh_when_sampling else self.kind
 
 
-GAUSSIAN, DETERMINISTIC = Distribution(), Distribution("deterministic")
-SQUASHED = Distribution("gaussian", True, True)
+GAUSSIAN = Distribution("gaussian")
+DETERMINISTIC = Distribution("deterministic")
+SQUASHED = Distribution("gaussian", tanh_when_greedy=True, tanh_when_sampling=True)
 
 
 @dataclass(frozen=True)
 class Outputs:
-    dist_inputs: Value
+    """What a network gives, and how actions are to be drawn from it."""
+
+    dist_inputs: Value  # the distribution's parameters, for one leaf of the action after another
     distribution: Distribution = GAUSSIAN
-    value: Value | None = None
-
-
-def _choices(leaf: Space) -> tuple[int, ...]:
-    """The old API takes a Box of integers for a MultiDiscrete."""
-    if leaf.kind == "Box" and "int" in leaf.dtype:
-        return (int(leaf.high.max()) - int(leaf.low.min()) + 1,) * math.prod(leaf.shape)
-    return leaf.sizes or (2,) * math.prod(leaf.shape) * (leaf.kind == "MultiBinary")
-
-
-def _width(leaf: Space, distribution: Distribution) -> int:
-    if leaf.kind == "MultiBinary":
-        return math.prod(leaf.shape)
-    return sum(_choices(leaf)) or math.prod(leaf.shape) * (1 + (distribution.kind == "gaussian"))
+    value: Value | None = None  # the value function's result, with --with-value
 
 
 def width_of(space: Space, distribution: Distribution) -> int:
-    return sum(_width(leaf, distribution) for _, leaf in space.leaves())
+    """Count the dist_inputs that a network must give for an action space."""
+    return sum(_leaf_width(leaf, distribution) for _, leaf in space.leaves())
 
 
-def choose(g: Graph, outputs: Outputs, space: Space) -> dict[Path, Value]:
-    """The unscaled action. The greedy and the sample stage write the same names."""
-    logits, distribution = outputs.dist_inputs, outputs.distribution
-    if logits.shape != (width_of(space, distribution),):
+def _leaf_width(leaf: Space, distribution: Distribution) -> int:
+    entries = math.prod(leaf.shape)
+    if leaf.kind == "MultiBinary":
+        return entries  # one logit for each bit
+    logits = sum(_choice_counts(leaf))
+    if logits:
+        return logits
+    if distribution.kind == "gaussian":
+        return 2 * entries  # a mean and a log standard deviation
+    return entries
+
+
+def _choice_counts(leaf: Space) -> tuple[int, ...]:
+    """Count the choices of each entry of a discrete leaf. A continuous leaf gives ()."""
+    entries = math.prod(leaf.shape)
+    if leaf.kind == "Box" and "int" in leaf.dtype:  # the old API takes it for a MultiDiscrete
+        choices = int(leaf.high.max()) - int(leaf.low.min()) + 1
+        return (choices,) * entries
+    if leaf.kind == "MultiBinary":
+        return (2,) * entries
+    return leaf.sizes
+
+
+def choose(graph: Graph, outputs: Outputs, space: Space) -> dict[Path, Value]:
+    """Fill the greedy and the sample stage, and return each leaf of the unscaled action.
+
+    Both stages write the action under the same names, so that the finish stage can follow either.
+    """
+    dist_inputs, distribution = outputs.dist_inputs, outputs.distribution
+    leaves = dict(space.leaves())
+    widths = [_leaf_width(leaf, distribution) for leaf in leaves.values()]
+    if dist_inputs.shape != (sum(widths),):
         raise CannotRun(
-            f"its network gives {logits.size} values, and {space} needs"
-            f" {width_of(space, distribution)}"
+            f"its network gives {dist_inputs.size} values, and {space} needs {sum(widths)}"
         )
     chosen: dict[Path, Value] = {}
-    for g.stage in ("greedy", "sample"):
-        pieces = g.split(logits, [_width(leaf, distribution) for _, leaf in space.leaves()])
-        for (path, leaf), piece in zip(space.leaves(), pieces, strict=True):
-            if not leaf.starts_at_zero:
-                raise CannotRun(f"its action has a {leaf.kind} space that doesn't start at 0")
-            action = (
-                _discrete(g, piece, leaf)
-                if _choices(leaf)
-                else _continuous(g, piece, leaf, distribution)
-            )
-            nodes = g.stages[g.stage]
-            if not nodes or nodes[-1].output != action:
-                g.op("reshape", action, shape=list(action.shape))
-            nodes[-1] = nodes[-1]._replace(output=chosen.setdefault(path, nodes[-1].output))
-    g.stage = "finish"
+    for stage in ("greedy", "sample"):
+        with graph.in_stage(stage):
+            pieces = graph.split(dist_inputs, widths)
+            for (path, leaf), piece in zip(leaves.items(), pieces, strict=True):
+                action = _choose_leaf(graph, piece, leaf, distribution)
+                action = _as_last_result(graph, action)
+                if stage == "greedy":
+                    chosen[path] = action
+                else:
+                    _redirect_last_result(graph, chosen[path])
     return chosen
 
 
-def _discrete(g: Graph, logits: Value, leaf: Space) -> Value:
-    op, sizes = "argmax" if g.stage == "greedy" else "categorical", _choices(leaf)
-    if leaf.kind == "MultiBinary":  # one logit for each bit, against a logit of 0
-        column = g.reshape(logits, (*leaf.shape, 1))
-        return g.op(op, g.concat([g.mul(column, 0), column]), to=leaf.shape, like="int64")
-    if len(set(sizes)) == 1:
-        return g.op(op, g.reshape(logits, (*leaf.shape, sizes[0])), to=leaf.shape, like="int64")
-    rows = [g.reshape(part, (1, part.size)) for part in g.split(logits, sizes)]
-    return g.reshape(g.concat([g.op(op, row, to=(1,), like="int64") for row in rows]), leaf.shape)
+def _as_last_result(graph: Graph, action: Value) -> Value:
+    """Make sure that the current stage's last node writes the action, by a copy if need be."""
+    nodes = graph.stages[graph.stage]
+    if nodes and nodes[-1].output == action:
+        return action
+    return graph.op("reshape", action, options={"shape": list(action.shape)})
 
 
-def _continuous(g: Graph, inputs: Value, leaf: Space, distribution: Distribution) -> Value:
+def _redirect_last_result(graph: Graph, target: Value) -> None:
+    """Have the current stage's last node write to `target` instead."""
+    nodes = graph.stages[graph.stage]
+    nodes[-1] = nodes[-1]._replace(output=target)
+
+
+def _choose_leaf(graph: Graph, inputs: Value, leaf: Space, distribution: Distribution) -> Value:
+    """Choose one leaf of the action from its part of dist_inputs, as the current stage does."""
+    if not leaf.starts_at_zero:
+        raise CannotRun(f"its action has a {leaf.kind} space that doesn't start at 0")
+    if _choice_counts(leaf):
+        return _choose_discrete(graph, inputs, leaf)
+    return _choose_continuous(graph, inputs, leaf, distribution)
+
+
+def _choose_discrete(graph: Graph, logits: Value, leaf: Space) -> Value:
+    if leaf.kind == "MultiBinary":  # each bit's logit competes with a logit of 0
+        for_one = graph.reshape(logits, (*leaf.shape, 1))
+        for_zero = graph.mul(for_one, 0)
+        return _pick(graph, graph.concat([for_zero, for_one]))
+    counts = _choice_counts(leaf)
+    if len(set(counts)) == 1:  # the entries have equally many choices, so one node picks them all
+        return _pick(graph, graph.reshape(logits, (*leaf.shape, counts[0])))
+    rows = [graph.reshape(part, (1, part.size)) for part in graph.split(logits, counts)]
+    picks = [_pick(graph, row) for row in rows]
+    return graph.reshape(graph.concat(picks), leaf.shape)
+
+
+def _pick(graph: Graph, logits: Value) -> Value:
+    """Pick an index along the last axis: the best in the greedy stage, and otherwise by chance."""
+    op = "argmax" if graph.stage == "greedy" else "categorical"
+    return graph.op(op, logits, shape=logits.shape[:-1], dtype="int64")
+
+
+def _choose_continuous(
+    graph: Graph, inputs: Value, leaf: Space, distribution: Distribution
+) -> Value:
+    is_sampling = graph.stage == "sample"
     size = math.prod(leaf.shape)
-    x = g.slice(inputs, 0, size)
-    if g.stage == "sample" and distribution.kind == "gaussian":
-        log_std = g.slice(inputs, size, 2 * size)
+    action = mean = graph.slice(inputs, 0, size)
+    if is_sampling and distribution.kind == "gaussian":
+        log_std = graph.slice(inputs, size, 2 * size)
         if distribution.tanh_when_sampling:
-            log_std = g.clip(log_std, -20, 2)
-        x = g.add(x, g.mul(g.op("exp", log_std), g.op("normal", x)))
-    if distribution.tanh_when_greedy if g.stage == "greedy" else distribution.tanh_when_sampling:
-        x = g.op("tanh", x)
-    return g.reshape(x, leaf.shape)
+            log_std = graph.clip(log_std, LOWEST_LOG_STD, HIGHEST_LOG_STD)
+        std = graph.op("exp", log_std)
+        noise = graph.op("normal", mean)
+        action = graph.add(mean, graph.mul(std, noise))
+    squashes = distribution.tanh_when_sampling if is_sampling else distribution.tanh_when_greedy
+    if squashes:
+        action = graph.op("tanh", action)
+    return graph.reshape(action, leaf.shape)
 
 
-def scale(g: Graph, x: Value, leaf: Space, settings: Settings) -> Value:
+def scale(graph: Graph, action: Value, leaf: Space, settings: Settings) -> Value:
+    """Bring one leaf of the chosen action into the bounds and the dtype of its space."""
     if leaf.kind != "Box":
-        return g.cast(x, leaf.dtype)
-    normalizes, clips = (
-        settings.switch("normalize_actions", True),
-        settings.switch("clip_actions", False),
-    )
+        return graph.cast(action, leaf.dtype)
+    normalizes = settings.switch("normalize_actions", True)
+    clips = settings.switch("clip_actions", False)
     # Only the old API's connectors clip as well as normalize; elsewhere it is one or the other.
-    clips = clips and (not normalizes or settings.peek("clip_reward_inputs") is not None)
-    if x.dtype == "int64":
-        x = g.add(x, leaf.low) if normalizes else x
+    has_old_connectors = settings.peek("clip_reward_inputs") is not None
+    if normalizes and not has_old_connectors:
+        clips = False
+
+    if action.dtype == "int64":  # a Box of integers, whose choices were counted from 0
+        if normalizes:
+            action = graph.add(action, leaf.low)
     else:
-        x = g.cast(x, "float64") if leaf.dtype == "float64" else x
+        if leaf.dtype == "float64":
+            action = graph.cast(action, "float64")
         if normalizes and leaf.is_bounded:
-            with np.errstate(over="ignore"):
-                half = (leaf.high - leaf.low) / 2
-            x, clips = g.add(g.mul(g.add(x, 1), half), leaf.low), True
-    return g.cast(g.clip(x, leaf.low, leaf.high) if clips else x, leaf.dtype)
+            action = _stretch_to_bounds(graph, action, leaf)
+            clips = True
+    if clips:
+        action = graph.clip(action, leaf.low, leaf.high)
+    return graph.cast(action, leaf.dtype)
+
+
+def _stretch_to_bounds(graph: Graph, action: Value, box: Space) -> Value:
+    """Map [-1, 1] onto [low, high]."""
+    with np.errstate(over="ignore"):
+        half_range = (box.high - box.low) / 2
+    above_low = graph.mul(graph.add(action, 1), half_range)
+    return graph.add(above_low, box.low)

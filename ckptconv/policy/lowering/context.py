@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,17 +15,23 @@ from ckptconv.policy.lowering.settings import Settings
 
 @dataclass(frozen=True)
 class Context:
+    """All that is known of a policy by the time that its network is added to the graph."""
+
     graph: Graph
     settings: Settings
     algorithm: str
-    observation: Observation
+    observation: Observation  # already preprocessed
     actions: Space
-    with_value: bool
+    with_value: bool  # whether the value function is wanted as well
 
 
 class Networks(NamedTuple):
+    """How to lower the stock networks of one framework, or of one of RLlib's two APIs."""
+
     algorithms: tuple[str, ...]
-    algorithm_of: Callable[[Graph], str]  # going by the weights' names
-    distribution: Callable[[str, Settings], Distribution]
-    lower: Callable[[Context], Outputs]
-    unused: str  # a pattern for the weights that acting may leave out
+    # For a checkpoint that names no algorithm: the first prefix that some weight has tells which.
+    algorithm_by_prefix: Mapping[str, str]
+    distribution: Callable[[str, Settings], Distribution]  # of an algorithm's actions
+    lower: Callable[[Context], Outputs]  # adds the network to the graph
+    # Patterns for the whole names of weights that acting may leave out, such as a critic's.
+    unused_weights: tuple[str, ...]

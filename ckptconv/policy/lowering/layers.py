@@ -1,153 +1,181 @@
-"""Layers and activations, made of primitives."""
+"""Layers and activations, made of primitives. Each takes its input `x` and returns its output."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ckptconv.policy.graph import Graph, Value
+from ckptconv.policy.lowering.settings import Settings
 from ckptconv.policy.refusals import CannotRun
 
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_LEAKY_RELU_SLOPE = 0.01
+_SELU_SCALE = 1.0507009873554805
+_SELU_ALPHA = 1.6732632423543772
+_LSTM_GATES = 4
 
 
-def _leaky(g: Graph, x: Value, negative: Value, slope: float) -> Value:
-    positive = g.op("relu", x)
-    return g.add(positive, g.mul(g.sub(negative, positive), slope))
+def _silu(graph: Graph, x: Value) -> Value:
+    return graph.mul(x, graph.op("sigmoid", x))
 
 
-_COMPOSED: dict[str, Callable[[Graph, Value], Value]] = {
-    "silu": lambda g, x: g.mul(x, g.op("sigmoid", x)),
-    "gelu": lambda g, x: g.mul(g.mul(x, 0.5), g.add(g.op("erf", g.mul(x, math.sqrt(0.5))), 1)),
-    "mish": lambda g, x: g.mul(x, g.op("tanh", g.op("softplus", x))),
-    "leakyrelu": lambda g, x: _leaky(g, x, x, 0.01),
-    "selu": lambda g, x: g.mul(_leaky(g, x, g.op("elu", x), _SELU_ALPHA), _SELU_SCALE),
-    "relu6": lambda g, x: g.clip(x, 0, 6),
-    "hardtanh": lambda g, x: g.clip(x, -1, 1),
+def _gelu(graph: Graph, x: Value) -> Value:
+    half = graph.mul(x, 0.5)
+    erf = graph.op("erf", graph.mul(x, math.sqrt(0.5)))
+    return graph.mul(half, graph.add(erf, 1))
+
+
+def _mish(graph: Graph, x: Value) -> Value:
+    return graph.mul(x, graph.op("tanh", graph.op("softplus", x)))
+
+
+def _leaky_relu(graph: Graph, x: Value) -> Value:
+    return _scale_negative_side(graph, x, activated=x, factor=_LEAKY_RELU_SLOPE)
+
+
+def _selu(graph: Graph, x: Value) -> Value:
+    elu = graph.op("elu", x)
+    with_alpha = _scale_negative_side(graph, x, activated=elu, factor=_SELU_ALPHA)
+    return graph.mul(with_alpha, _SELU_SCALE)
+
+
+def _scale_negative_side(graph: Graph, x: Value, activated: Value, factor: float) -> Value:
+    """Multiply `activated` by `factor` where `x` is negative. Elsewhere it must equal `x`."""
+    positive_side = graph.op("relu", x)
+    negative_side = graph.sub(activated, positive_side)
+    return graph.add(positive_side, graph.mul(negative_side, factor))
+
+
+_NO_ACTIVATION = ("none", "linear", "identity")
+_PRIMITIVE_ACTIVATIONS = ("tanh", "relu", "elu", "sigmoid", "softplus")
+_COMPOSED_ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
+    "silu": _silu,
+    "swish": _silu,
+    "gelu": _gelu,
+    "mish": _mish,
+    "leakyrelu": _leaky_relu,
+    "selu": _selu,
+    "relu6": lambda graph, x: graph.clip(x, 0, 6),
+    "hardtanh": lambda graph, x: graph.clip(x, -1, 1),
 }
 
 
-def activate(g: Graph, x: Value, activation: Any) -> Value:
-    """By RLlib's name, torch.nn's, or the class's qualified name."""
+def activate(graph: Graph, x: Value, activation: Any) -> Value:
+    """Apply an activation, given RLlib's name, torch.nn's, the class's qualified name, or None."""
     name = str(activation).removeprefix("torch.nn.modules.activation.").lower()
-    name = {"swish": "silu"}.get(name, name)
-    if name in ("none", "linear", "identity"):
+    if name in _NO_ACTIVATION:
         return x
-    if name in ("tanh", "relu", "elu", "sigmoid", "softplus"):
-        return g.op(name, x)
-    if name not in _COMPOSED:
-        raise CannotRun(f"the activation {str(activation)[:100]} is not implemented")
-    return _COMPOSED[name](g, x)
+    if name in _PRIMITIVE_ACTIVATIONS:
+        return graph.op(name, x)
+    if name in _COMPOSED_ACTIVATIONS:
+        return _COMPOSED_ACTIVATIONS[name](graph, x)
+    raise CannotRun(f"the activation {str(activation)[:100]} is not implemented")
 
 
-def numbers(g: Graph, prefix: str) -> list[int]:
-    """The indexes that follow `prefix` in the weights' names, in order."""
-    pattern = re.compile(re.escape(prefix) + r"([0-9]{1,6})[./]")
-    return sorted({int(match[1]) for name in g.available if (match := pattern.match(name))})
+def indexes_after(graph: Graph, prefix: str) -> list[int]:
+    """List the numbers that follow `prefix` in the weights' names, once each and in order."""
+    pattern = re.compile(re.escape(prefix) + r"(?P<index>[0-9]{1,6})[./]")
+    matches = map(pattern.match, graph.available)
+    return sorted({int(match["index"]) for match in matches if match})
 
 
-def has_prefix(g: Graph, prefix: str | tuple[str, ...]) -> bool:
-    return any(name.startswith(prefix) for name in g.available)
+def has_prefix(graph: Graph, prefix: str | tuple[str, ...]) -> bool:
+    """Whether the name of any weight starts with the prefix, or with one of several."""
+    return any(name.startswith(prefix) for name in graph.available)
 
 
-def linear(g: Graph, x: Value, prefix: str) -> Value:
-    return affine(g, x, f"{prefix}.weight", f"{prefix}.bias")
+def linear(graph: Graph, x: Value, prefix: str) -> Value:
+    """Apply the torch.nn.Linear whose weights' names start with `prefix`."""
+    return affine(graph, x, f"{prefix}.weight", f"{prefix}.bias")
 
 
-def affine(g: Graph, x: Value, weight_name: str, bias_name: str, transposed: bool = False) -> Value:
-    """`transposed` is for a weight stored as [in, out]."""
-    x = g.flat(x)
-    weight = g.weight(weight_name, *((x.size, None) if transposed else (None, x.size)))
-    outputs = weight.shape[transposed]
-    bias = [g.weight(bias_name, outputs)] if g.has(bias_name) else []
-    options: dict[str, Any] = {"transposed": True} if transposed else {}
-    return g.op("linear", x, weight, *bias, to=(outputs,), **options)
+def affine(
+    graph: Graph, x: Value, weight_name: str, bias_name: str, transposed: bool = False
+) -> Value:
+    """Flatten `x`, multiply it by a weight, and add the bias if the checkpoint has it.
+
+    The weight is stored as [out, in], or as [in, out] if it is `transposed`.
+    """
+    x = graph.flatten(x)
+    if transposed:
+        weight = graph.weight(weight_name, x.size, None)
+        _, width = weight.shape
+        options = {"transposed": True}
+    else:
+        weight = graph.weight(weight_name, None, x.size)
+        width, _ = weight.shape
+        options = {}
+    inputs = [x, weight]
+    if graph.has(bias_name):
+        inputs.append(graph.weight(bias_name, width))
+    return graph.op("linear", *inputs, shape=(width,), options=options)
 
 
-def layer_norm(g: Graph, x: Value, prefix: str, eps: float) -> Value:
-    weight, bias = (g.weight(f"{prefix}.{part}", x.size) for part in ("weight", "bias"))
-    return g.op("layer_norm", x, weight, bias, eps=eps)
+def layer_norm(graph: Graph, x: Value, prefix: str, eps: float) -> Value:
+    weight = graph.weight(f"{prefix}.weight", x.size)
+    bias = graph.weight(f"{prefix}.bias", x.size)
+    return graph.op("layer_norm", x, weight, bias, options={"eps": eps})
 
 
-def channels_first(g: Graph, x: Value) -> Value:
-    if len(x.shape) != 3:
-        raise CannotRun(f"its network is convolutional, and its input has the shape {x.shape}")
-    return g.transpose(x, 2, 0, 1)
+def lstm(graph: Graph, x: Value, prefix: str, state_prefix: str = "") -> Value:
+    """Run one time step of a torch.nn.LSTM, through as many layers as it has weights for.
 
-
-def conv(g: Graph, x: Value, prefix: str, stride: Any, is_padded: bool) -> Value:
-    """Padding is TensorFlow's SAME, with the odd pixel at the bottom and on the right."""
-    weight = g.weight(f"{prefix}.weight", None, x.shape[0], None, None)
-    bias = [g.weight(f"{prefix}.bias", weight.shape[0])] if g.has(f"{prefix}.bias") else []
-    strides = list(stride) if isinstance(stride, list | tuple) else [stride] * 2
-    if len(strides) != 2 or not all(type(step) is int and step > 0 for step in strides):
-        raise CannotRun(f"the stride of {prefix} in conv_filters is malformed")
-    axes = list(zip(x.shape[1:], weight.shape[2:], strides, strict=True))
-    totals = [
-        (-(-n // step) - 1) * step + kernel - n if is_padded else 0 for n, kernel, step in axes
-    ]
-    sizes = [
-        (n + total - kernel) // step + 1
-        for (n, kernel, step), total in zip(axes, totals, strict=True)
-    ]
-    if min(sizes) < 1:
-        raise CannotRun(f"the kernel of {prefix} is larger than its input")
-    pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
-    return g.op("conv", x, weight, *bias, to=(weight.shape[0], *sizes), stride=strides, pads=pads)
-
-
-def lstm(g: Graph, x: Value, prefix: str, state_name: str) -> Value:
-    """One step of torch's LSTM, whose gates are input, forget, cell and output."""
-    layer = 0
-    while not layer or g.has(f"{prefix}.weight_hh_l{layer}"):
-        size = g.weight(f"{prefix}.weight_hh_l{layer}", None, None).shape[1]
-        h, c = (g.new_state(f"{state_name}{part}{layer or ''}", (size,)) for part in "hc")
-        from_input, from_state = (
-            g.reshape(
-                affine(g, v, f"{prefix}.weight_{side}_l{layer}", f"{prefix}.bias_{side}_l{layer}"),
-                (4 * size,),
-            )
-            for v, side in ((x, "ih"), (h, "hh"))
-        )
-        enter, forget, cell, leave = g.split(g.add(from_input, from_state), [size] * 4)
-        kept = g.mul(g.op("sigmoid", forget), c)
-        g.state[c] = g.add(kept, g.mul(g.op("sigmoid", enter), g.op("tanh", cell)))
-        g.state[h] = x = g.mul(g.op("sigmoid", leave), g.op("tanh", g.state[c]))
-        layer += 1
+    Its states are named h and c, then h1 and c1 and so on, each after `state_prefix`.
+    """
+    depth = 1
+    while graph.has(f"{prefix}.weight_hh_l{depth}"):
+        depth += 1
+    for layer in range(depth):
+        x = _lstm_layer(graph, x, prefix, layer, state_prefix)
     return x
 
 
-def with_free_log_std(g: Graph, means: Value, name: str) -> Value:
-    if not g.has(name):
+def _lstm_layer(graph: Graph, x: Value, prefix: str, layer: int, state_prefix: str) -> Value:
+    _, size = graph.weight(f"{prefix}.weight_hh_l{layer}", None, None).shape
+    state_suffix = str(layer) if layer else ""
+    hidden = graph.new_state(f"{state_prefix}h{state_suffix}", (size,))
+    cell = graph.new_state(f"{state_prefix}c{state_suffix}", (size,))
+
+    def gates_from(source: Value, side: str) -> Value:
+        weight_name = f"{prefix}.weight_{side}_l{layer}"
+        bias_name = f"{prefix}.bias_{side}_l{layer}"
+        gates = affine(graph, source, weight_name, bias_name)
+        return graph.reshape(gates, (_LSTM_GATES * size,))
+
+    gates = graph.add(gates_from(x, "ih"), gates_from(hidden, "hh"))
+    input_gate, forget_gate, cell_gate, output_gate = graph.split(gates, [size] * _LSTM_GATES)
+    kept = graph.mul(graph.op("sigmoid", forget_gate), cell)
+    added = graph.mul(graph.op("sigmoid", input_gate), graph.op("tanh", cell_gate))
+    next_cell = graph.add(kept, added)
+    next_hidden = graph.mul(graph.op("sigmoid", output_gate), graph.op("tanh", next_cell))
+    graph.state[cell] = next_cell
+    graph.state[hidden] = next_hidden
+    return next_hidden
+
+
+def with_free_log_std(graph: Graph, means: Value, name: str) -> Value:
+    """Append log standard deviations that are a weight of their own, if the checkpoint has it."""
+    if not graph.has(name):
         return means
-    return g.concat([means, g.add(g.mul(means, 0), g.weight(name, means.size))])
+    zeros = graph.mul(means, 0)  # adding the weight to these gives it a row for each observation
+    log_stds = graph.add(zeros, graph.weight(name, means.size))
+    return graph.concat([means, log_stds])
 
 
-def expected_values(g: Graph, logits: Value, low: float, high: float) -> Value:
-    """Distributional Q-learning: [actions, atoms] to the mean of each action's distribution."""
+def atom_range(settings: Settings) -> tuple[float, float]:
+    """Return the values of the lowest and the highest atom in RLlib's distributional DQN."""
+    return settings.number("v_min", -10.0), settings.number("v_max", 10.0)
+
+
+def expected_values(graph: Graph, logits: Value, low: float, high: float) -> Value:
+    """Turn a distributional DQN's logits, of [actions, atoms], into each action's Q-value.
+
+    That is the mean of its distribution over atoms, which are spread evenly from low to high.
+    """
     actions, atoms = logits.shape
-    support = [low + (high - low) * index / (atoms - 1) for index in range(atoms)]
-    return g.reshape(g.sum(g.mul(g.op("softmax", logits), support), 1), (actions,))
-
-
-# RLlib's default strides by an image's height and width. Channels and kernels are in the weights.
-_DEFAULT_STRIDES: dict[tuple[int, ...], Sequence[int]] = {
-    (480, 640): (0, 4, 1), (240, 320): (0, 4, 1), (96, 96): (4, 2, 2), (84, 84): (4, 2, 1),
-    (64, 64): (2, 2, 2, 2), (42, 42): (2, 2, 1), (10, 10): (2, 2),
-}  # fmt: skip
-_FIRST_STRIDES: dict[tuple[int, ...], list[int]] = {(480, 640): [14, 18], (240, 320): [7, 9]}
-
-
-def conv_filters(filters: Any, image: Value, count: int) -> list[list[Any]]:
-    """[channels, kernel, stride] and perhaps "valid", for each of `count` layers."""
-    size = image.shape[:2]
-    if not filters and size in _DEFAULT_STRIDES:
-        filters = [[0, 0, stride or _FIRST_STRIDES[size]] for stride in _DEFAULT_STRIDES[size]]
-    is_list = isinstance(filters, list | tuple) and len(filters) == count
-    if not is_list or not all(
-        isinstance(layer, list | tuple) and len(layer) > 2 for layer in filters
-    ):
-        raise CannotRun(f"its conv_filters don't describe the {count} convolutions in its weights")
-    return [list(layer) for layer in filters]
+    atom_values = [low + (high - low) * index / (atoms - 1) for index in range(atoms)]
+    probabilities = graph.op("softmax", logits)
+    means = graph.sum(graph.mul(probabilities, atom_values), axis=1)
+    return graph.reshape(means, (actions,))

@@ -8,28 +8,33 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptconv import limits
-from ckptconv.core.agent import Agent, Flatten, Normalize, Observer, Unknown
+from ckptconv.core.agent import Agent, Normalize, Observer
 from ckptconv.core.model import Model
 from ckptconv.core.spaces import Path, Space
 from ckptconv.errors import UsageError, listing
 from ckptconv.policy.graph import Graph, Value
-from ckptconv.policy.lowering import actions, model_v2, observations, rl_module, stable_baselines
+from ckptconv.policy.lowering import (
+    actions,
+    layers,
+    model_v2,
+    observations,
+    rl_module,
+    stable_baselines,
+    stand_ins,
+)
 from ckptconv.policy.lowering.actions import Outputs
-from ckptconv.policy.lowering.context import Context
+from ckptconv.policy.lowering.context import Context, Networks
 from ckptconv.policy.lowering.observations import Observation
-from ckptconv.policy.lowering.settings import ASSUMED, Setting, Settings
-from ckptconv.policy.lowering.space_text import parse_space
+from ckptconv.policy.lowering.settings import ASSUMED, OVERRIDDEN, Setting, Settings
 from ckptconv.policy.refusals import CannotRun, CustomNetwork, NeedsSettings
 
-_NETWORKS = {
+_NETWORKS_BY_API = {
     "RLModule": rl_module.NETWORKS,
     "ModelV2": model_v2.NETWORKS,
     "SB3": stable_baselines.NETWORKS,
 }
-_HEAD = re.compile(
-    r"(pi|af|_pi_head)\.net\.mlp\.\d+\.weight|(.*\.)?(_logits\w*|A|action_out)\._model\.\d\.weight"
-    r"|.*/fc_out/kernel"
-)
+_GUESSED = "the weights' names"  # the origin of an algorithm that nothing names
+_KEYS_USED_ELSEWHERE = {"agent", "custom_model"}  # they take effect without being listed as used
 
 # Stands in for a network that isn't ours to lower. It is told the width of dist_inputs.
 ExternalNetwork = Callable[[Context, int], Outputs]
@@ -37,13 +42,15 @@ ExternalNetwork = Callable[[Context, int], Outputs]
 
 @dataclass(frozen=True)
 class Lowered:
+    """A policy as a finished graph, with the facts that its folder records."""
+
     graph: Graph
-    algorithm: str | None
+    algorithm: str | None  # None for an external network whose algorithm nothing names
     observation: Observation
     actions: Space
     outputs: Outputs
     chosen: Mapping[Path, Value]  # the action before it is scaled
-    settings: Mapping[str, Setting]
+    settings: Mapping[str, Setting]  # those that were used
     warnings: tuple[str, ...]
 
 
@@ -54,181 +61,212 @@ def lower(
     with_value: bool = False,
     external_network: ExternalNetwork | None = None,
 ) -> Lowered:
+    """Build the graph of a policy, or raise CannotRun. `overrides` is what --set gave."""
     size = sum(tensor.nbytes for tensor in model.distinct)
     limits.check(model.label, "bytes in a policy", size, limits.POLICY_BYTES)
-    if not external_network and agent.custom_network:
+    if not external_network:
+        _refuse_custom_code(agent, overrides)
+
+    # Which agent feeds a shared module is decided by a pickled function, so try each that might.
+    lowered_by_agent = {}
+    refusals = []
+    for agent_id, observer in _candidates(agent, overrides).items():
+        settings = Settings(agent, overrides)
+        try:
+            lowered_by_agent[agent_id] = _lower_for_observer(
+                model, observer, settings, with_value=with_value, external_network=external_network
+            )
+        except CannotRun as refusal:
+            refusals.append(refusal)
+        if settings.missing:  # this outranks a refusal, which an example value may have caused
+            raise NeedsSettings(settings.missing)
+    if not lowered_by_agent:
+        raise refusals[0]
+    return _only_result(lowered_by_agent, agent.observers)
+
+
+def _refuse_custom_code(agent: Agent, overrides: Mapping[str, Any]) -> None:
+    if agent.custom_network:
         raise CustomNetwork(
             f"its network is {agent.custom_network}, which is code that we don't run"
         )
-    if not external_network and agent.unknown_class and "algorithm" not in overrides:
+    # With --set algorithm, the user vouches that the class acts as that algorithm's own does.
+    if agent.unknown_class and "algorithm" not in overrides:
         raise CustomNetwork(
             f"it is the class {agent.unknown_class}, which is code that we don't run"
         )
 
-    # Which agent feeds a shared module is a pickled function, so try each that might.
-    done, refusals = {}, []
-    for name, observer in _candidates(agent, overrides).items():
-        settings = Settings(agent, overrides)
-        try:
-            done[name] = (
-                observer,
-                _lower_for(model, observer, settings, with_value, external_network),
-            )
-        except CannotRun as refusal:
-            if not settings.missing:
-                refusals.append(refusal)
-        if settings.missing:
-            raise NeedsSettings(settings.missing)
-    if not done:
-        raise refusals[0]
-    (first, lowered), *others = done.values()
-    if any(not _is_same(first, other) for other, _ in others):
-        why = f"the agents {listing(done)} are observed differently, and any of them may use it"
-        raise NeedsSettings({"agent": str(next(iter(done)))}, why)
-    return lowered
-
 
 def _candidates(agent: Agent, overrides: Mapping[str, Any]) -> Mapping[Any, Observer]:
+    """Return the observers that may feed the model, by agent id: all, unless --set picks one."""
     if "agent" not in overrides or len(agent.observers) == 1:
         return agent.observers
-    chosen = {key: o for key, o in agent.observers.items() if str(key) == str(overrides["agent"])}
+    wanted = str(overrides["agent"])
+    chosen = {key: observer for key, observer in agent.observers.items() if str(key) == wanted}
     if not chosen:
-        raise UsageError(
-            f"--set agent={overrides['agent']} is not one of {listing(agent.observers, 20)}."
-        )
+        raise UsageError(f"--set agent={wanted} is not one of {listing(agent.observers, 20)}.")
     return chosen
 
 
-def _is_same(first: Observer, second: Observer) -> bool:
-    is_filtered = any(isinstance(step, Normalize) for step in (*first.steps, *second.steps))
-    return not is_filtered and first.steps == second.steps and str(first.space) == str(second.space)
+def _only_result(
+    lowered_by_agent: Mapping[Any, Lowered], observers: Mapping[Any, Observer]
+) -> Lowered:
+    """Return the first agent's policy if all agents give the same, or else ask which is meant."""
+    first, *others = lowered_by_agent
+    if all(_observe_alike(observers[first], observers[other]) for other in others):
+        return lowered_by_agent[first]
+    agents = listing(lowered_by_agent)
+    why = f"the agents {agents} are observed differently, and any of them may use it"
+    raise NeedsSettings({"agent": str(first)}, why)
 
 
-def _lower_for(
+def _observe_alike(first: Observer, second: Observer) -> bool:
+    if any(isinstance(step, Normalize) for step in (*first.steps, *second.steps)):
+        return False  # each agent's filter has statistics of its own
+    return first.steps == second.steps and str(first.space) == str(second.space)
+
+
+def _lower_for_observer(
     model: Model,
     observer: Observer,
     settings: Settings,
+    *,
     with_value: bool,
     external_network: ExternalNetwork | None,
 ) -> Lowered:
-    agent, g = settings.agent, Graph(model.tensors)
-    networks = _NETWORKS[agent.api]
-    algorithm = str(
-        settings.overrides.get("algorithm") or agent.algorithm or networks.algorithm_of(g)
+    """Fill each stage of a new graph in turn, supposing that `observer` feeds the network."""
+    graph = Graph(model.tensors)
+    networks = _NETWORKS_BY_API[settings.agent.api]
+    algorithm, origin = _find_algorithm(graph, networks, settings)
+    # The weights' names tell the algorithm of a stock network only.
+    is_algorithm_known = origin != _GUESSED or not external_network
+    if is_algorithm_known:
+        settings.record("algorithm", algorithm, origin)
+    observation_space, action_space = stand_ins.spaces(model, observer, settings)
+    observer = stand_ins.with_connectors(observer, observation_space, settings)
+
+    with graph.in_stage("preprocess"):
+        observation = observations.observe(
+            graph, observer, space=observation_space, actions=action_space, settings=settings
+        )
+    context = Context(
+        graph=graph,
+        settings=settings,
+        algorithm=algorithm,
+        observation=observation,
+        actions=action_space,
+        with_value=with_value,
     )
+    with graph.in_stage("network"):
+        if external_network:
+            outputs = _add_external_network(context, networks, external_network)
+        else:
+            outputs = _add_stock_network(context, networks)
+    chosen = actions.choose(graph, outputs, action_space)
+    with graph.in_stage("finish"):
+        _finish(context, chosen)
+
+    return Lowered(
+        graph=graph,
+        algorithm=algorithm if is_algorithm_known else None,
+        observation=observation,
+        actions=action_space,
+        outputs=outputs,
+        chosen=chosen,
+        settings=settings.used,
+        warnings=_warnings(context, observer, outputs),
+    )
+
+
+def _find_algorithm(graph: Graph, networks: Networks, settings: Settings) -> Setting:
+    """Return the algorithm that --set or the checkpoint names, or else a guess, and its origin."""
+    named = settings.overrides.get("algorithm") or settings.agent.algorithm
+    algorithm = str(named or _guess_algorithm(graph, networks))
     if algorithm not in networks.algorithms:
         raise UsageError(
             f"--set algorithm={algorithm} is not one of {', '.join(networks.algorithms)}."
         )
-    is_told = agent.algorithm or "algorithm" in settings.overrides
-    origin = (
-        "--set"
-        if "algorithm" in settings.overrides
-        else "its class"
-        if is_told
-        else "the weights' names"
-    )
-    if is_told or not external_network:
-        settings.record("algorithm", algorithm, origin)
-    space, action_space = _spaces(model, observer, settings)
-    observer = _with_connectors(observer, space, settings)
+    if "algorithm" in settings.overrides:
+        return Setting(algorithm, OVERRIDDEN)
+    if settings.agent.algorithm:
+        return Setting(algorithm, "its class")
+    return Setting(algorithm, _GUESSED)
 
-    seen = observations.observe(g, observer, space, action_space, settings)
-    built_for = None if "observation_space" in settings.overrides else agent.network_space
-    if (
-        external_network
-        and built_for
-        and observations.flat_size(built_for) != observations.flat_size(seen.space)
-    ):
+
+def _guess_algorithm(graph: Graph, networks: Networks) -> str:
+    for prefix, algorithm in networks.algorithm_by_prefix.items():
+        if layers.has_prefix(graph, prefix):
+            return algorithm
+    return "PPO"
+
+
+def _add_stock_network(context: Context, networks: Networks) -> Outputs:
+    """Lower one of the framework's own networks, which has to account for every weight."""
+    graph = context.graph
+    networks.distribution(context.algorithm, context.settings)  # refuses one that we cannot run
+    outputs = networks.lower(context)
+    may_be_unused = re.compile("|".join(networks.unused_weights))
+    unused = [name for name in graph.available if name not in graph.weights]
+    strange = [name for name in unused if not may_be_unused.fullmatch(name)]
+    if strange:
+        raise CustomNetwork(f"it has weights that no stock network has ({listing(strange, 3)})")
+    return outputs
+
+
+def _add_external_network(
+    context: Context, networks: Networks, external_network: ExternalNetwork
+) -> Outputs:
+    """Leave the network to the user or to an export. It keeps all of the checkpoint's weights."""
+    _check_input_size(context.observation.space, context.settings)
+    distribution = networks.distribution(context.algorithm, context.settings)
+    outputs = external_network(context, actions.width_of(context.actions, distribution))
+    context.graph.weights = dict(context.graph.available)
+    return replace(outputs, distribution=distribution)
+
+
+def _check_input_size(preprocessed: Space, settings: Settings) -> None:
+    """Refuse an input of another size than the network was built for, if that is recorded."""
+    built_for = settings.agent.network_space
+    if built_for is None or "observation_space" in settings.overrides:
+        return
+    if observations.flat_size(built_for) != observations.flat_size(preprocessed):
         raise CannotRun(
-            f"its network was built for {built_for}, and its connectors give {seen.space}"
+            f"its network was built for {built_for}, and its connectors give {preprocessed}"
         )
-    g.stage = "network"
-    context = Context(g, settings, algorithm, seen, action_space, with_value)
-    distribution = networks.distribution(algorithm, settings)
-    if external_network:
-        outputs = replace(
-            external_network(context, actions.width_of(action_space, distribution)),
-            distribution=distribution,
-        )
-        g.weights = dict(model.tensors)
-    else:
-        outputs = networks.lower(context)
-        if strange := [
-            n for n in model.tensors if n not in g.weights and not re.fullmatch(networks.unused, n)
-        ]:
-            raise CustomNetwork(f"it has weights that no stock network has ({listing(strange, 3)})")
 
-    chosen = actions.choose(g, outputs, action_space)
-    for update in seen.after_action:
-        update(chosen)
-    g.action = {
-        path: actions.scale(g, chosen[path], leaf, settings) for path, leaf in action_space.leaves()
-    }
-    warnings = _warnings(observer, settings)
-    if with_value and not outputs.value and algorithm != "DQN":
+
+def _finish(context: Context, chosen: Mapping[Path, Value]) -> None:
+    """Update the states that remember the chosen action, and scale it for the environment."""
+    graph = context.graph
+    for update_state in context.observation.after_action:
+        update_state(chosen)
+    for path, leaf in context.actions.leaves():
+        graph.action[path] = actions.scale(graph, chosen[path], leaf, context.settings)
+
+
+def _warnings(context: Context, observer: Observer, outputs: Outputs) -> tuple[str, ...]:
+    settings = context.settings
+    warnings = list(settings.agent.warnings)
+    for step in observer.steps:
+        if isinstance(step, Normalize) and step.warning:
+            warnings.append(step.warning)
+    warnings += _setting_warnings(settings)
+    has_values = outputs.value or context.algorithm == "DQN"  # whose dist_inputs are Q-values
+    if context.with_value and not has_values:
         warnings.append("--with-value adds nothing: no value function of it can be run.")
-    name = algorithm if is_told or not external_network else None
-    return Lowered(g, name, seen, action_space, outputs, chosen, settings.used, tuple(warnings))
+    return tuple(warnings)
 
 
-def _spaces(model: Model, observer: Observer, settings: Settings) -> tuple[Space, Space]:
-    """For a missing one, an example that fits the weights lets the other gaps be found too."""
-    matrices = {
-        name: t.shape[:: -1 if name.endswith("/kernel") else 1]  # TensorFlow's are [in, out]
-        for name, t in model.tensors.items()
-        if len(t.shape) == 2 and t.numel
-    }
-    if len(model.tensors) == 1 and not matrices:
-        raise CannotRun("its weights are one flat vector, whose layers are not recorded")
-    heads = [shape[0] for name, shape in matrices.items() if _HEAD.fullmatch(name)] or [2]
-    inputs = next(iter(matrices.values()), (1, 1))[1]
-    examples = {
-        "observation_space": f"Box(-inf, inf, ({inputs},))",
-        "action_space": f"Discrete({heads[-1]})",
-    }
-    spaces = []
-    for (key, example), saved in zip(
-        examples.items(), (observer.space, settings.agent.action_space), strict=True
-    ):
-        if saved and key not in settings.overrides:
-            spaces.append(saved)
-            continue
-        text = settings.get(key, example, required=True)
-        spaces.append(parse_space(key, text))
-    return spaces[0], spaces[1]
-
-
-def _with_connectors(observer: Observer, space: Space, settings: Settings) -> Observer:
-    """--set connectors says what stands in for those that are unknown, or that weren't saved."""
-    choice = settings.overrides.get("connectors", "")
-    if choice not in ("", "none", "flatten"):
-        raise UsageError("--set connectors takes none or flatten.")
-    if choice:
-        settings.get("connectors", choice)
-        stand_in = [Flatten()] if choice == "flatten" else []
-        steps = [
-            s
-            for step in observer.steps or [Unknown("")]
-            for s in (stand_in if isinstance(step, Unknown) else [step])
-        ]
-        return replace(observer, steps=tuple(steps))
-    needs_flattening = observer.space is None and (space.is_nested or space.sizes)
-    if needs_flattening and not any(isinstance(step, Flatten) for step in observer.steps):
-        return replace(observer, steps=(Flatten(), *observer.steps))
-    return observer
-
-
-def _warnings(observer: Observer, settings: Settings) -> list[str]:
-    found = [*settings.agent.warnings]
-    found += [
-        step.warning for step in observer.steps if isinstance(step, Normalize) and step.warning
-    ]
-    found += [
-        f"{key} is not recorded, so RLlib's default is assumed: {setting.value}. Change it with"
-        " --set."
-        for key, setting in settings.used.items()
-        if setting.origin == ASSUMED
-    ]
-    unused = settings.overrides.keys() - settings.used.keys() - {"agent", "custom_model"}
-    return found + [f"--set {key} has no effect on this policy." for key in sorted(unused)]
+def _setting_warnings(settings: Settings) -> list[str]:
+    """Warn of each setting that was assumed, and of each --set that nothing read."""
+    warnings = []
+    for key, setting in settings.used.items():
+        if setting.origin == ASSUMED:
+            warnings.append(
+                f"{key} is not recorded, so RLlib's default is assumed: {setting.value}."
+                " Change it with --set."
+            )
+    unread = settings.overrides.keys() - settings.used.keys() - _KEYS_USED_ELSEWHERE
+    for key in sorted(unread):
+        warnings.append(f"--set {key} has no effect on this policy.")
+    return warnings

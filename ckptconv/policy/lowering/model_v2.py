@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckptconv.formats.records import dig
+from ckptconv.core.agent import Agent
 from ckptconv.policy.graph import Graph, Value
 from ckptconv.policy.lowering import layers, model_v2_tf
 from ckptconv.policy.lowering.actions import (
@@ -15,153 +15,261 @@ from ckptconv.policy.lowering.actions import (
     Outputs,
 )
 from ckptconv.policy.lowering.context import Context, Networks
-from ckptconv.policy.lowering.model_v2_nets import Net, dense
-from ckptconv.policy.lowering.settings import Settings
+from ckptconv.policy.lowering.model_v2_nets import StockModel, SubModelConfig, dense
+from ckptconv.policy.lowering.settings import FRAMEWORK_DEFAULT, Settings
 from ckptconv.policy.refusals import CannotRun, CustomNetwork, NeedsSettings
 
 _LAYER_NORM_EPS = 1e-5
 _ACTOR_CRITIC = ("PPO", "APPO", "IMPALA", "A2C", "PG", "MARWIL")
-
-
-def _algorithm_of(g: Graph) -> str:
-    marks = {"advantage_module.": "DQN", "action_model.": "SAC", "policy_model.": "DDPG"}
-    return next((name for mark, name in marks.items() if layers.has_prefix(g, mark)), "PPO")
+_SAC_FAMILY = ("SAC", "CQL")
+_STOCK_MODEL_PREFIXES = ("_hidden_layers.", "_convs.", "_logits.", "post_fc_stack.")
 
 
 def _distribution(algorithm: str, settings: Settings) -> Distribution:
-    if (custom := settings.peek("custom_action_dist")) and custom.value:
-        raise CannotRun(f"the action distribution {custom.value} is code that we don't run")
-    if algorithm in ("SAC", "CQL") and settings.switch("normalize_actions", True):
+    custom = settings.peek_value("custom_action_dist")
+    if custom:
+        raise CannotRun(f"the action distribution {custom} is code that we don't run")
+    if algorithm in _SAC_FAMILY and settings.switch("normalize_actions", True):
         if settings.is_set("_use_beta_distribution"):
             raise CannotRun("SAC's Beta distribution is not implemented")
         return SQUASHED
     return DETERMINISTIC if algorithm == "DDPG" else GAUSSIAN
 
 
-def _lower(c: Context) -> Outputs:
-    if c.settings.is_set("use_attention"):
+def _lower(context: Context) -> Outputs:
+    if context.settings.is_set("use_attention"):
         raise CustomNetwork("its attention network is not implemented")
-    has_kernels = any(name.endswith("/kernel") for name in c.graph.available)
-    if has_kernels or c.settings.agent.framework == "tf":
-        if c.algorithm not in _ACTOR_CRITIC:
-            raise CannotRun(f"{c.algorithm} on TensorFlow is not implemented")
-        return model_v2_tf.fully_connected(c)
-    if c.algorithm in _ACTOR_CRITIC:
-        net = Net(c)
-        return Outputs(net.output(), value=net.value() if c.with_value else None)
-    return {"DQN": _dqn, "DDPG": _ddpg}.get(c.algorithm, _sac)(c)
+    if _is_tensorflow(context):
+        if context.algorithm not in _ACTOR_CRITIC:
+            raise CannotRun(f"{context.algorithm} on TensorFlow is not implemented")
+        return model_v2_tf.fully_connected(context)
+    if context.algorithm in _ACTOR_CRITIC:
+        return _actor_critic(context)
+    if context.algorithm == "DQN":
+        return _dqn(context)
+    if context.algorithm == "DDPG":
+        return _ddpg(context)
+    return _sac(context)
 
 
-def _dqn(c: Context) -> Outputs:
-    g, count = c.graph, sum(c.actions.sizes) or 1
-    trunk = Net(c).output()
-    if not layers.has_prefix(g, "advantage_module."):
-        # With hiddens=[] both heads are the identity. SimpleQ has no such setting, and no heads.
-        has_heads = c.settings.peek("hiddens") is not None
-        is_dueling = c.settings.switch("dueling", has_heads)
-        return Outputs(g.add(g.centred(trunk), trunk) if is_dueling else trunk)
-    scores = _dqn_head(c, trunk, "advantage_module", "A")
-    atoms = max(1, scores.size // count)
-    if atoms > 1:
-        scores = g.reshape(scores, (count, atoms))
-    if g.has("value_module.V._model.0.weight") or g.has("value_module.V.w"):
-        value = _dqn_head(c, trunk, "value_module", "V")
-        scores = g.add(g.centred(scores), g.reshape(value, (1, atoms) if atoms > 1 else (1,)))
-    if atoms == 1:
+def _is_tensorflow(context: Context) -> bool:
+    has_kernels = any(name.endswith("/kernel") for name in context.graph.available)
+    return has_kernels or context.settings.agent.framework == "tf"
+
+
+def _actor_critic(context: Context) -> Outputs:
+    model = StockModel(context)
+    dist_inputs = model.output()
+    if not context.with_value:
+        return Outputs(dist_inputs)
+    return Outputs(dist_inputs, value=model.value())
+
+
+def _dqn(context: Context) -> Outputs:
+    """Lower a stock model, then an advantage head and, in a dueling network, a value head."""
+    graph = context.graph
+    trunk = StockModel(context).output()
+    if not layers.has_prefix(graph, "advantage_module."):
+        return _dqn_without_head_weights(context, trunk)
+
+    scores = _dqn_head(context, trunk, module="advantage_module", letter="A")
+    action_count = sum(context.actions.sizes) or 1
+    atoms = scores.size // action_count
+    is_distributional = atoms > 1
+    if is_distributional:
+        scores = graph.reshape(scores, (action_count, atoms))
+
+    is_dueling = graph.has("value_module.V._model.0.weight") or graph.has("value_module.V.w")
+    if is_dueling:
+        value = _dqn_head(context, trunk, module="value_module", letter="V")
+        value_shape = (1, atoms) if is_distributional else (1,)
+        scores = graph.add(graph.centred(scores), graph.reshape(value, value_shape))
+
+    if not is_distributional:
         return Outputs(scores)
-    bounds = c.settings.number("v_min", -10.0), c.settings.number("v_max", 10.0)
-    return Outputs(layers.expected_values(g, scores, *bounds))
+    low, high = layers.atom_range(context.settings)
+    return Outputs(layers.expected_values(graph, scores, low, high))
 
 
-def _dqn_head(c: Context, x: Value, module: str, letter: str) -> Value:
-    g = c.graph
+def _dqn_without_head_weights(context: Context, trunk: Value) -> Outputs:
+    """Lower a DQN with hiddens=[], whose heads are both the identity, or a SimpleQ.
 
-    def layer(x: Value, name: str) -> Value:
-        if not g.has(f"{name}.sigma_w"):
-            return dense(g, x, name)
-        if not c.settings.peek("noisy_layers") or c.settings.get("noisy_layers", "") != "mean":
-            why = "its noisy layers draw new weights at every step, even when RLlib evaluates"
-            raise NeedsSettings({"noisy_layers": "mean"}, why)
-        return layers.affine(g, x, f"{name}.w", f"{name}.b", transposed=True)
-
-    for index in layers.numbers(g, f"{module}.dueling_{letter}_"):
-        x = g.op("relu", layer(x, f"{module}.dueling_{letter}_{index}"))
-        x = _normed(g, x, f"{module}.LayerNorm_{letter}_{index}")
-    return layer(x, f"{module}.{letter}")
+    SimpleQ has no `hiddens` setting, and no heads at all.
+    """
+    has_heads = context.settings.peek("hiddens") is not None
+    if not context.settings.switch("dueling", default=has_heads):
+        return Outputs(trunk)
+    return Outputs(context.graph.add(context.graph.centred(trunk), trunk))
 
 
-def _normed(g: Graph, x: Value, name: str) -> Value:
-    """Parameter noise adds these, after the activation."""
-    return layers.layer_norm(g, x, name, _LAYER_NORM_EPS) if g.has(f"{name}.weight") else x
+def _dqn_head(context: Context, x: Value, *, module: str, letter: str) -> Value:
+    """Apply the advantage head, whose layers' names have the letter A, or the value head (V)."""
+    graph = context.graph
+    for index in layers.indexes_after(graph, f"{module}.dueling_{letter}_"):
+        x = _dqn_layer(context, x, f"{module}.dueling_{letter}_{index}")
+        x = graph.op("relu", x)
+        x = _layer_norm_if_saved(graph, x, f"{module}.LayerNorm_{letter}_{index}")
+    return _dqn_layer(context, x, f"{module}.{letter}")
 
 
-def _sac(c: Context) -> Outputs:
-    g, distribution = c.graph, _distribution(c.algorithm, c.settings)
-    output = Net(c, "action_model.", _sac_config(c, "policy_model_config", "policy_model")).output()
-    critics = [n for n in ("q_net.", "twin_q_net.") if c.with_value and layers.has_prefix(g, n)]
-    if not critics:
-        return Outputs(output, distribution)
-    x = g.flat(c.observation.only)
-    if not c.actions.sizes:
-        mean = g.slice(output, 0, output.size // 2)
-        x = g.concat([x, g.op("tanh", mean) if distribution.tanh_when_greedy else mean])
-    if not g.has("q_net._logits._model.0.weight"):
-        raise CannotRun("its Q-networks are not fully connected: leave out --with-value")
-    config = _sac_config(c, "q_model_config", "Q_model")
-    values = [Net(c, prefix, config, "q_activation").fully_connected(x) for prefix in critics]
-    return Outputs(output, distribution, g.concat(values))
+def _dqn_layer(context: Context, x: Value, name: str) -> Value:
+    """Apply a dense layer, or a noisy one without its noise if the user has asked for that."""
+    graph, settings = context.graph, context.settings
+    is_noisy = graph.has(f"{name}.sigma_w")
+    if not is_noisy:
+        return dense(graph, x, name)
+    if settings.peek_value("noisy_layers") != "mean":
+        why = "its noisy layers draw new weights at every step, even when RLlib evaluates"
+        raise NeedsSettings({"noisy_layers": "mean"}, why)
+    settings.get("noisy_layers", "mean")  # lists it as used
+    return layers.affine(graph, x, f"{name}.w", f"{name}.b", transposed=True)
 
 
-def _sac_config(c: Context, *keys: str) -> tuple[dict[str, Any], str] | None:
-    """SAC's own default is relu, but a dict that replaced it falls back to the general tanh."""
-    found = next(filter(None, map(c.settings.peek, keys)), None)
-    agent = c.settings.agent
-    if not found and agent.required:
+def _layer_norm_if_saved(graph: Graph, x: Value, name: str) -> Value:
+    """Apply the LayerNorm that parameter noise adds after an activation, if there is one."""
+    if not graph.has(f"{name}.weight"):
+        return x
+    return layers.layer_norm(graph, x, name, _LAYER_NORM_EPS)
+
+
+def _sac(context: Context) -> Outputs:
+    distribution = _distribution(context.algorithm, context.settings)
+    config = _sac_config(context.settings, key="policy_model_config", old_key="policy_model")
+    dist_inputs = StockModel(context, prefix="action_model.", config=config).output()
+    if not context.with_value:
+        return Outputs(dist_inputs, distribution)
+    q_values = _sac_q_values(context, dist_inputs, distribution)
+    return Outputs(dist_inputs, distribution, value=q_values)
+
+
+def _sac_q_values(context: Context, dist_inputs: Value, distribution: Distribution) -> Value | None:
+    """Join each Q-network's value of the greedy action, or return None if none was saved."""
+    graph = context.graph
+    prefixes = [name for name in ("q_net.", "twin_q_net.") if layers.has_prefix(graph, name)]
+    if not prefixes:
         return None
-    values = dict(found.value) if found and isinstance(found.value, dict) else {}
-    is_partial = agent.version[:1] == (1,) and not c.settings.peek(
-        "twin_q"
-    )  # only what the user set
-    if is_partial or not found:
-        values = {"fcnet_activation": "relu"} | values
-    elif agent.version >= (2, 6):  # from here on it falls back to `model`
-        values = {k: v for config in agent.configs[::-1] for k, v in config.values.items()} | values
-    return values, f"{keys[0]} in {found.origin}" if found and dig(
-        values, "fcnet_activation"
-    ) else "the framework's default"
+    inputs = graph.flatten(context.observation.single_array())
+    if not context.actions.sizes:  # with discrete actions, it gives a value for each instead
+        action = graph.slice(dist_inputs, 0, dist_inputs.size // 2)
+        if distribution.tanh_when_greedy:
+            action = graph.op("tanh", action)
+        inputs = graph.concat([inputs, action])
+    if not graph.has("q_net._logits._model.0.weight"):
+        raise CannotRun("its Q-networks are not fully connected: leave out --with-value")
+
+    config = _sac_config(context.settings, key="q_model_config", old_key="Q_model")
+    q_values = []
+    for prefix in prefixes:
+        critic = StockModel(context, prefix=prefix, config=config, activation_key="q_activation")
+        q_values.append(critic.fully_connected(inputs))
+    return graph.concat(q_values)
 
 
-def _ddpg(c: Context) -> Outputs:
-    g = c.graph
-    has_trunk = layers.has_prefix(g, ("_hidden_layers.", "_convs.", "_logits.", "post_fc_stack."))
-    x = trunk = Net(c).output() if has_trunk else g.flat(c.observation.only)
-    for index in layers.numbers(g, "policy_model.action_"):
-        x = dense(
-            g, x, f"policy_model.action_{index}", c.settings.get("actor_hidden_activation", "relu")
-        )
-        x = _normed(g, x, f"policy_model.LayerNorm_A_{index}")
-    x = dense(g, x, "policy_model.action_out")
-    if layers.has_prefix(g, squash := "policy_model.action_out_squashed."):
-        spread, low = (g.weight(squash + name, x.size) for name in ("action_range", "low_action"))
-        x = g.add(g.mul(g.op("sigmoid", g.mul(x, 2)), spread), low)
-    values = []
+def _sac_config(settings: Settings, *, key: str, old_key: str) -> SubModelConfig | None:
+    """Return the model config of SAC's policy or Q-networks, or None if the user must give it."""
+    saved = settings.peek(key) or settings.peek(old_key)
+    if saved is None:
+        if settings.agent.required:
+            return None
+        return SubModelConfig({"fcnet_activation": "relu"}, FRAMEWORK_DEFAULT)
+    own_values = saved.value if isinstance(saved.value, dict) else {}
+    values = _sac_fallbacks(settings) | own_values
+    if values.get("fcnet_activation"):
+        return SubModelConfig(values, f"{key} in {saved.origin}")
+    return SubModelConfig(values, FRAMEWORK_DEFAULT)
+
+
+def _sac_fallbacks(settings: Settings) -> dict[str, Any]:
+    """Return the values that apply where a saved model config of SAC's lacks a key.
+
+    SAC's own default activation is relu, but a user's dict replaces SAC's defaults as a whole.
+    What it lacks then falls back to the general default, which is tanh.
+    """
+    agent = settings.agent
+    is_ray_1 = agent.version[:1] == (1,)
+    # A whole config has twin_q. Without it, this one holds only what the user set.
+    if is_ray_1 and settings.peek("twin_q") is None:
+        return {"fcnet_activation": "relu"}
+    if agent.version >= (2, 6):  # from here on it falls back to the policy's own `model` config
+        return _merged_configs(agent)
+    return {}
+
+
+def _merged_configs(agent: Agent) -> dict[str, Any]:
+    """Merge all saved configs, so that the first that has a key wins."""
+    merged: dict[str, Any] = {}
+    for config in reversed(agent.configs):
+        merged.update(config.values)
+    return merged
+
+
+def _ddpg(context: Context) -> Outputs:
+    """Lower DDPG or TD3, whose actor and Q-networks may share a stock model as their trunk."""
+    graph = context.graph
+    if layers.has_prefix(graph, _STOCK_MODEL_PREFIXES):
+        trunk = StockModel(context).output()
+    else:
+        trunk = graph.flatten(context.observation.single_array())
+    action = _ddpg_actor(context, trunk)
+    if not context.with_value:
+        return Outputs(action, DETERMINISTIC)
+    return Outputs(action, DETERMINISTIC, value=_ddpg_q_values(context, trunk, action))
+
+
+def _ddpg_actor(context: Context, x: Value) -> Value:
+    graph = context.graph
+    for index in layers.indexes_after(graph, "policy_model.action_"):
+        activation = context.settings.get("actor_hidden_activation", "relu")
+        x = dense(graph, x, f"policy_model.action_{index}", activation)
+        x = _layer_norm_if_saved(graph, x, f"policy_model.LayerNorm_A_{index}")
+    x = dense(graph, x, "policy_model.action_out")
+
+    squash_prefix = "policy_model.action_out_squashed."
+    if not layers.has_prefix(graph, squash_prefix):
+        return x
+    action_range = graph.weight(f"{squash_prefix}action_range", x.size)
+    low = graph.weight(f"{squash_prefix}low_action", x.size)
+    fraction = graph.op("sigmoid", graph.mul(x, 2))
+    return graph.add(graph.mul(fraction, action_range), low)
+
+
+def _ddpg_q_values(context: Context, trunk: Value, action: Value) -> Value | None:
+    """Join each Q-network's value of the action, or return None if none was saved."""
+    graph = context.graph
+    q_values = []
     for name in ("q", "twin_q"):
-        if c.with_value and layers.has_prefix(g, f"{name}_model."):
-            q = g.concat([trunk, x])
-            for index in layers.numbers(g, f"{name}_model.{name}_hidden_"):
-                activation = c.settings.get("critic_hidden_activation", "relu")
-                q = dense(g, q, f"{name}_model.{name}_hidden_{index}", activation)
-            values.append(dense(g, q, f"{name}_model.{name}_out"))
-    return Outputs(x, DETERMINISTIC, g.concat(values) if values else None)
+        if not layers.has_prefix(graph, f"{name}_model."):
+            continue
+        x = graph.concat([trunk, action])
+        hidden_prefix = f"{name}_model.{name}_hidden_"
+        for index in layers.indexes_after(graph, hidden_prefix):
+            activation = context.settings.get("critic_hidden_activation", "relu")
+            x = dense(graph, x, f"{hidden_prefix}{index}", activation)
+        q_values.append(dense(graph, x, f"{name}_model.{name}_out"))
+    return graph.concat(q_values) if q_values else None
 
 
 NETWORKS = Networks(
-    (*_ACTOR_CRITIC, "DQN", "SAC", "CQL", "DDPG"),
-    _algorithm_of,
-    _distribution,
-    _lower,
-    r".*(_value_branch|value_layer|value_module\.|_curiosity_|\.sigma_[wb]$|/fc_value_|/value_out/"
-    r"|/Adam|/beta[12]_power|/RMSProp|/kl_coeff|/lr|/entropy_coeff|/timestep).*"
-    r"|(twin_)?q_(net|model)\..*|log_alpha|target_entropy|(.*\.)?(cnns|one_hot|flatten)\.[0-9]+\..*"
-    r"|weights\.[0-9]+",
+    algorithms=(*_ACTOR_CRITIC, "DQN", *_SAC_FAMILY, "DDPG"),
+    algorithm_by_prefix={
+        "advantage_module.": "DQN",
+        "action_model.": "SAC",
+        "policy_model.": "DDPG",
+    },
+    distribution=_distribution,
+    lower=_lower,
+    unused_weights=(
+        # Value functions and Q-networks.
+        r".*(_value_branch|value_layer|value_module\.|/fc_value_|/value_out/).*",
+        r"(twin_)?q_(net|model)\..*",
+        # Exploration: curiosity, the noise of noisy layers, and SAC's temperature.
+        r".*(_curiosity_|\.sigma_[wb]$).*",
+        r"log_alpha|target_entropy",
+        # TensorFlow's optimizer state and schedules.
+        r".*/(Adam|beta[12]_power|RMSProp|kl_coeff|lr|entropy_coeff|timestep).*",
+        # The parts of a model for mixed observations, listed by their position.
+        r"(.*\.)?(cnns|one_hot|flatten)\.[0-9]+\..*",
+        # tf2's nameless weights, which include the value function's.
+        r"weights\.[0-9]+",
+    ),
 )

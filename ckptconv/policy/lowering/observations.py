@@ -1,4 +1,4 @@
-"""From the environment's observation to the network's input."""
+"""From the environment's observation to the network's input: the preprocess stage."""
 
 from __future__ import annotations
 
@@ -8,182 +8,280 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ckptconv.core.agent import AddHistory, Flatten, Normalize, Observer, StackFrames, Unknown
+from ckptconv.core.agent import (
+    AddHistory,
+    Flatten,
+    Moments,
+    Normalize,
+    Observer,
+    StackFrames,
+    Unknown,
+)
 from ckptconv.core.spaces import Path, Space
 from ckptconv.policy.graph import REWARD, Graph, Value
 from ckptconv.policy.lowering.settings import Settings
 from ckptconv.policy.refusals import CannotRun
 
-Leaves = Mapping[Path, Value]
+Leaves = Mapping[Path, Value]  # an observation or an action: a value for each leaf of its space
+
+_LONGEST_KEY_IN_A_NAME = 100
+_WIDER_THAN_FLOAT32 = ("float64", "int32", "int64")
+_ATARI_RAM_SHAPE = (128,)
+_MIDDLE_BYTE = 128  # halfway through the values that a byte can have
 
 
 @dataclass
 class Observation:
+    """The observation as far as it has been preprocessed. Each step replaces space and values."""
+
     space: Space
     values: Leaves
     original: Space  # the environment's own
-    # Each gets the action, before it is scaled, to update a state with.
+    # Each of these is given the action, before it is scaled, to update a state with.
     after_action: list[Callable[[Leaves], None]] = field(default_factory=list)
 
-    @property
-    def only(self) -> Value:
+    def single_array(self) -> Value:
+        """Return the one array that the observation is, and refuse a nested or discrete one."""
         if self.space.kind not in ("Box", "MultiBinary"):
             raise CannotRun(f"its network takes one array, and nothing flattens {self.space}")
         return self.values[()]
 
+    def become(self, array: Value) -> None:
+        """Replace the whole observation with one array."""
+        self.space = _unbounded_box(array)
+        self.values = {(): array}
 
-def box(value: Value, dtype: str = "float32") -> Space:
-    bound = np.broadcast_to(np.inf, value.shape)
-    return Space("Box", value.shape, dtype, -bound, bound)
+
+def _unbounded_box(array: Value) -> Space:
+    infinity = np.broadcast_to(np.inf, array.shape)
+    return Space("Box", shape=array.shape, dtype="float32", low=-infinity, high=infinity)
 
 
 def port_names(prefix: str, space: Space) -> dict[Path, str]:
+    """Name each leaf after its path, such as obs.camera.0, with a number added where two clash."""
     names: dict[Path, str] = {}
-    for path, _ in space.leaves():
-        name = ".".join([prefix, *(re.sub(r"\W", "_", str(key))[:100] for key in path)])
-        names[path] = name if name not in names.values() else f"{name}.{len(names)}"
+    taken: set[str] = set()
+    for position, (path, _) in enumerate(space.leaves()):
+        keys = [re.sub(r"\W", "_", str(key))[:_LONGEST_KEY_IN_A_NAME] for key in path]
+        name = ".".join([prefix, *keys])
+        if name in taken:
+            name = f"{name}.{position}"
+        names[path] = name
+        taken.add(name)
     return names
 
 
-def flattened(g: Graph, space: Space, values: Leaves, sort_keys: bool = True) -> Value:
-    return g.concat([flat_leaf(g, leaf, values[path]) for path, leaf in space.leaves(sort_keys)])
+def flattened(graph: Graph, space: Space, values: Leaves) -> Value:
+    """Join all leaves in one float32 vector, with keys sorted and discrete leaves one-hot."""
+    return graph.concat([_flat_leaf(graph, leaf, values[path]) for path, leaf in space.leaves()])
 
 
-def flat_leaf(g: Graph, leaf: Space, value: Value) -> Value:
-    return g.one_hot(value, leaf.sizes) if leaf.sizes else g.cast(g.flat(value), "float32")
+def _flat_leaf(graph: Graph, leaf: Space, value: Value) -> Value:
+    if leaf.sizes:
+        return graph.one_hot(value, leaf.sizes)
+    return graph.cast(graph.flatten(value), "float32")
 
 
 def flat_size(space: Space) -> int:
-    return sum(sum(leaf.sizes) or int(np.prod(leaf.shape)) for _, leaf in space.leaves())
+    """Return the length of the vector that a space flattens to, with discrete leaves one-hot."""
+    return sum(_flat_leaf_size(leaf) for _, leaf in space.leaves())
+
+
+def _flat_leaf_size(leaf: Space) -> int:
+    one_hot_size = sum(leaf.sizes)
+    return one_hot_size or int(np.prod(leaf.shape))
 
 
 def observe(
-    g: Graph, observer: Observer, space: Space, actions: Space, settings: Settings
+    graph: Graph, observer: Observer, space: Space, actions: Space, settings: Settings
 ) -> Observation:
+    """Declare the graph's inputs, add the observer's steps, and return what the network gets."""
     is_filtered = any(isinstance(step, Normalize) for step in observer.steps)
-    for (path, leaf), name in zip(space.leaves(), port_names("obs", space).values(), strict=True):
+    _declare_inputs(graph, space, is_filtered)
+    observation = Observation(space, values=dict(graph.observation), original=space)
+    for step in observer.steps:
+        match step:
+            case Unknown():
+                raise CannotRun(step.why)
+            case Flatten():
+                _flatten(graph, observation, step)
+            case Normalize():
+                _normalize(graph, observation, step)
+                settings.record("observation filter", "mean and standard deviation", step.source)
+            case StackFrames():
+                _stack_frames(graph, observation, step, settings)
+            case AddHistory():
+                _add_history(graph, observation, step, actions, settings)
+    observation.values = {
+        path: _float32_unless_discrete(graph, value) for path, value in observation.values.items()
+    }
+    return observation
+
+
+def _declare_inputs(graph: Graph, space: Space, is_filtered: bool) -> None:
+    names = port_names("obs", space)
+    for path, leaf in space.leaves():
         if not leaf.starts_at_zero:
             raise CannotRun(f"its observation has a {leaf.kind} space that doesn't start at 0")
-        is_wide = is_filtered and leaf.dtype in ("float64", "int32", "int64")
-        dtype = "int64" if leaf.sizes else "float64" if is_wide else "float32"
-        g.observation[path] = Value(name, leaf.shape, dtype)
-    seen = Observation(space, dict(g.observation), space)
-    for step in observer.steps:
-        if isinstance(step, Unknown):
-            raise CannotRun(step.why)
-        if isinstance(step, Flatten):
-            _flatten(g, seen, step)
-        elif isinstance(step, Normalize):
-            _normalize(g, seen, step)
-            settings.record("observation filter", "mean and standard deviation", step.source)
-        elif isinstance(step, StackFrames):
-            _stack_frames(g, seen, step, settings)
-        else:
-            _add_history(g, seen, step, actions, settings)
-    seen.values = {
-        p: v if v.dtype == "int64" else g.cast(v, "float32") for p, v in seen.values.items()
-    }
-    return seen
+        graph.observation[path] = Value(names[path], leaf.shape, _input_dtype(leaf, is_filtered))
 
 
-def _flatten(g: Graph, seen: Observation, step: Flatten) -> None:
+def _input_dtype(leaf: Space, is_filtered: bool) -> str:
+    if leaf.sizes:
+        return "int64"
+    if is_filtered and leaf.dtype in _WIDER_THAN_FLOAT32:
+        return "float64"  # a filter works in float64, so it must get every digit
+    return "float32"
+
+
+def _float32_unless_discrete(graph: Graph, value: Value) -> Value:
+    return value if value.dtype == "int64" else graph.cast(value, "float32")
+
+
+def _flatten(graph: Graph, observation: Observation, step: Flatten) -> None:
     parts = []
-    for path, leaf in seen.space.leaves(step.sort_keys):
-        if not path or path[0] not in step.without:
-            parts.append(flat_leaf(g, leaf, seen.values[path]))
-            if step.scales_atari_ram and leaf.shape == (128,) and not leaf.sizes:
-                parts[-1] = g.div(g.sub(parts[-1], 128), 128)
+    for path, leaf in observation.space.leaves(step.sort_keys):
+        if path and path[0] in step.without:
+            continue
+        part = _flat_leaf(graph, leaf, observation.values[path])
+        if step.scales_atari_ram and leaf.shape == _ATARI_RAM_SHAPE and not leaf.sizes:
+            part = graph.div(graph.sub(part, _MIDDLE_BYTE), _MIDDLE_BYTE)  # onto [-1, 1)
+        parts.append(part)
     if not parts:
         raise CannotRun("its FlattenObservations leaves nothing of the observation")
-    vector = g.concat(parts)
-    seen.space, seen.values = box(vector), {(): vector}
+    observation.become(graph.concat(parts))
 
 
-def _normalize(g: Graph, seen: Observation, step: Normalize) -> None:
-    leaves, values = list(seen.space.leaves()), dict(seen.values)
+def _normalize(graph: Graph, observation: Observation, step: Normalize) -> None:
+    leaves = list(observation.space.leaves())
     if len(leaves) != len(step.moments):
-        raise CannotRun(f"the filter in {step.source} doesn't fit {seen.space}")
+        raise CannotRun(f"the filter in {step.source} doesn't fit {observation.space}")
+    values = dict(observation.values)
     for (path, leaf), moments in zip(leaves, step.moments, strict=True):
-        if moments is None:
-            continue
-        if leaf.sizes or moments.mean.shape != leaf.shape:
-            raise CannotRun(f"the filter in {step.source} doesn't fit {leaf}")
-        x = g.div(g.sub(g.cast(values[path], "float64"), moments.mean), moments.scale)
-        if step.clip:
-            x = g.clip(x, -step.clip, step.clip)
-        if step.keeps_dtype and "float" not in leaf.dtype:
-            x = g.cast(x, "int64")
-        values[path] = g.cast(g.cast(x, leaf.dtype) if step.keeps_dtype else x, "float32")
-    seen.values = values
+        if moments is not None:
+            values[path] = _normalize_leaf(graph, values[path], leaf, moments, step)
+    observation.values = values
 
 
-def _window(g: Graph, name: str, newest: Value, count: int) -> Value:
-    """The last `count` values along the last axis, oldest first, and zeros before the episode."""
+def _normalize_leaf(
+    graph: Graph, value: Value, leaf: Space, moments: Moments, step: Normalize
+) -> Value:
+    if leaf.sizes or moments.mean.shape != leaf.shape:
+        raise CannotRun(f"the filter in {step.source} doesn't fit {leaf}")
+    value = graph.cast(value, "float64")
+    value = graph.div(graph.sub(value, moments.mean), moments.scale)
+    if step.clip:
+        value = graph.clip(value, -step.clip, step.clip)
+    if step.keeps_dtype:
+        if "float" not in leaf.dtype:
+            value = graph.cast(value, "int64")  # which truncates
+        value = graph.cast(value, leaf.dtype)
+    return graph.cast(value, "float32")
+
+
+def _window(graph: Graph, state_name: str, newest: Value, count: int) -> Value:
+    """Join the last `count` values along the last axis, oldest first.
+
+    The earlier ones are kept in a state, so those from before the episode are zeros.
+    """
     if count == 1:
         return newest
     width = newest.shape[-1]
-    earlier = g.new_state(name, (*newest.shape[:-1], (count - 1) * width))
-    window = g.concat([earlier, newest])
-    g.state[earlier] = g.slice(window, width, count * width)
+    earlier = graph.new_state(state_name, (*newest.shape[:-1], (count - 1) * width))
+    window = graph.concat([earlier, newest])
+    graph.state[earlier] = graph.slice(window, width, count * width)  # all but the oldest
     return window
 
 
-def _stack_frames(g: Graph, seen: Observation, step: StackFrames, settings: Settings) -> None:
-    frame, stacked = g.cast(seen.only, "float32"), settings.agent.network_space
-    if not frame.size or not frame.shape or not (step.count or (stacked and stacked.shape)):
-        raise CannotRun("the number of frames that it stacks is not recorded")
-    count = step.count or max(1, (stacked.shape[-1] if stacked else 0) // frame.shape[-1])
-    settings.record("num_frames", count, "the connector" if step.count else "the module's space")
-    window = _window(g, "frames", frame, count)
-    seen.space, seen.values = box(window), {(): window}
+def _stack_frames(
+    graph: Graph, observation: Observation, step: StackFrames, settings: Settings
+) -> None:
+    frame = graph.cast(observation.single_array(), "float32")
+    count = _frame_count(frame, step, settings)
+    observation.become(_window(graph, "frames", frame, count))
+
+
+def _frame_count(frame: Value, step: StackFrames, settings: Settings) -> int:
+    """Return the connector's count, or else as many frames as fill the network's input."""
+    can_be_stacked = bool(frame.size and frame.shape)
+    if can_be_stacked and step.count:
+        settings.record("num_frames", step.count, "the connector")
+        return step.count
+    stacked = settings.agent.network_space
+    if can_be_stacked and stacked and stacked.shape:
+        count = max(1, stacked.shape[-1] // frame.shape[-1])
+        settings.record("num_frames", count, "the module's space")
+        return count
+    raise CannotRun("the number of frames that it stacks is not recorded")
 
 
 def _add_history(
-    g: Graph, seen: Observation, step: AddHistory, actions: Space, settings: Settings
+    graph: Graph, observation: Observation, step: AddHistory, actions: Space, settings: Settings
 ) -> None:
-    def count(key: str, recorded: int | None) -> int:
-        if recorded is None:
-            return int(settings.number(key, 1, required=True))
-        return int(settings.record(key, recorded, "the connector"))
+    """Make the observation a Dict of itself and of past actions and rewards, with RLlib's keys."""
+    action_count = _history_length(settings, "n_prev_actions", step.actions)
+    reward_count = _history_length(settings, "n_prev_rewards", step.rewards)
+    histories: dict[str, Value] = {}
+    if action_count > 0:
+        histories["prev_n_actions"] = _action_history(graph, observation, actions, action_count)
+    if reward_count > 0:
+        reward = graph.flatten(REWARD)
+        histories["prev_n_rewards"] = _window(graph, "rewards", reward, reward_count)
 
-    past_actions, past_rewards = (
-        count("n_prev_actions", step.actions),
-        count("n_prev_rewards", step.rewards),
-    )
-    extra: dict[str, Value] = {}
-    if past_actions > 0:
-        width = flat_size(actions)
-        history = extra["prev_n_actions"] = g.new_state("actions", (past_actions * width,))
-
-        def remember(action: Leaves) -> None:
-            older = [g.slice(history, width, history.size)] if past_actions > 1 else []
-            g.state[history] = g.concat([*older, flattened(g, actions, action)])
-
-        seen.after_action.append(remember)
-    if past_rewards > 0:
-        extra["prev_n_rewards"] = _window(g, "rewards", g.flat(REWARD), past_rewards)
-    seen.space = Space(
-        "Dict", children={"_orig_obs": seen.space} | {k: box(v) for k, v in extra.items()}
-    )
-    seen.values = {("_orig_obs", *p): v for p, v in seen.values.items()} | {
-        (k,): v for k, v in extra.items()
-    }
+    children = {"_orig_obs": observation.space}
+    values = {("_orig_obs", *path): value for path, value in observation.values.items()}
+    for key, history in histories.items():
+        children[key] = _unbounded_box(history)
+        values[(key,)] = history
+    observation.space = Space("Dict", children=children)
+    observation.values = values
 
 
-def previous_action(g: Graph, seen: Observation, actions: Space) -> Leaves:
-    """The old API's: zero at the start, so a discrete one is choice 0."""
+def _history_length(settings: Settings, key: str, recorded: int | None) -> int:
+    """Return the length that the connector recorded, or else the one that the user must give."""
+    if recorded is None:
+        return int(settings.number(key, 1, required=True))
+    return int(settings.record(key, recorded, "the connector"))
+
+
+def _action_history(graph: Graph, observation: Observation, actions: Space, count: int) -> Value:
+    """Return a state that holds the last `count` actions, each flattened, oldest first."""
+    width = flat_size(actions)
+    history = graph.new_state("actions", (count * width,))
+
+    def remember(action: Leaves) -> None:
+        kept = [graph.slice(history, width, history.size)] if count > 1 else []
+        newest = flattened(graph, actions, action)
+        graph.state[history] = graph.concat([*kept, newest])
+
+    observation.after_action.append(remember)
+    return history
+
+
+def previous_action(graph: Graph, observation: Observation, actions: Space) -> Leaves:
+    """Return states that hold the last action, as RLlib's old API feeds it to a network.
+
+    They are zero when an episode starts, so a discrete action is then choice 0.
+    """
     names = port_names("action", actions)
-    state = {
-        path: g.new_state(names[path], leaf.shape, "float32" if "float" in leaf.dtype else "int64")
-        for path, leaf in actions.leaves()
-    }
-    seen.after_action.append(lambda action: g.state.update({state[p]: action[p] for p in state}))
-    return state
+    states = {}
+    for path, leaf in actions.leaves():
+        dtype = "float32" if "float" in leaf.dtype else "int64"
+        states[path] = graph.new_state(names[path], leaf.shape, dtype)
+
+    def remember(action: Leaves) -> None:
+        for path, state in states.items():
+            graph.state[state] = action[path]
+
+    observation.after_action.append(remember)
+    return states
 
 
-def previous_reward(g: Graph, settings: Settings) -> Value:
-    """Only the old API's connectors clip a reward before the policy sees it."""
+def previous_reward(graph: Graph, settings: Settings) -> Value:
+    """Return the last reward as the network sees it. Only the old API's connectors clip it."""
     limit = settings.get("clip_reward_inputs", False)
     if limit is True:
-        return g.op("sign", REWARD)
-    return g.clip(REWARD, -limit, limit) if limit and type(limit) in (int, float) else REWARD
+        return graph.op("sign", REWARD)
+    if limit and type(limit) in (int, float):
+        return graph.clip(REWARD, -limit, limit)
+    return REWARD

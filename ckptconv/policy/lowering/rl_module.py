@@ -1,4 +1,4 @@
-"""The stock RLModules of RLlib's new API."""
+"""The stock RLModules of RLlib's new API: an encoder, followed by a head for each output."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from ckptconv.core.arrays import to_numpy
 from ckptconv.policy.graph import Graph, Value
-from ckptconv.policy.lowering import layers
+from ckptconv.policy.lowering import convolutions, layers
 from ckptconv.policy.lowering.actions import GAUSSIAN, Distribution, Outputs
 from ckptconv.policy.lowering.context import Context, Networks
 from ckptconv.policy.lowering.settings import Settings
@@ -14,146 +14,229 @@ from ckptconv.policy.refusals import CannotRun
 
 _LAYER_NORM_EPS = 1e-3
 _MASKING = "PPO with action masking"
-
-
-def _algorithm_of(g: Graph) -> str:
-    marks = {"af.": "DQN", "pi_encoder.": "SAC", "_pi_head.": "BC"}
-    return next((name for mark, name in marks.items() if layers.has_prefix(g, mark)), "PPO")
+_MASKED_LOGIT = -3.4e38  # about the lowest float32, which RLlib adds in place of minus infinity
+_SAC_FAMILY = ("SAC", "CQL")
 
 
 def _distribution(algorithm: str, settings: Settings) -> Distribution:
-    """RLlib's greedy SAC skips the tanh that sampling applies."""
-    return Distribution(tanh_when_sampling=True) if algorithm in ("SAC", "CQL") else GAUSSIAN
+    if algorithm in _SAC_FAMILY:  # RLlib's greedy SAC skips the tanh that sampling applies
+        return Distribution(tanh_when_sampling=True)
+    return GAUSSIAN
 
 
-def _lower(c: Context) -> Outputs:
-    if c.algorithm == "DQN":
-        return _dqn(c)
-    if c.algorithm in ("SAC", "CQL"):
-        return _sac(c)
-    g, seen = c.graph, c.observation
-    if c.algorithm == "BC" and layers.has_prefix(g, "_pi_head."):
-        return Outputs(_policy_head(c, _encoder(c, seen.only, "_encoder."), "_pi_head."))
-    if c.algorithm == _MASKING and seen.values.keys() != {("observations",), ("action_mask",)}:
-        raise CannotRun(f"action masking needs observations and action_mask, not {seen.space}")
-    x = seen.values["observations",] if c.algorithm == _MASKING else seen.only
-    is_shared = layers.has_prefix(g, "encoder.encoder.")
-    features = _encoder(c, x, "encoder.encoder." if is_shared else "encoder.actor_encoder.")
-    logits = _policy_head(c, features, "pi.")
-    if c.algorithm == _MASKING:
-        mask = g.reshape(seen.values["action_mask",], logits.shape)
-        logits = g.add(logits, g.clip(g.op("log", mask), -3.4e38, np.inf))
-    if not c.with_value or not layers.has_prefix(g, "vf."):
-        return Outputs(logits)
+def _lower(context: Context) -> Outputs:
+    if context.algorithm == "DQN":
+        return _dqn(context)
+    if context.algorithm in _SAC_FAMILY:
+        return _sac(context)
+    if context.algorithm == "BC" and layers.has_prefix(context.graph, "_pi_head."):
+        features = _encoder(context, context.observation.single_array(), "_encoder.")
+        return Outputs(_policy_head(context, features, "_pi_head."))
+    if context.algorithm == _MASKING:
+        return _masked_actor_critic(context)
+    return _actor_critic(context, context.observation.single_array(), action_mask=None)
+
+
+def _masked_actor_critic(context: Context) -> Outputs:
+    observation = context.observation
+    obs_path, mask_path = ("observations",), ("action_mask",)
+    if observation.values.keys() != {obs_path, mask_path}:
+        raise CannotRun(
+            f"action masking needs observations and action_mask, not {observation.space}"
+        )
+    return _actor_critic(
+        context, observation.values[obs_path], action_mask=observation.values[mask_path]
+    )
+
+
+def _actor_critic(context: Context, obs: Value, action_mask: Value | None) -> Outputs:
+    """Lower a policy head and a value head, which share an encoder or have one each."""
+    graph = context.graph
+    is_shared = layers.has_prefix(graph, "encoder.encoder.")
+    encoder_prefix = "encoder.encoder." if is_shared else "encoder.actor_encoder."
+    features = _encoder(context, obs, encoder_prefix)
+    dist_inputs = _policy_head(context, features, "pi.")
+    if action_mask is not None:
+        dist_inputs = _mask_logits(graph, dist_inputs, action_mask)
+    if not context.with_value or not layers.has_prefix(graph, "vf."):
+        return Outputs(dist_inputs)
     if not is_shared:
-        features = _encoder(c, x, "encoder.critic_encoder.", "critic_")
-    return Outputs(logits, value=g.reshape(_head(c, features, "vf."), ()))
+        features = _encoder(context, obs, "encoder.critic_encoder.", state_prefix="critic_")
+    value = _head(context, features, "vf.")
+    return Outputs(dist_inputs, value=graph.reshape(value, ()))
 
 
-def _mlp(c: Context, x: Value, prefix: str, setting: tuple[str, str], is_head: bool) -> Value:
-    """The indexes count activations too. A weight with one dimension is a LayerNorm's."""
-    g, names = c.graph, [f"{prefix}{index}" for index in layers.numbers(c.graph, prefix)]
-    is_norm = [g.has(f"{n}.weight") and len(g.available[f"{n}.weight"].shape) == 1 for n in names]
+def _mask_logits(graph: Graph, logits: Value, mask: Value) -> Value:
+    """Rule out the actions whose mask is 0, by adding the mask's logarithm to the logits."""
+    log_mask = graph.op("log", graph.reshape(mask, logits.shape))
+    return graph.add(logits, graph.clip(log_mask, _MASKED_LOGIT, np.inf))
+
+
+def _dqn(context: Context) -> Outputs:
+    """Lower the advantage head (af) and, in a dueling network, the value head (vf)."""
+    graph = context.graph
+    action_count = sum(context.actions.sizes) or 1
+    features = _encoder(context, context.observation.single_array(), "encoder.")
+    advantages = _head(context, features, "af.")
+
+    is_distributional = advantages.size > action_count
+    if is_distributional:
+        # Dueling is left out here: V and the mean shift all atoms alike, and so they cancel.
+        low, high = layers.atom_range(context.settings)
+        atoms = max(2, advantages.size // action_count)
+        logits = graph.reshape(advantages, (action_count, atoms))
+        return Outputs(layers.expected_values(graph, logits, low, high))
+    if not layers.has_prefix(graph, "vf."):
+        return Outputs(advantages)
+    centred = graph.centred(advantages)
+    value = graph.reshape(_head(context, features, "vf."), (1,))
+    return Outputs(graph.add(centred, value))
+
+
+def _sac(context: Context) -> Outputs:
+    obs = context.observation.single_array()
+    features = _encoder(context, obs, "pi_encoder.")
+    dist_inputs = _policy_head(context, features, "pi.")
+    distribution = _distribution(context.algorithm, context.settings)
+    if not context.with_value:
+        return Outputs(dist_inputs, distribution)
+    return Outputs(dist_inputs, distribution, value=_sac_q_values(context, obs, dist_inputs))
+
+
+def _sac_q_values(context: Context, obs: Value, dist_inputs: Value) -> Value | None:
+    """Join each Q-network's value of the greedy action, or return None if none was saved."""
+    graph = context.graph
+    critics = [name for name in ("qf", "qf_twin") if layers.has_prefix(graph, f"{name}.")]
+    if not critics:
+        return None
+    action = None  # with discrete actions, a Q-network takes none and gives a value for each
+    if not context.actions.sizes:
+        mean = graph.slice(dist_inputs, 0, dist_inputs.size // 2)
+        action = graph.clip(mean, -1, 1)
+    q_values = []
+    for name in critics:
+        features = _q_encoder(context, obs, action, f"{name}_encoder.")
+        q_values.append(_head(context, features, f"{name}."))
+    return graph.concat(q_values)
+
+
+def _q_encoder(context: Context, obs: Value, action: Value | None, prefix: str) -> Value:
+    graph = context.graph
+    if layers.has_prefix(graph, f"{prefix}base_encoders."):
+        return _fusion_encoder(context, obs, action, prefix)
+    if action is None:
+        return _encoder(context, obs, prefix)
+    return _encoder(context, graph.concat([graph.flatten(obs), action]), prefix)
+
+
+def _fusion_encoder(context: Context, obs: Value, action: Value | None, prefix: str) -> Value:
+    """Encode each input on its own and feed both to every layer after that, as later Rays do."""
+    graph = context.graph
+    encoded = []
+    if action is not None:
+        encoded.append(_encoder(context, action, f"{prefix}base_encoders.actions."))
+    encoded.append(_encoder(context, obs, f"{prefix}base_encoders.obs."))
+    joined = graph.concat(encoded)
+
+    activation = context.settings.get("fusionnet_activation", "relu")
+    inputs = joined
+    for index in layers.indexes_after(graph, f"{prefix}fusion_layers."):
+        hidden = layers.linear(graph, inputs, f"{prefix}fusion_layers.{index}")
+        hidden = layers.activate(graph, hidden, activation)
+        inputs = graph.concat([hidden, joined])
+    output = layers.linear(graph, inputs, f"{prefix}output_layer")
+    return layers.activate(graph, output, activation)
+
+
+def _encoder(context: Context, x: Value, prefix: str, state_prefix: str = "") -> Value:
+    """Apply the encoder at `prefix`, whose weights' names tell if it is an LSTM, CNN or MLP."""
+    graph = context.graph
+    if layers.has_prefix(graph, f"{prefix}lstm."):
+        if layers.has_prefix(graph, f"{prefix}tokenizer."):
+            x = _encoder(context, x, f"{prefix}tokenizer.")
+        return layers.lstm(graph, x, f"{prefix}lstm", state_prefix)
+    if layers.indexes_after(graph, f"{prefix}net.0.cnn."):
+        return _cnn(context, x, f"{prefix}net.0.cnn.")
+    return _mlp(context, x, f"{prefix}net.mlp.", is_head=False)
+
+
+def _cnn(context: Context, image: Value, prefix: str) -> Value:
+    """Apply the convolutions under `prefix`, and flatten the result with its channels last."""
+    graph, settings = context.graph, context.settings
+    indexes = layers.indexes_after(graph, prefix)
+    filters = convolutions.read_filters(settings.get("conv_filters", None), image, len(indexes))
+    x = convolutions.channels_first(graph, image)
+    for index, (stride, is_padded) in zip(indexes, filters, strict=True):
+        x = convolutions.conv(graph, x, f"{prefix}{index}", stride=stride, is_padded=is_padded)
+        x = layers.activate(graph, x, settings.get("conv_activation", "relu"))
+    return graph.flatten(convolutions.channels_last(graph, x))
+
+
+def _policy_head(context: Context, features: Value, prefix: str) -> Value:
+    """Apply the head that gives dist_inputs, with RLlib's limit on log standard deviations."""
+    graph = context.graph
+    output = _head(context, features, prefix)
+    output = layers.with_free_log_std(graph, output, f"{prefix}log_std")
+
+    is_gaussian = context.actions.kind == "Box" and context.algorithm not in _SAC_FAMILY
+    has_two_halves = output.size % 2 == 0  # means, and then log standard deviations
+    if not is_gaussian or not has_two_halves:
+        return output
+    saved_limit = graph.available.get(f"{prefix}log_std_clip_param_const")
+    if saved_limit is None or saved_limit.numel != 1:
+        return output
+    limit = to_numpy(saved_limit).item()
+    context.settings.record("log_std_clip_param", limit, "the weights")
+    bounds = np.repeat([np.inf, limit], output.size // 2)  # the means have no limit
+    return graph.clip(output, -bounds, bounds)
+
+
+def _head(context: Context, features: Value, prefix: str) -> Value:
+    return _mlp(context, features, f"{prefix}net.mlp.", is_head=True)
+
+
+def _mlp(context: Context, x: Value, prefix: str, *, is_head: bool) -> Value:
+    """Apply the linear layers and LayerNorms under `prefix`, with their activations.
+
+    An activation follows each linear layer, or its LayerNorm if it has one, except at the end of
+    a head. Activations have no weights but do take up an index, so the indexes have gaps.
+    """
+    graph = context.graph
+    names = [f"{prefix}{index}" for index in layers.indexes_after(graph, prefix)]
     if not names:
         raise CannotRun(f"its weights lack {prefix}0.weight")
-    for index, name in enumerate(names):
-        x = (
-            layers.layer_norm(g, x, name, _LAYER_NORM_EPS)
-            if is_norm[index]
-            else layers.linear(g, x, name)
-        )
-        is_last = index + 1 == len(names)
-        if not (is_head if is_last else is_norm[index + 1]):
-            x = layers.activate(g, x, c.settings.get(*setting))
+    for name, next_name in zip(names, [*names[1:], None], strict=True):
+        if _is_layer_norm(graph, name):
+            x = layers.layer_norm(graph, x, name, _LAYER_NORM_EPS)
+        else:
+            x = layers.linear(graph, x, name)
+        ends_a_head = is_head and next_name is None
+        precedes_a_norm = next_name is not None and _is_layer_norm(graph, next_name)
+        if not ends_a_head and not precedes_a_norm:
+            x = layers.activate(graph, x, _mlp_activation(context.settings, is_head))
     return x
 
 
-def _head(c: Context, x: Value, prefix: str) -> Value:
-    return _mlp(c, x, f"{prefix}net.mlp.", ("head_fcnet_activation", "relu"), is_head=True)
+def _is_layer_norm(graph: Graph, name: str) -> bool:
+    """Whether a layer is a LayerNorm, which is the only kind whose weight has one dimension."""
+    weight = graph.available.get(f"{name}.weight")
+    return weight is not None and len(weight.shape) == 1
 
 
-def _encoder(c: Context, x: Value, prefix: str, state_name: str = "") -> Value:
-    g = c.graph
-    if layers.has_prefix(g, f"{prefix}lstm."):
-        if layers.has_prefix(g, f"{prefix}tokenizer."):
-            x = _encoder(c, x, f"{prefix}tokenizer.")
-        return layers.lstm(g, x, f"{prefix}lstm", state_name)
-    if indexes := layers.numbers(g, f"{prefix}net.0.cnn."):
-        filters = layers.conv_filters(c.settings.get("conv_filters", None), x, len(indexes))
-        x = layers.channels_first(g, x)
-        for index, layer in zip(indexes, filters, strict=True):
-            x = layers.conv(g, x, f"{prefix}net.0.cnn.{index}", layer[2], layer[3:4] != ["valid"])
-            x = layers.activate(g, x, c.settings.get("conv_activation", "relu"))
-        return g.flat(g.transpose(x, 1, 2, 0))
-    return _mlp(c, x, f"{prefix}net.mlp.", ("fcnet_activation", "tanh"), is_head=False)
-
-
-def _policy_head(c: Context, features: Value, prefix: str) -> Value:
-    g, constant = c.graph, f"{prefix}log_std_clip_param_const"
-    output = layers.with_free_log_std(g, _head(c, features, prefix), f"{prefix}log_std")
-    clamps = c.actions.kind == "Box" and c.algorithm not in ("SAC", "CQL") and g.has(constant)
-    if not clamps or output.size % 2 or g.available[constant].numel != 1:
-        return output
-    limit = c.settings.record(
-        "log_std_clip_param", to_numpy(g.available[constant]).item(), "the weights"
-    )
-    bounds = np.repeat([np.inf, limit], output.size // 2)
-    return g.clip(output, -bounds, bounds)
-
-
-def _dqn(c: Context) -> Outputs:
-    g, count = c.graph, sum(c.actions.sizes) or 1
-    features = _encoder(c, c.observation.only, "encoder.")
-    q = _head(c, features, "af.")
-    if q.size > count:  # with dueling, V and the mean shift all atoms alike, and so cancel
-        bounds = c.settings.number("v_min", -10.0), c.settings.number("v_max", 10.0)
-        q = layers.expected_values(g, g.reshape(q, (count, max(2, q.size // count))), *bounds)
-    elif layers.has_prefix(g, "vf."):
-        q = g.add(g.centred(q), g.reshape(_head(c, features, "vf."), (1,)))
-    return Outputs(q)
-
-
-def _sac(c: Context) -> Outputs:
-    g, x = c.graph, c.observation.only
-    output = _policy_head(c, _encoder(c, x, "pi_encoder."), "pi.")
-    distribution = _distribution(c.algorithm, c.settings)
-    critics = [
-        name for name in ("qf", "qf_twin") if c.with_value and layers.has_prefix(g, f"{name}.")
-    ]
-    if not critics:
-        return Outputs(output, distribution)
-    action = None if c.actions.sizes else g.clip(g.slice(output, 0, output.size // 2), -1, 1)
-    values = [
-        _head(c, _q_encoder(c, x, action, f"{name}_encoder."), f"{name}.") for name in critics
-    ]
-    return Outputs(output, distribution, g.concat(values))
-
-
-def _q_encoder(c: Context, x: Value, action: Value | None, prefix: str) -> Value:
-    g = c.graph
-    if not layers.has_prefix(g, f"{prefix}base_encoders."):
-        return _encoder(c, g.concat([g.flat(x), action]) if action else x, prefix)
-    # Later releases encode each input on its own, and feed both to every layer after that.
-    streams = {"actions": action, "obs": x}
-    joined = g.concat(
-        [_encoder(c, v, f"{prefix}base_encoders.{k}.") for k, v in streams.items() if v]
-    )
-    activation, hidden = c.settings.get("fusionnet_activation", "relu"), None
-    for index in layers.numbers(g, f"{prefix}fusion_layers."):
-        inputs = g.concat([hidden, joined]) if hidden else joined
-        hidden = layers.activate(
-            g, layers.linear(g, inputs, f"{prefix}fusion_layers.{index}"), activation
-        )
-    output = layers.linear(
-        g, g.concat([hidden, joined]) if hidden else joined, f"{prefix}output_layer"
-    )
-    return layers.activate(g, output, activation)
+def _mlp_activation(settings: Settings, is_head: bool) -> object:
+    if is_head:
+        return settings.get("head_fcnet_activation", "relu")
+    return settings.get("fcnet_activation", "tanh")
 
 
 NETWORKS = Networks(
-    ("PPO", "APPO", "BC", "DQN", "SAC", "CQL", _MASKING),
-    _algorithm_of,
-    _distribution,
-    _lower,
-    r"(encoder\.critic_encoder\.|vf\.|qf|_?target_|_old_|old_).*|.*log_std_clip_param_const",
+    algorithms=("PPO", "APPO", "BC", "DQN", *_SAC_FAMILY, _MASKING),
+    algorithm_by_prefix={"af.": "DQN", "pi_encoder.": "SAC", "_pi_head.": "BC"},
+    distribution=_distribution,
+    lower=_lower,
+    unused_weights=(
+        r"(encoder\.critic_encoder\.|vf\.|qf).*",  # value functions
+        r"(_?target_|_old_|old_).*",  # target networks
+        r".*log_std_clip_param_const",  # it becomes a constant, where it applies
+    ),
 )

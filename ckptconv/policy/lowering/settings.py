@@ -14,32 +14,62 @@ from ckptconv.policy.refusals import CannotRun
 
 # What --set accepts. docs/policies.md explains each.
 KEYS = (
-    "observation_space", "action_space", "algorithm", "agent", "connectors",
-    "normalize_actions", "clip_actions", "fcnet_activation", "head_fcnet_activation",
-    "post_fcnet_activation", "conv_activation", "conv_filters", "actor_hidden_activation",
-    "critic_hidden_activation", "q_activation", "fusionnet_activation", "activation_fn",
-    "v_min", "v_max", "dueling",
-    "no_final_linear", "noisy_layers", "lstm_use_prev_action", "lstm_use_prev_reward",
-    "clip_reward_inputs", "n_prev_actions", "n_prev_rewards", "custom_model",
-)  # fmt: skip
-ASSUMED = "assumed"
+    "observation_space",
+    "action_space",
+    "algorithm",
+    "agent",
+    "connectors",
+    "normalize_actions",
+    "clip_actions",
+    "fcnet_activation",
+    "head_fcnet_activation",
+    "post_fcnet_activation",
+    "conv_activation",
+    "conv_filters",
+    "actor_hidden_activation",
+    "critic_hidden_activation",
+    "q_activation",
+    "fusionnet_activation",
+    "activation_fn",
+    "v_min",
+    "v_max",
+    "dueling",
+    "no_final_linear",
+    "noisy_layers",
+    "lstm_use_prev_action",
+    "lstm_use_prev_reward",
+    "clip_reward_inputs",
+    "n_prev_actions",
+    "n_prev_rewards",
+    "custom_model",
+)
+
+# The origins of a setting that no config holds.
+OVERRIDDEN = "--set"
+ASSUMED = "assumed"  # the config is lost, so the default may be wrong
+FRAMEWORK_DEFAULT = "the framework's default"
 
 
 class Setting(NamedTuple):
+    """A setting's value, and where it came from in the words that the README shows."""
+
     value: Any
     origin: str
 
 
 def parse_overrides(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the keys that --set gave, and parse each value that is a JSON or Python literal."""
     for key in given:
         if key not in KEYS:
             nearest = difflib.get_close_matches(key, KEYS) or KEYS
             raise UsageError(f"--set {key} is not a setting. Try {', '.join(nearest)}.")
-    return {key: _literal(value) for key, value in given.items()}
+    return {key: _parse_literal(value) for key, value in given.items()}
 
 
-def _literal(value: Any) -> Any:
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+def _parse_literal(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
         try:
             return parse(value)
         except (ValueError, SyntaxError, RecursionError):
@@ -48,40 +78,60 @@ def _literal(value: Any) -> Any:
 
 
 class Settings:
+    """Looks settings up, first in --set and then in the saved configs, and lists those used."""
+
     def __init__(self, agent: Agent, overrides: Mapping[str, Any]) -> None:
-        self.agent, self.overrides = agent, overrides
+        self.agent = agent
+        self.overrides = overrides
         self.used: dict[str, Setting] = {}
-        self.missing: dict[str, str] = {}  # with an example value
+        self.missing: dict[str, str] = {}  # those that the user must give, with an example value
 
     def peek(self, key: str) -> Setting | None:
-        """For settings that only matter when they are unusual, and so aren't listed."""
+        """Look a setting up without listing it, for those that only matter when unusual."""
         if key in self.overrides:
-            return Setting(self.overrides[key], "--set")
-        found = (Setting(c.values[key], c.source) for c in self.agent.configs if key in c.values)
-        return next(found, None)
+            return Setting(self.overrides[key], OVERRIDDEN)
+        for config in self.agent.configs:
+            if key in config.values:
+                return Setting(config.values[key], config.source)
+        return None
+
+    def peek_value(self, key: str) -> Any:
+        """Return a setting's value without listing it, or None if it is not recorded."""
+        setting = self.peek(key)
+        return setting.value if setting else None
 
     def is_set(self, key: str) -> bool:
-        return bool((found := self.peek(key)) and found.value)
+        """Whether a setting is recorded with a true value. It is not listed."""
+        return bool(self.peek_value(key))
 
     def get(self, key: str, default: Any, required: bool = False) -> Any:
-        """A missing setting is noted and the default used, so that one error can list them all."""
+        """Return a setting's value, or else `default`, and list it as used.
+
+        A required one that is absent is only noted in `missing`, so that lowering can go on and
+        one error can name them all.
+        """
         setting = self.peek(key)
-        if setting is None and (required or key in self.agent.required):
+        if setting is not None:
+            return self.record(key, setting.value, setting.origin)
+        if required or key in self.agent.required:
             self.missing[key] = default if isinstance(default, str) else json.dumps(default)
-        origin = ASSUMED if key in self.agent.assumed else "the framework's default"
-        return self.record(key, *(setting or (default, origin)))
+        origin = ASSUMED if key in self.agent.assumed else FRAMEWORK_DEFAULT
+        return self.record(key, default, origin)
 
     def record(self, key: str, value: Any, origin: str) -> Any:
+        """List a setting as used, and return its value."""
         self.used[key] = Setting(value, origin)
         return value
 
     def number(self, key: str, default: float, required: bool = False) -> Any:
+        """Get a setting that must be a number."""
         value = self.get(key, default, required)
         if type(value) not in (int, float):
             raise CannotRun(f"its {key} is not a number")
         return value
 
     def switch(self, key: str, default: bool) -> bool:
+        """Get a setting that must be true or false. None counts as false."""
         value = self.get(key, default)
         if value not in (True, False, None):
             raise CannotRun(f"its {key} is neither true nor false")

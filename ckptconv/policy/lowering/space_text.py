@@ -1,25 +1,40 @@
-"""A space as gymnasium prints it, for --set. The text is parsed, never evaluated."""
+"""Reads a space as gymnasium prints it, for --set. The text is parsed, never evaluated."""
 
 from __future__ import annotations
 
 import ast
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 
 from ckptconv.core import dtypes
 from ckptconv.core.spaces import Space
+from ckptconv.core.tensor import Shape
 from ckptconv.errors import UsageError
 
 _MOST_ELEMENTS = 1 << 26
 
+# NumPy prints an array without commas: [[-1. -inf] [2 3]].
+_GAP_BETWEEN_ITEMS = re.compile(
+    r"""
+    (?<=[\d.f\]])  # the end of a number, of inf or of a row
+    \s+
+    (?=[-\di\[])   # the start of the next
+    """,
+    re.VERBOSE,
+)
+# A parenthesis, or the "Dict(" that comes straight before a key.
+_BRACKET = re.compile(r"""(Dict\((?=\s*['"\d])|[()])""")
+
 
 def parse_space(key: str, text: object) -> Space:
-    # NumPy prints arrays without commas, and gymnasium a Dict without braces.
-    source = re.sub(r"(?<=[\d.f\]])\s+(?=[-\di\[])", ", ", str(text).strip())
+    """Parse the value of --set KEY=TEXT as a space, or raise a UsageError with examples."""
+    with_commas = _GAP_BETWEEN_ITEMS.sub(", ", str(text).strip())
     try:
-        space = _value(ast.parse(_braced(source), mode="eval").body)
+        expression = ast.parse(_with_dict_braces(with_commas), mode="eval")
+        space = _value_of(expression.body)
         if isinstance(space, Space):
             return space
     except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, OverflowError):
@@ -30,64 +45,108 @@ def parse_space(key: str, text: object) -> Space:
     )
 
 
-def _braced(source: str) -> str:
-    result, closers = [], []
-    for token in re.split(r"(Dict\((?=\s*['\"\d])|[()])", source):
-        if token in ("Dict(", "("):
-            closers.append(")" if token == "(" else "})")
-        result.append("Dict({" if token == "Dict(" else closers.pop() if token == ")" else token)
-    return "".join(result)
+def _with_dict_braces(source: str) -> str:
+    """Rewrite gymnasium's Dict('a': ...) as Dict({'a': ...}), which Python can parse."""
+    pieces = []
+    closers = []  # what closes each bracket that is still open
+    for token in _BRACKET.split(source):
+        if token == "Dict(":
+            pieces.append("Dict({")
+            closers.append("})")
+        elif token == "(":
+            pieces.append("(")
+            closers.append(")")
+        elif token == ")":
+            pieces.append(closers.pop())
+        else:
+            pieces.append(token)
+    return "".join(pieces)
 
 
-def _value(node: ast.expr | None) -> Any:
+def _value_of(node: ast.expr | None) -> Any:
+    """Build what a syntax tree spells, if it holds only literals, names and calls of spaces."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-        options = {str(keyword.arg): _value(keyword.value) for keyword in node.keywords}
-        return _KINDS[node.func.id](*map(_value, node.args), **options)
+        keywords = {str(keyword.arg): _value_of(keyword.value) for keyword in node.keywords}
+        make_space = _SPACE_MAKERS[node.func.id]
+        return make_space(*map(_value_of, node.args), **keywords)
     if isinstance(node, ast.List | ast.Tuple):
-        return [_value(item) for item in node.elts]
+        return [_value_of(item) for item in node.elts]
     if isinstance(node, ast.Dict):
-        return dict(zip(map(_value, node.keys), map(_value, node.values), strict=True))
+        return dict(zip(map(_value_of, node.keys), map(_value_of, node.values), strict=True))
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return -_value(node.operand)
-    if isinstance(node, ast.Name):
+        return -_value_of(node.operand)
+    if isinstance(node, ast.Name):  # inf, or a dtype such as float32
         return float("inf") if node.id == "inf" else node.id
     if isinstance(node, ast.Constant):
         return node.value
     raise ValueError
 
 
-def _sizes(values: Any) -> Any:
+def _checked_sizes(values: Any) -> Any:
+    """Return `values` as an array, provided that they are positive integers of a sane size."""
     sizes = np.asarray(values)
-    if sizes.dtype.kind != "i" or (sizes < 1).any() or sizes.astype(float).sum() > _MOST_ELEMENTS:
+    if sizes.dtype.kind != "i" or (sizes < 1).any():
+        raise ValueError
+    if sizes.astype(float).sum() > _MOST_ELEMENTS:  # floats, because integers could overflow
         raise ValueError
     return sizes
 
 
+def _flat_sizes(values: Any) -> Shape:
+    return tuple(_checked_sizes(values).ravel().tolist())
+
+
+# The text can pass arguments by name, so the parameters below are part of what --set accepts.
+
+
 def _box(low: Any, high: Any, shape: Any = None, dtype: str = "float32") -> Space:
-    shape = np.shape(low) if shape is None else tuple(_sizes(shape).tolist() if shape else ())
+    if shape is None:
+        shape = np.shape(low)
+    elif shape:
+        shape = tuple(_checked_sizes(shape).tolist())
+    else:
+        shape = ()
     if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
         raise ValueError
-    low, high = (
-        np.broadcast_to(np.asarray(b, dtypes.BY_NAME[dtype].name), shape) for b in (low, high)
-    )
-    return Space("Box", shape, dtype, low, high)
+    known_dtype = dtypes.BY_NAME[dtype].name
+    low = np.broadcast_to(np.asarray(low, known_dtype), shape)
+    high = np.broadcast_to(np.asarray(high, known_dtype), shape)
+    return Space("Box", shape=shape, dtype=dtype, low=low, high=high)
 
 
-def _nested(kind: Any, children: dict[Any, Any]) -> Space:
-    if {type(child) for child in children.values()} != {Space}:
+def _discrete(n: Any) -> Space:
+    return Space("Discrete", sizes=(int(_checked_sizes(n)),))
+
+
+def _multi_discrete(n: Any) -> Space:
+    return Space("MultiDiscrete", shape=np.shape(n), sizes=_flat_sizes(n))
+
+
+def _multi_binary(n: Any) -> Space:
+    return Space("MultiBinary", shape=_flat_sizes(n), dtype="int8")
+
+
+def _dict(spaces: Any = (), **named: object) -> Space:
+    return _nested("Dict", dict(spaces, **named))
+
+
+def _tuple(*parts: Any) -> Space:
+    """Make a Tuple from either Tuple(a, b) or Tuple([a, b])."""
+    children = parts[0] if isinstance(parts[0], list) else parts
+    return _nested("Tuple", dict(enumerate(children)))
+
+
+def _nested(kind: Literal["Dict", "Tuple"], children: dict[Any, Any]) -> Space:
+    if not children or not all(isinstance(child, Space) for child in children.values()):
         raise ValueError
     return Space(kind, children={key: children[key] for key in sorted(children)})
 
 
-_KINDS: dict[str, Any] = {
+_SPACE_MAKERS: dict[str, Callable[..., Space]] = {
     "Box": _box,
-    "Discrete": lambda n: Space("Discrete", sizes=(int(_sizes(n)),)),
-    "MultiDiscrete": lambda n: Space(
-        "MultiDiscrete", np.shape(n), sizes=tuple(_sizes(n).ravel().tolist())
-    ),
-    "MultiBinary": lambda n: Space("MultiBinary", tuple(_sizes(n).ravel().tolist()), "int8"),
-    "Dict": lambda spaces=(), **named: _nested("Dict", dict(spaces, **named)),
-    "Tuple": lambda *parts: _nested(
-        "Tuple", dict(enumerate(parts[0] if type(parts[0]) is list else parts))
-    ),
+    "Discrete": _discrete,
+    "MultiDiscrete": _multi_discrete,
+    "MultiBinary": _multi_binary,
+    "Dict": _dict,
+    "Tuple": _tuple,
 }

@@ -1,6 +1,15 @@
-"""Runs in the training environment, which may have another Python and no ckptconv.
+"""Runs in the training environment, which may have an older Python and no ckptconv.
 
-It reads request.json from the folder that it is given, and writes answer.json and the exports.
+It is given a folder, where it reads request.json and writes answer.json and the exports.
+
+The request has the path to rebuild from, under "module", "model" or "policy_state". It also has
+"opset", which is null unless ONNX is wanted, and "custom_model", as --set gave it.
+
+The answer is one of three things:
+
+    {"environment": ...}   why this Python cannot rebuild the network
+    {"refusal": ...}       why the network, once rebuilt, cannot be exported
+    what exporting.export() returns
 """
 
 from __future__ import annotations
@@ -11,29 +20,25 @@ import os
 import sys
 from typing import Any
 
-_ADVICE = "Pass the training environment's interpreter with --python."
+_ALWAYS_NEEDED = ("torch", "ray.rllib")
+_NEEDED_FOR_ONNX = ("onnx", "onnxscript", "onnxruntime")
+_LONGEST_QUOTE = 300  # characters of an exception's message
 
 
-def _brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}".rstrip(".")
+def main(folder: str) -> None:
+    with open(os.path.join(folder, "request.json")) as request_file:
+        request = json.load(request_file)
+    result = answer(request, folder)
+    with open(os.path.join(folder, "answer.json"), "w") as answer_file:
+        json.dump(result, answer_file)
 
 
 def answer(request: dict[str, Any], folder: str) -> dict[str, Any]:
-    needed = [
-        "torch",
-        "ray.rllib",
-        *(["onnx", "onnxscript", "onnxruntime"] if request["opset"] else []),
-    ]
-    for module in needed:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            return {
-                "environment": (
-                    f"it lacks {module} ({error}). Install it there, or use --python to name the"
-                    " environment that trained this."
-                )
-            }
+    """Rebuild the network and export it into `folder`. Return what answer.json is to hold."""
+    lack = _missing_package(wants_onnx=bool(request["opset"]))
+    if lack:
+        return {"environment": lack}
+    # These two are beside this file, and import the packages that were just checked.
     import exporting  # type: ignore[import-not-found]
     import rebuilding  # type: ignore[import-not-found]
 
@@ -41,30 +46,24 @@ def answer(request: dict[str, Any], folder: str) -> dict[str, Any]:
     try:
         live = rebuilding.rebuild(request)
     except ModuleNotFoundError as error:
-        return {
-            "environment": (
-                f"it needs the module {error.name}. Run this from the folder that has it, set"
-                " PYTHONPATH, or use --python to name the environment that trained this."
-            )
-        }
-    except rebuilding.Unregistered as error:
-        return {
-            "environment": (
-                f"its model was registered as {error} by the training script. Name its class with"
-                " --set custom_model=package.module:Class."
-            )
-        }
-    except Exception as error:
-        versions = (
-            f"Python {sys.version_info[0]}.{sys.version_info[1]} and Ray"
-            f" {sys.modules['ray'].__version__}"
+        why = (
+            f"it needs the module {error.name}. Run this from the folder that has it, set"
+            " PYTHONPATH, or use --python to name the environment that trained this."
         )
-        return {
-            "environment": (
-                f"{_brief(error)}. It has {versions}, and the checkpoint needs those that wrote it."
-                f" {_ADVICE}"
-            )
-        }
+        return {"environment": why}
+    except rebuilding.Unregistered as error:
+        why = (
+            f"its model was registered as {error} by the training script. Name its class with"
+            " --set custom_model=package.module:Class."
+        )
+        return {"environment": why}
+    except Exception as error:
+        why = (
+            f"{_brief(error)}. It has {_versions()}, and the checkpoint needs those that wrote it."
+            " Pass the training environment's interpreter with --python."
+        )
+        return {"environment": why}
+
     try:
         return dict(exporting.export(live, folder, request["opset"]))
     except exporting.Unfaithful as error:
@@ -73,8 +72,32 @@ def answer(request: dict[str, Any], folder: str) -> dict[str, Any]:
         return {"refusal": _brief(error)}
 
 
+def _missing_package(wants_onnx: bool) -> str | None:
+    """Import each package that is needed, and return advice about the first that fails, if any."""
+    needed = list(_ALWAYS_NEEDED)
+    if wants_onnx:
+        needed += _NEEDED_FOR_ONNX
+    for module in needed:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            return (
+                f"it lacks {module} ({error}). Install it there, or use --python to name the"
+                " environment that trained this."
+            )
+    return None
+
+
+def _versions() -> str:
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return f"Python {python} and Ray {sys.modules['ray'].__version__}"
+
+
+def _brief(error: BaseException) -> str:
+    """Return an exception's class and the first line of its message, with no full stop."""
+    first_line = str(error).strip().split("\n")[0]
+    return f"{type(error).__name__}: {first_line[:_LONGEST_QUOTE]}".rstrip(".")
+
+
 if __name__ == "__main__":
-    with open(os.path.join(sys.argv[1], "request.json")) as source:
-        result = answer(json.load(source), sys.argv[1])
-    with open(os.path.join(sys.argv[1], "answer.json"), "w") as target:
-        json.dump(result, target)
+    main(sys.argv[1])
