@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ckptconv.core.tensor import Joined, Segment, Shape, Tensor
-from ckptconv.storage.checksums import Ledger
+from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.sources import CHUNK
 
 _SCRATCH = 2 * CHUNK  # the most bytes to hold while gathering

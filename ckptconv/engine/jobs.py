@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ckptconv.core.tensor import Tensor
-from ckptconv.storage.checksums import Ledger
+from ckptconv.storage.ledger import Ledger
 
 Part = bytes | Tensor
 

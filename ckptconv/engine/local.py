@@ -13,8 +13,8 @@ from ckptconv.engine.jobs import Job, cut
 from ckptconv.engine.progress import Advance
 from ckptconv.engine.threads import Pace, for_each
 from ckptconv.storage import output_file
-from ckptconv.storage.checksums import Ledger, Spans
 from ckptconv.storage.destination import Stage
+from ckptconv.storage.ledger import Ledger, Spans
 
 _SLACK = 16  # jobs differ in size by up to one element, and shouldn't each need a new buffer
 

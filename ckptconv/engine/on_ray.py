@@ -13,8 +13,8 @@ from ckptconv.engine import local
 from ckptconv.engine.progress import Advance
 from ckptconv.engine.threads import Pace
 from ckptconv.errors import OutputError, UsageError
-from ckptconv.storage.checksums import Ledger
 from ckptconv.storage.destination import Stage
+from ckptconv.storage.ledger import Ledger
 
 _SECONDS_TO_CANCEL = 60
 

@@ -35,7 +35,7 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import read_space
 from ckptconv.formats.records import class_name, dig, fields, qualified_name
 from ckptconv.formats.sniff import kind_of
-from ckptconv.formats.text import read_json
+from ckptconv.formats.text import decode, read_json
 from ckptconv.formats.zip_archive import read_members
 from ckptconv.readers.single_file import read_state_dict
 from ckptconv.storage.checksums import verify
@@ -111,7 +111,7 @@ def _read(file: File, members: dict[str, Source]) -> Checkpoint:
     step = timesteps if type(timesteps) is int else None
     version = ""
     if version_file := members.get("_stable_baselines3_version"):
-        version = version_file.read(0, _MOST_VERSION_BYTES).decode("latin-1")
+        version = decode(version_file.read(0, _MOST_VERSION_BYTES), errors="replace")
     tensors, _ = read_state_dict(members["policy.pth"])
     model = Model(tensors, label=file.label, step=step, agent=partial(_read_agent, data))
     return single("stable-baselines3", model, producer=f"Stable-Baselines3 {version}".strip())

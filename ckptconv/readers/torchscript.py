@@ -8,6 +8,7 @@ from typing import Any
 from ckptconv import limits
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, fields, qualified_name
+from ckptconv.formats.text import decode
 from ckptconv.readers.state_dicts import Members
 from ckptconv.storage.checksums import verify
 
@@ -54,7 +55,7 @@ def _declared_names(document: Document) -> dict[str, list[str]]:
             continue
         limits.check(document.label, "bytes of text", member.size, limits.TEXT_BYTES)
         verify(member)
-        code = member.read().decode(errors="replace")
+        code = decode(member.read(), errors="replace")
         module = path.removeprefix("code/").removesuffix(".py").replace("/", ".")
         for class_name, parameters, buffers in _CLASS.findall(code):
             declared[f"{module}.{class_name}"] = _QUOTED.findall(parameters + buffers)

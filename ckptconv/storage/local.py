@@ -12,32 +12,38 @@ from typing import Any
 from ckptconv.errors import CkptconvError, DamagedError, UnsupportedError, UsageError
 from ckptconv.storage.tree import File, Folder, Stamp, Store
 
+_MOST_OPEN = 1024  # files; and never over a quarter of what the process is allowed
 _relative = lru_cache(maxsize=4096)(os.path.relpath)  # asked for with every tensor
 
 
 class _Descriptor:
-    """Closes when the last reader lets go, so the cache may drop it while a thread is reading."""
+    """An open file that closes when its last user lets go, so it may be dropped during a read."""
 
     number = -1
 
     def __init__(self, path: str) -> None:
         self.number = os.open(path, os.O_RDONLY)
 
+    # `close` is bound now, since the module may be gone by the time that Python exits.
     def __del__(self, close: Any = os.close) -> None:
         if self.number >= 0:
             close(self.number)
 
 
 class LocalStore(Store):
+    """This machine's files. With `relative_labels`, messages name them from the working folder."""
+
     def __init__(self, relative_labels: bool = False) -> None:
         super().__init__()
         self._label_root = os.getcwd() if relative_labels else None
         self._descriptors: dict[str, _Descriptor] = {}
         self._lock = threading.Lock()
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_open = min(1024, allowed // 4) if allowed > 0 else 1024
+        is_unlimited = allowed <= 0
+        self._most_open = _MOST_OPEN if is_unlimited else min(_MOST_OPEN, allowed // 4)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A copy for a Ray task has the same pins, and opens the files for itself."""
         return LocalStore, (), {"pinned": self.pinned, "_label_root": self._label_root}
 
     def label(self, path: str) -> str:
@@ -46,8 +52,7 @@ class LocalStore(Store):
     def entries(self, path: str) -> dict[str, bool]:
         try:
             with os.scandir(path) as found:
-                return {entry.name: os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-                        for entry in found}  # fmt: skip
+                return {entry.name: _is_folder(entry) for entry in found}
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return {}  # pruned meanwhile, or a neighbour that isn't ours to read
         except OSError as error:
@@ -105,6 +110,7 @@ class LocalStore(Store):
         return descriptor
 
     def _unreadable(self, path: str, error: OSError) -> CkptconvError:
+        """Our error for one of the operating system's."""
         label = self.label(path)
         if os.path.islink(path) and not os.path.exists(path):
             return DamagedError(
@@ -116,6 +122,11 @@ class LocalStore(Store):
         if isinstance(error, PermissionError):
             return UsageError(f"{label} cannot be read: {error.strerror}. Check its permissions.")
         return DamagedError(f"{label} cannot be read: {error.strerror}. Check the disk or mount.")
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link in a loop counts as a file, where entry.is_dir() would raise."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def _stamp_of(status: os.stat_result) -> Stamp:

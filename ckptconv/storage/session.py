@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import TracebackType
 
 from ckptconv.errors import DamagedError
-from ckptconv.storage.checksums import Ledger
+from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.locate import PathLike, locate
 from ckptconv.storage.tree import File, Folder, Store
 

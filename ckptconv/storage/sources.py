@@ -6,12 +6,10 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from ckptconv.errors import OutputError, damaged
-
-if TYPE_CHECKING:
-    from ckptconv.storage.checksums import Ledger
+from ckptconv.storage.ledger import Ledger
 
 CHUNK = 1 << 20  # small enough to stay in the processor's cache between read, checksum and write
 

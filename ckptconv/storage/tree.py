@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import IO, NamedTuple
 
 from ckptconv.errors import DamagedError, IncompleteError
-from ckptconv.storage.checksums import Ledger
+from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.sources import Source
 
 _NUMBER = re.compile(r"([0-9]{1,18})")

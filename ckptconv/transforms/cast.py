@@ -9,7 +9,7 @@ from ckptconv.core import dtypes
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UnsupportedError, UsageError
-from ckptconv.storage.checksums import Ledger
+from ckptconv.storage.ledger import Ledger
 
 _ALIASES = {"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32",
             "fp16": "float16", "half": "float16", "bf16": "bfloat16"}  # fmt: skip

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptconv.core import dtypes
 from ckptconv.core.tensor import Tensor
-from ckptconv.storage.checksums import Ledger
+from ckptconv.storage.ledger import Ledger
 
 _BLOCK = 1 << 16  # elements
 _FEWEST_ROWS = 8

@@ -16,7 +16,7 @@ from ckptconv.writers import safetensors_file, torch_file
 
 
 @dataclass
-class _Shard:
+class _ShardFile:
     """The tensors of one file, and their size in bytes."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -67,16 +67,16 @@ class Container:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         return [*plans, text_file(f"{self.stem}.{self.suffix}.index.json", dump_json(index))]
 
-    def _packed(self, tensors: Mapping[str, Tensor], most_bytes: int) -> list[_Shard]:
+    def _packed(self, tensors: Mapping[str, Tensor], most_bytes: int) -> list[_ShardFile]:
         """Fill one shard after another, so the input is read in order. No tensor is split."""
-        shards = [_Shard()]
-        shard_of: dict[Tensor, _Shard] = {}
+        shards = [_ShardFile()]
+        shard_of: dict[Tensor, _ShardFile] = {}
         for name, tensor in tensors.items():
             if self.shares_ties and tensor in shard_of:
                 shard_of[tensor].tensors[name] = tensor
                 continue
             if shards[-1].size and shards[-1].size + tensor.nbytes > most_bytes:
-                shards.append(_Shard())
+                shards.append(_ShardFile())
             shard = shard_of[tensor] = shards[-1]
             shard.tensors[name] = tensor
             shard.size += tensor.nbytes

@@ -13,8 +13,8 @@ from ckptconv.formats.text import dump_json, read_json
 from ckptconv.pipeline.known_files import is_entry_point, is_litter, open_destination
 from ckptconv.pipeline.output import safe_name
 from ckptconv.pipeline.publish import Writing
-from ckptconv.storage.checksums import Ledger
 from ckptconv.storage.destination import ONE_FILE, Destination, Rules
+from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.sources import CHUNK
 

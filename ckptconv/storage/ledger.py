@@ -1,0 +1,120 @@
+"""CRC-32s, checked as the bytes pass in any order, so that nothing is read twice."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Protocol
+
+from zlib_ng.zlib_ng import crc32_combine
+
+# A scattered read pattern stops being recorded here. What it leaves out is read again at the end.
+_MOST_SPANS = 20_000
+
+
+class Checkable(Protocol):
+    """What a ledger needs of a run of bytes whose CRC-32 is recorded in its file."""
+
+    size: int
+
+    @property
+    def label(self) -> str: ...
+
+    def continue_crc(self, crc: int, start: int, stop: int) -> int:
+        """Read from `start` to `stop`, and carry on over them the `crc` of the bytes before."""
+
+    def expect(self, crc: int) -> None:
+        """Raise unless this is the recorded CRC."""
+
+
+class Spans:
+    """The CRCs of pieces of one run of bytes. Pieces that touch are joined."""
+
+    __slots__ = ("by_start", "start_by_end")
+
+    def __init__(self) -> None:
+        self.by_start: dict[int, tuple[int, int]] = {}  # each piece's length and CRC
+        self.start_by_end: dict[int, int] = {}
+
+    def add(self, start: int, length: int, crc: int) -> None:
+        end = start + length
+        if start in self.by_start or end in self.start_by_end:
+            return  # it was read twice
+        if start in self.start_by_end:
+            start = self.start_by_end.pop(start)
+            _, crc_before = self.by_start.pop(start)
+            crc = crc32_combine(crc_before, crc, length)
+        if end in self.by_start:
+            length_after, crc_after = self.by_start.pop(end)
+            crc = crc32_combine(crc, crc_after, length_after)
+            end += length_after
+        self.by_start[start] = (end - start, crc)
+        self.start_by_end[end] = start
+
+
+class Ledger:
+    """What one job has read. `finish` must follow before the result is trusted."""
+
+    def __init__(self) -> None:
+        self.verified: set[str] = set()  # the files in which a checksum has held
+        self.unchecked: set[str] = set()  # the files from which bytes came with no checksum
+        self._unfinished: dict[Checkable, Spans] = {}
+        self._finished: set[Checkable] = set()  # only those that took more than one read
+        self._lock = threading.Lock()
+
+    # Ray's workers send their ledgers back, and a lock cannot be pickled.
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def has_finished(self, source: Checkable) -> bool:
+        return source in self._finished
+
+    def record(self, source: Checkable, offset: int, length: int, crc: int) -> None:
+        """Note the CRC of bytes that were just read. If they are the whole source, check it now."""
+        if length == source.size:
+            source.expect(crc)
+            self.verified.add(source.label)
+            return
+        if length == 0:
+            return
+        with self._lock:
+            spans = self._unfinished.get(source)
+            if spans is None:
+                spans = self._unfinished[source] = Spans()
+            extends_a_span = offset in spans.start_by_end
+            if extends_a_span or len(spans.by_start) < _MOST_SPANS:
+                spans.add(offset, length, crc)
+
+    def absorb(self, other: Ledger) -> None:
+        """Take over what another ledger has recorded."""
+        self.verified |= other.verified
+        self.unchecked |= other.unchecked
+        for source, spans in other._unfinished.items():
+            for start, (length, crc) in spans.by_start.items():
+                self.record(source, start, length, crc)
+
+    def finish(self) -> None:
+        """Finish each checksum, reading the padding and whatever else the job passed over."""
+        while self._unfinished:
+            source, spans = self._unfinished.popitem()
+            source.expect(_whole_crc(source, spans))
+            self._finished.add(source)
+            self.verified.add(source.label)
+
+    def abandon_unfinished(self) -> None:
+        """Forget the reads of a job that failed, which no result depends on."""
+        self._unfinished.clear()
+
+
+def _whole_crc(source: Checkable, spans: Spans) -> int:
+    """The CRC of all of a source, from its spans and from reading the gaps between them."""
+    position = crc = 0
+    for start, (length, crc_of_span) in sorted(spans.by_start.items()):
+        if start < position:
+            continue  # it overlaps the span before it
+        crc = source.continue_crc(crc, position, start)
+        crc = crc32_combine(crc, crc_of_span, length)
+        position = start + length
+    return source.continue_crc(crc, position, source.size)

@@ -1,0 +1,39 @@
+"""Rules of the code's structure that import-linter and mypy don't hold."""
+
+import ast
+import graphlib
+from collections import Counter
+
+import grimp
+
+from tests.support.cases import ROOT
+
+TREES = {path: ast.parse(path.read_text()) for path in (ROOT / "ckptconv").rglob("*.py")}
+
+
+def nodes_of_type(kind):
+    for path, tree in TREES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, kind):
+                yield path, node
+
+
+def test_no_module_imports_itself_in_a_circle():
+    graph = grimp.build_graph("ckptconv", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("ckptconv.errors") < order.index("ckptconv.cli.main")
+
+
+def test_no_two_classes_share_a_name():
+    counts = Counter(node.name for _, node in nodes_of_type(ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_no_function_takes_keywords_that_mypy_cannot_check():
+    takers = [
+        f"{path}: {node.kwarg.arg}"
+        for path, node in nodes_of_type(ast.arguments)
+        if node.kwarg and ast.unparse(node.kwarg).endswith("Any")
+    ]
+    assert takers == []
