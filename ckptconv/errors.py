@@ -74,3 +74,8 @@ def listing(names: Iterable[object], most: int = 6) -> str:
     if len(texts) <= most:
         return shown
     return f"{shown} and {len(texts) - most:,} more"
+
+
+def no_effect(flag: str, why: str) -> str:
+    """The warning for a flag that can do nothing here."""
+    return f"{flag} has no effect, since {why}."

@@ -37,3 +37,14 @@ def test_no_function_takes_keywords_that_mypy_cannot_check():
         if node.kwarg and ast.unparse(node.kwarg).endswith("Any")
     ]
     assert takers == []
+
+
+def test_a_models_tensors_change_only_through_its_own_methods():
+    """Those record what they drop, and dataclasses.replace would not."""
+    bypasses = [
+        f"{path}:{call.lineno}"
+        for path, call in nodes_of_type(ast.Call)
+        if ast.unparse(call.func) == "replace" and path.name != "model.py"
+        if any(keyword.arg == "tensors" for keyword in call.keywords)
+    ]
+    assert bypasses == []

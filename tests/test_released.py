@@ -13,6 +13,7 @@ from tests.support import surface
 from tests.support.cases import ROOT, assert_plays, case, runtime_of
 
 RELEASES = sorted((ROOT / "fixtures" / "released").iterdir())
+UNRELEASED = set((ROOT / "fixtures" / "unreleased-surface.txt").read_text().splitlines())
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -21,16 +22,14 @@ def facts_of(release):
 
 
 def test_the_surface_keeps_all_that_was_released_and_grows_only_on_purpose():
-    assert surface.facts() == set().union(*map(facts_of, RELEASES))
+    assert surface.facts() == set().union(*map(facts_of, RELEASES), UNRELEASED)
 
 
 def test_every_json_key_is_documented():
-    words = set(
-        re.findall(
-            r"\w+", " ".join(re.findall("`([^`]*)`", (ROOT / "docs" / "json.md").read_text()))
-        )
-    )
-    keys = {fact.rpartition(".")[2] for fact in facts_of(RELEASES[-1]) if fact.startswith("json ")}
+    code = re.findall("`([^`]*)`", (ROOT / "docs" / "json.md").read_text())
+    words = set(re.findall(r"\w+", " ".join(code)))
+    facts = facts_of(RELEASES[-1]) | UNRELEASED
+    keys = {fact.rpartition(".")[2] for fact in facts if fact.startswith("json ")}
     assert keys - words == {"*"}
 
 

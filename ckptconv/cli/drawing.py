@@ -26,6 +26,13 @@ _BAR_WIDTH = 20
 _ROOM_FOR_ANYTHING = 100_000  # columns; lets rich lay out a table without cutting a cell short
 
 
+class _NarrowTree(Tree):
+    """Half as wide for each level as rich's own, since a model's names are deep."""
+
+    ASCII_GUIDES = ("  ", "| ", "+ ", "` ")
+    TREE_GUIDES = [("  ", "│ ", "├ ", "└ ")] * 3  # noqa: RUF012 (plain, bold and underlined)
+
+
 def console_on(stream: TextIO) -> Console:
     """Markup is off, so that [bold] in a tensor's name stays as it is."""
     is_plain = bool(os.environ.get("NO_COLOR")) or not stream.isatty()
@@ -107,7 +114,7 @@ def _names(table: Table, console: Console) -> list[str]:
     """Each row's name, and in a tree the branches that lead to it."""
     if not table.is_tree:
         return [printable(row.name) for row in table.rows]
-    path = [Tree("", hide_root=True)]
+    path: list[Tree] = [_NarrowTree("", hide_root=True)]
     for row in table.rows:
         del path[row.depth + 1 :]
         path.append(path[-1].add(Text(printable(row.name) or "''")))

@@ -52,6 +52,7 @@ def run(
     if trust:
         terminal.warn(TRUST_WARNING)
     output_run = OutputRun(as_json, quiet)
+    output_run.warnings += options.warnings_if_both(policy, model)
     output_run.prepare_upload(dst, push, revision, public)
     with output_run.progress_bar() as progress:
         report = extract_policy(

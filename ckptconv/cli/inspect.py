@@ -6,7 +6,8 @@ from ckptconv.cli import options, run_view, summary, tensor_tree, terminal
 from ckptconv.cli.options import switch
 from ckptconv.cli.terminal import say
 from ckptconv.cli.text import Piece, Styled, count, plural, size
-from ckptconv.commands.inspect import InspectReport, inspect
+from ckptconv.commands.inspect import NOTHING_PICKED, InspectReport, inspect
+from ckptconv.errors import no_effect
 from ckptconv.pipeline.describe import ModelInfo, PolicyInfo
 from ckptconv.pipeline.weight_check import Check
 
@@ -52,6 +53,8 @@ def run(
             mode=mode,
             progress=progress,
         )
+    if tensors and not report.models:
+        report.warnings.append(no_effect("--tensors", NOTHING_PICKED))
     if as_json:
         terminal.say_json(report.as_dict())
     elif not quiet:
@@ -80,6 +83,11 @@ def _show(report: InspectReport, lists_tensors: bool) -> None:
         if lists_tensors:
             say()
             terminal.say_table(tensor_tree.as_table(model.tensors))
+    if report.left_out:
+        say()
+        say(Styled("Left out", "bold"))
+        for text in summary.left_out_in_words(report.left_out, len(report.models) > 1):
+            terminal.say_fact("", 0, text)
     if report.check:
         say()
         _show_check(report.check)

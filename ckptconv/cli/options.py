@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ckptconv.errors import UsageError
+from ckptconv.errors import UsageError, no_effect
 
 # The headings under which --help lists them.
 CHOOSING = "choosing"
@@ -36,6 +36,13 @@ def as_pairs(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
             raise UsageError(f"{flag} {text} has no `=` in it, and takes two parts joined by one.")
         pairs[key] = value
     return pairs
+
+
+def warnings_if_both(policy: str | None, model: str | None) -> list[str]:
+    """--policy and --model mean the same, so of two different names only one can count."""
+    if policy and model and policy != model:
+        return [no_effect("--model", "--policy is given too")]
+    return []
 
 
 SrcArgument = Annotated[

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import posixpath
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckptconv.cli import terminal
@@ -15,6 +16,7 @@ from ckptconv.errors import listing
 if TYPE_CHECKING:
     from ckptconv.commands.reports import OutputReport
     from ckptconv.engine.progress import Progress
+    from ckptconv.pipeline.accounting import Omission
     from ckptconv.pipeline.opening import Selected
     from ckptconv.pipeline.push import Repository
     from ckptconv.storage.session import Checksums
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 TRUST_WARNING = "--trust runs the checkpoint's code, with your permissions, in a child process."
 _LABEL_WIDTH = 11
 _MOST_FILES = 5
+_MOST_LEFT_OUT = 2
 
 
 class OutputRun:
@@ -32,6 +35,7 @@ class OutputRun:
         self._quiet = quiet
         self._repository: Repository | None = None
         self._started = time.monotonic()
+        self.warnings: list[str] = []  # about flags that only the command line has
 
     def prepare_upload(
         self, dst: str, push: str | None, revision: str | None, public: bool
@@ -48,6 +52,7 @@ class OutputRun:
 
     def finish(self, report: OutputReport) -> None:
         """Show what was written, and upload it if that was asked for."""
+        report = replace(report, warnings=self.warnings + report.warnings)
         terminal.warn(*report.warnings)
         if not self._as_json and not self._quiet:
             _show(report, time.monotonic() - self._started)
@@ -82,6 +87,17 @@ def checksums_in_words(checksums: Checksums) -> str:
     return "; ".join(parts)
 
 
+def left_out_in_words(left_out: Iterable[Omission], several_models: bool) -> list[str]:
+    """A line for each reason, with a few of the names that it applies to."""
+    names_by_reason: dict[str, list[str]] = {}
+    for one in left_out:
+        name = posixpath.basename(one.name) if one.kind == "file" else one.name
+        if several_models and one.model:
+            name = f"{one.model}: {name}"
+        names_by_reason.setdefault(one.reason, []).append(name)
+    return [f"{listing(names, _MOST_LEFT_OUT)} ({why})" for why, names in names_by_reason.items()]
+
+
 def _show(report: OutputReport, seconds: float) -> None:
     total = size(sum(report.files.values()))
     destination = Styled(report.destination, "bold")
@@ -112,5 +128,7 @@ def _facts(report: OutputReport) -> Iterator[tuple[str, str]]:
 
     if text := checksums_in_words(report.checksums):
         yield "checksums", text
+    for text in left_out_in_words(report.left_out, several_models=len(report.models) > 1):
+        yield "left out", text
     for note in report.notes:
         yield "note", note

@@ -48,8 +48,9 @@ class Table:
         return widths
 
     def plain_lines(self) -> list[str]:
-        rows = [Row(self.title, self.headings), *self.rows]
-        names = [self._indent(row) + printable(row.name) for row in rows]
+        """Lines for a pipe. A tree becomes a list of whole names, for grep and for --include."""
+        rows = [Row(self.title, self.headings), *self._with_whole_names()]
+        names = [printable(row.name) for row in rows]
         name_width = max(map(len, names))
         widths = self.column_widths()
         lines = []
@@ -58,8 +59,15 @@ class Table:
             lines.append((" " * COLUMN_GAP).join([name.ljust(name_width), *cells, row.remark]))
         return lines
 
-    def _indent(self, row: Row) -> str:
-        return "  " * (row.depth + 1) if self.is_tree else ""
+    def _with_whole_names(self) -> list[Row]:
+        """The rows that have something in them, each named by the dotted path that leads to it."""
+        rows = []
+        path: list[str] = []
+        for row in self.rows:
+            path[row.depth :] = [row.name]
+            if any(row.cells):
+                rows.append(row._replace(name=".".join(path)))
+        return rows
 
     def _padded(self, row: Row, index: int, width: int) -> str:
         if self.headings[index] in self.numeric:

@@ -115,6 +115,7 @@ def run(
     )
     if trust:
         terminal.warn(TRUST_WARNING)
+    terminal.warn(*options.warnings_if_both(policy, model))
     report = watch(
         src,
         dst,

@@ -8,6 +8,7 @@ from ckptconv.cli import options
 from ckptconv.cli.options import argument, option, switch
 from ckptconv.cli.summary import OutputRun
 from ckptconv.commands.zero_to_fp32 import zero_to_fp32
+from ckptconv.errors import no_effect
 from ckptconv.pipeline.recipe import DEFAULT_SHARD_SIZE
 
 _SCRIPT = "the script's flags"
@@ -50,6 +51,10 @@ def run(
       ckptconv zero-to-fp32 checkpoint-500 checkpoint-500 --safe_serialization
     """
     output_run = OutputRun(as_json, quiet)
+    if debug:
+        output_run.warnings.append(no_effect("--debug", "there is nothing more to print"))
+    if force:
+        output_run.warnings.append(no_effect("--force", "the weights are replaced without it"))
     with output_run.progress_bar() as progress:
         report = zero_to_fp32(
             src,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckptconv.commands.reports import Report
 from ckptconv.engine.compare import Tolerance
 from ckptconv.engine.progress import Progress
+from ckptconv.pipeline.accounting import Omission
 from ckptconv.pipeline.compare import Difference, compare, open_sides
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.locate import PathLike
@@ -26,6 +27,7 @@ class DiffReport(Report):
     max_rel: float
     differences: list[Difference]  # worst first
     warnings: list[str]
+    left_out: list[Omission] = field(default_factory=list)
 
 
 def diff(
@@ -60,4 +62,5 @@ def diff(
         max_rel=comparison.gap.max_rel,
         differences=comparison.differences,
         warnings=list(dict.fromkeys(side_a.warnings + side_b.warnings)),
+        left_out=side_a.left_out + side_b.left_out,
     )

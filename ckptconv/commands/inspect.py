@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckptconv.commands.reports import Report
 from ckptconv.engine.progress import Progress
-from ckptconv.errors import IncompleteError
+from ckptconv.errors import IncompleteError, no_effect
+from ckptconv.pipeline.accounting import Omission
 from ckptconv.pipeline.describe import ModelInfo, describe
 from ckptconv.pipeline.opening import Selected, locate_input, open_located
 from ckptconv.pipeline.run_listing import RunInfo, commands_for, list_run
@@ -14,6 +15,8 @@ from ckptconv.pipeline.weight_check import Check, check_weights
 from ckptconv.runs.choose import Choice, needs_a_choice
 from ckptconv.storage.locate import PathLike
 from ckptconv.storage.session import ReadSession
+
+NOTHING_PICKED = "no checkpoint of the run is picked"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class InspectReport(Report):
     check: Check | None
     next: list[str]  # commands to run
     warnings: list[str]
+    left_out: list[Omission] = field(default_factory=list)
 
 
 def inspect(
@@ -51,7 +55,9 @@ def inspect(
         given, run = located.given, located.run
         listed = list_run(run, choice) if run else None
         if run and listed and not check and needs_a_choice(run, choice):
-            return _of_the_run_alone(given, listed, commands_for(given, listed), run.warnings)
+            idle = [no_effect("--model", NOTHING_PICKED)] if model else []
+            commands = commands_for(given, listed)
+            return _of_the_run_alone(given, listed, commands, run.warnings + idle)
 
     try:
         with session:
@@ -76,6 +82,7 @@ def inspect(
         check=verdict.check if verdict else None,
         next=description.commands,
         warnings=description.warnings,
+        left_out=description.left_out,
     )
 
 

@@ -8,12 +8,14 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckptconv import extras
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UsageError, listing
+from ckptconv.pipeline.accounting import account_for
 from ckptconv.pipeline.base import open_base
 from ckptconv.pipeline.convert import transformed
 from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, open_input
@@ -94,7 +96,7 @@ class OpenCheckpoint:
         self.models: Mapping[str, OpenModel] = {
             name: OpenModel(model, loader) for name, model in models.items()
         }
-        self.warnings: list[str] = source.warnings
+        self.warnings: list[str] = source.warnings + account_for(source, models).warnings
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.format}: {listing(self.models)}>"
@@ -149,9 +151,11 @@ def load_state_dict(
                 "Choose one with model=."
             )
         (chosen,) = models.values()
+        chosen = replace(chosen, metadata={})  # a state dict is all that is asked for
         whole = transformed(chosen, recipe, open_base(base, session), source)
         loaded = {t: _to_torch(t.load(session.ledger), t) for t in whole.distinct}
         session.finish()
+        source_warnings += account_for(source, models).warnings
 
     for warning in (*source_warnings, *whole.warnings):
         warnings.warn(warning, stacklevel=2)

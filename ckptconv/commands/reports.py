@@ -6,10 +6,11 @@ import math
 import os
 import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ckptconv.pipeline.accounting import Omission
     from ckptconv.pipeline.opening import Selected
     from ckptconv.pipeline.output import Output
     from ckptconv.storage.locate import PathLike
@@ -60,6 +61,7 @@ class OutputReport(Report):
     checksums: Checksums
     notes: list[str]
     warnings: list[str]
+    left_out: list[Omission] = field(default_factory=list)
 
 
 def report_of(output: Output, dst: PathLike, checksums: Checksums, dry_run: bool) -> OutputReport:
@@ -85,4 +87,5 @@ def report_of(output: Output, dst: PathLike, checksums: Checksums, dry_run: bool
         checksums=checksums,
         notes=output.notes,
         warnings=output.warnings,
+        left_out=output.left_out,
     )

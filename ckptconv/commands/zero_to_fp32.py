@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from ckptconv.commands.reports import OutputReport, report_of
 from ckptconv.engine.progress import Progress
+from ckptconv.errors import no_effect
 from ckptconv.pipeline.opening import locate_input
 from ckptconv.pipeline.publish import Writing, publish
 from ckptconv.pipeline.recipe import DEFAULT_SHARD_SIZE
 from ckptconv.pipeline.zero_script import REPLACED_FILES, plan_as_the_script, script_layout
 from ckptconv.storage.destination import Rules
 from ckptconv.storage.session import ReadSession
+from ckptconv.writers.formats import PT
 
 
 def zero_to_fp32(
@@ -31,5 +33,8 @@ def zero_to_fp32(
     with ReadSession() as session:
         located = locate_input(src, session)
         output = plan_as_the_script(located, tag, layout, exclude_frozen_parameters)
+        if safe_serialization and layout.format is PT:
+            why = f"{dst} names a torch file"
+            output.source_warnings.append(no_effect("--safe_serialization", why))
         checksums = publish(output, dst, writing)
     return report_of(output, dst, checksums, dry_run)

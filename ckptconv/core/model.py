@@ -3,63 +3,42 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from ckptconv.core.agent import Agent
+from ckptconv.core.left_out import LeftOut, Reason, all_of, warnings_about
 from ckptconv.core.tensor import Shape, Tensor
-from ckptconv.errors import CkptconvError, UsageError
+from ckptconv.errors import UsageError
 from ckptconv.storage.sources import Source
+
+# An adapter is anything of PEFT's, even with its base model inside. A policy is one of RL.
+ModelKind = Literal["plain", "transformers", "adapter", "policy"]
 
 
 @dataclass(frozen=True)
 class Model:
-    tensors: Mapping[str, Tensor]
+    """One state dict, and what its checkpoint says about it. Its tensors stay on disk.
+
+    The tensors change only through the methods here, none of which can drop one unrecorded.
+    """
+
+    tensors: Mapping[str, Tensor]  # a tie is one tensor under two names
     label: str  # the file or folder to name in messages about it
     step: int | None = None
     assets: Mapping[str, Source] = field(default_factory=dict)  # config and tokenizer, by file name
+    metadata: Mapping[str, str] = field(default_factory=dict)  # its author's, from safetensors
+    kind: ModelKind = "plain"
     role: str | None = None  # "actor" or "critic", in RLHF
     # Read on demand, so that a damaged filter or config doesn't keep anyone from the weights.
     agent: Callable[[], Agent] | None = None
     absent: Mapping[str, Shape | None] = field(default_factory=dict)  # named, but never saved
     trained: frozenset[str] | None = None  # the names that an optimizer held, if that is known
-    lacks_frozen: bool = False  # frozen parameters may be left out, even their names
+    lacks_frozen: bool = False  # frozen parameters may be missing, even their names
+    left_out: tuple[LeftOut, ...] = ()
     warnings: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-
-    def renamed(self, new_name: Callable[[str], str | None]) -> Model:
-        """None drops a tensor. Two names that become one are an error."""
-        origins: dict[str, str] = {}
-        for old in (*self.tensors, *self.absent):
-            if (new := new_name(old)) is not None and origins.setdefault(new, old) != old:
-                raise UsageError(
-                    f"{self.label}: {origins[new]} and {old} would both be named {new}. "
-                    "Leave one out with --exclude, or rename it."
-                )
-        return replace(
-            self,
-            tensors={new: self.tensors[old] for new, old in origins.items() if old in self.tensors},
-            absent={new: self.absent[old] for new, old in origins.items() if old in self.absent},
-            trained=self.trained and frozenset(n for n, o in origins.items() if o in self.trained),
-        )
-
-    def warned(self, *messages: str) -> Model:
-        return replace(self, warnings=(*self.warnings, *messages))
-
-    def noted(self, *messages: str) -> Model:
-        return replace(self, notes=(*self.notes, *messages))
-
-    def agent_facts(self) -> dict[str, str | None]:
-        """A policy's algorithm and spaces, as far as they can be read."""
-        try:
-            agent = self.agent() if self.agent else None
-        except CkptconvError:
-            agent = None
-        spaces = (agent.observation_space, agent.action_space) if agent else (None, None)
-        observations, actions = (str(space) if space else None for space in spaces)
-        algorithm = agent.algorithm if agent else None
-        return {"algorithm": algorithm, "observation_space": observations, "action_space": actions}
+    notes: tuple[str, ...] = ()  # what was changed or checked on the way
 
     @property
     def distinct(self) -> list[Tensor]:
@@ -73,6 +52,78 @@ class Model:
     @property
     def dtypes(self) -> list[str]:
         return sorted({tensor.dtype.name for tensor in self.tensors.values()})
+
+    @property
+    def is_language_model(self) -> bool:
+        return self.kind in ("transformers", "adapter")
+
+    def renamed(self, new_name: Callable[[str], str]) -> Model:
+        """The same tensors under other names. Two names that become one are an error."""
+        old_names: dict[str, str] = {}
+        for old in (*self.tensors, *self.absent):
+            new = new_name(old)
+            if old_names.setdefault(new, old) != old:
+                raise UsageError(
+                    f"{self.label}: {old_names[new]} and {old} would both be named {new}. "
+                    "Leave one out with --exclude, or rename it."
+                )
+        return self._with_names(old_names)
+
+    def without(self, names: Iterable[str], reason: Reason) -> Model:
+        """The model less these tensors, which are recorded as left out."""
+        dropped = dict.fromkeys(names)
+        if not dropped:
+            return self
+        kept = {name: name for name in (*self.tensors, *self.absent) if name not in dropped}
+        return self._with_names(kept).leaving_out(all_of(dropped, "tensor", reason))
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Model:
+        """The model with these tensors added, or put in the place of those of the same names."""
+        absent = {name: shape for name, shape in self.absent.items() if name not in tensors}
+        return replace(self, tensors={**self.tensors, **tensors}, absent=absent)
+
+    def regrouped(self, made_from: Mapping[str, Mapping[str, Tensor]]) -> Model:
+        """Put in the place of each named tensor the tensors that now hold its values."""
+        tensors: dict[str, Tensor] = {}
+        for name, tensor in self.tensors.items():
+            successors = made_from.get(name, {name: tensor})
+            assert successors, f"{name} would be dropped unrecorded"
+            tensors.update(successors)
+        return replace(self, tensors=tensors)
+
+    def split(self, names_by_part: Mapping[str, Collection[str]]) -> dict[str, Model]:
+        """Several models, each of some of the names. Between them they must have every name."""
+        unplaced = set(self.tensors).difference(*names_by_part.values())
+        assert not unplaced, f"{unplaced} would be dropped unrecorded"
+        return {
+            part: self._with_names({name: name for name in names})
+            for part, names in names_by_part.items()
+        }
+
+    def leaving_out(self, things: Collection[LeftOut]) -> Model:
+        """Record what was passed over, and warn of whatever calls for it."""
+        recorded = replace(self, left_out=(*self.left_out, *things))
+        return recorded.warned(*warnings_about(things, self.label))
+
+    def warned(self, *messages: str) -> Model:
+        return replace(self, warnings=(*self.warnings, *messages))
+
+    def noted(self, *messages: str) -> Model:
+        return replace(self, notes=(*self.notes, *messages))
+
+    def _with_names(self, old_names: Mapping[str, str]) -> Model:
+        """Only the keys of `old_names`, each standing for what its value names now."""
+        tensors = {}
+        absent = {}
+        for new, old in old_names.items():
+            if old in self.tensors:
+                tensors[new] = self.tensors[old]
+            if old in self.absent:
+                absent[new] = self.absent[old]
+        trained = self.trained
+        if trained is not None:
+            trained = frozenset(new for new, old in old_names.items() if old in trained)
+        return replace(self, tensors=tensors, absent=absent, trained=trained)
 
 
 @dataclass(frozen=True)
@@ -88,16 +139,25 @@ class Base:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One save of a trainer, or one file: its models by name, and what lies beside them."""
+
     format: str
     # Read on demand, so that damage to one model doesn't stop work on another.
     models: Mapping[str, Callable[[], Model]]
-    producer: str | None = None
+    producer: str | None = None  # the framework that wrote it, and its version
+    left_out: tuple[LeftOut, ...] = ()  # what belongs to none of the models
     warnings: tuple[str, ...] = ()
     never_saved: Mapping[str, str] = field(default_factory=dict)  # a model's name: why not
     may_be_unfinished: bool = False  # usable, but a trainer in mid-save would leave just this
 
+    def leaving_out(self, things: Collection[LeftOut], label: str) -> Checkpoint:
+        """Record what was passed over in the file `label`, and warn of whatever calls for it."""
+        warnings = (*self.warnings, *warnings_about(things, label))
+        return replace(self, left_out=(*self.left_out, *things), warnings=warnings)
+
 
 def single(format: str, model: Model, producer: str | None = None) -> Checkpoint:
+    """A checkpoint of one model, which is named "model"."""
     return Checkpoint(format, {"model": lambda: model}, producer)
 
 

@@ -26,6 +26,7 @@ _BITS_OF_PACKED_DTYPES = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 # Our headers start with these bytes and then the CRC-32 of all that follows it. A tool that saves
 # new tensors under the old metadata writes compact JSON, so its stale checksum is passed over.
+CHECKSUM_KEY = "ckptconv.crc32"
 CHECKSUM_PREFIX = b'{"__metadata__": {"ckptconv.crc32": "'
 CHECKSUM_SLOT = _LENGTH_BYTES + len(CHECKSUM_PREFIX)
 CHECKED_FROM = CHECKSUM_SLOT + _CHECKSUM_DIGITS

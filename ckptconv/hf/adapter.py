@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from ckptconv.core.left_out import expected
 from ckptconv.core.model import Base, Model
 from ckptconv.errors import UnsupportedError
 from ckptconv.hf import assets, peft_lora, peft_names
@@ -48,20 +49,21 @@ def _from_memory(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str,
         name for name in model.tensors if ".lora_" not in name and _is_kept(name, model, config)
     ]
 
-    def saved_name(name: str) -> str | None:
+    def saved_name(name: str) -> str:
         if match := FACTOR.fullmatch(name):
             embedding = match["embedding"] or ""
             return (
                 f"{match['module']}.lora_{embedding}{match['side']}{'' if embedding else '.weight'}"
             )
-        return peft_names.SAVED_COPY.sub("", name) if name in extras else None
+        return peft_names.SAVED_COPY.sub("", name)
 
     if "peft_type" not in config or extras:
         config = _described(model, extras, config)
-    adapter = replace(model, absent={}, lacks_frozen=False).renamed(saved_name)
-    if frozen := len(model.tensors) - len(adapter.tensors):
-        adapter = adapter.noted(f"left out {frozen:,} frozen tensors, which the base model has")
-    return adapter, config
+    kept = set(extras)
+    frozen = [name for name in model.tensors if name not in kept and not FACTOR.fullmatch(name)]
+    adapter = replace(model, absent={}, lacks_frozen=False)
+    adapter = adapter.without(frozen, expected("frozen, and so in the base model"))
+    return adapter.renamed(saved_name), config
 
 
 def _is_kept(name: str, model: Model, config: dict[str, Any]) -> bool:

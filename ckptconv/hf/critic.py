@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from ckptconv.core.left_out import expected
 from ckptconv.core.model import Model
 from ckptconv.errors import UnsupportedError
 from ckptconv.hf import files as hf_files
@@ -34,9 +35,11 @@ def has_value_head(model: Model) -> bool:
 
 def split_value_head(model: Model) -> dict[str, Model]:
     """TRL's value-head model as an actor, and a critic that has the same backbone."""
-    actor = model.renamed(lambda name: None if name in hf_files.VALUE_HEAD_TENSORS else name)
-    critic = model.renamed(lambda name: None if LANGUAGE_HEAD.fullmatch(name) else name)
-    return {"actor": replace(actor, role="actor"), "critic": replace(critic, role="critic")}
+    names = [*model.tensors, *model.absent]
+    of_actor = [name for name in names if name not in hf_files.VALUE_HEAD_TENSORS]
+    of_critic = [name for name in names if not LANGUAGE_HEAD.fullmatch(name)]
+    halves = model.split({"actor": of_actor, "critic": of_critic})
+    return {role: replace(half, role=role) for role, half in halves.items()}
 
 
 def head_of(model: Model, config: dict[str, Any]) -> str | None:
@@ -69,9 +72,9 @@ def recognise(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, An
     kind = "Token" if f"{head}.bias" in model.tensors else "Sequence"
     name = "classifier" if kind == "Token" and config["model_type"] in _SAYS_CLASSIFIER else "score"
     renames = {f"{head}.{part}": f"{name}.{part}" for part in ("weight", "bias")}
-    if unused := [key for key in model.tensors if LANGUAGE_HEAD.fullmatch(key)]:
-        model = model.noted(f"left out {', '.join(unused)}, which a critic doesn't use")
-    model = model.renamed(lambda key: None if key in unused else renames.get(key, key))
+    unused = filter(LANGUAGE_HEAD.fullmatch, model.tensors)
+    model = model.without(unused, expected("not used by a critic"))
+    model = model.renamed(lambda key: renames.get(key, key))
     config = {key: value for key, value in config.items() if key != "num_labels"}
     config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "value_head_prefix": name}
     return replace(model, role="critic"), config | _class(config, kind)

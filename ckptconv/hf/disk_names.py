@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from ckptconv.core.model import Model
@@ -25,16 +24,17 @@ def restore(model: Model, config: dict[str, Any]) -> Model:
     if kind not in EXPERT_NAMES or not any(map(_FUSED.fullmatch, model.tensors)):
         return model
     block, gate, up, down = EXPERT_NAMES[kind]
-    tensors: dict[str, Tensor] = {}
+    successors: dict[str, dict[str, Tensor]] = {}
     for name, tensor in model.tensors.items():
         match = _FUSED.fullmatch(name)
         parts = (gate, up) if match and match[2] == "gate_up_proj" else (down,)
         if not match or len(tensor.shape) != 3 or tensor.shape[1] % len(parts) or not tensor.numel:
-            tensors[name.replace("mlp.gate.", f"{block}.gate.")] = tensor
+            successors[name] = {name.replace("mlp.gate.", f"{block}.gate."): tensor}
             continue
         experts, rows, columns = tensor.shape[0], tensor.shape[1] // len(parts), tensor.shape[2]
+        pieces = successors[name] = {}
         for index in range(experts * len(parts)):
             expert, part = divmod(index, len(parts))
             piece = Segment(tensor, index * rows * columns, (rows, columns))
-            tensors[f"{match[1] or ''}{block}.experts.{expert}.{parts[part]}.weight"] = piece
-    return replace(model, tensors=tensors).noted("split the fused experts, as save_pretrained does")
+            pieces[f"{match[1] or ''}{block}.experts.{expert}.{parts[part]}.weight"] = piece
+    return model.regrouped(successors).noted("split the fused experts, as save_pretrained does")

@@ -1,7 +1,10 @@
 """The file names of the Hugging Face layout."""
 
 import re
+from collections.abc import Mapping
 
+from ckptconv.errors import CkptconvError
+from ckptconv.formats.text import read_json
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import Folder
 
@@ -29,11 +32,31 @@ SAVED_WEIGHTS = re.compile(
     r"((pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?|value_head)\.(safetensors|bin)(\.index\.json)?"
 )
 ENTRY_POINT = re.compile(r"(pytorch_|adapter_)?model\.(safetensors|bin)(\.index\.json)?")
+# The same model for another framework or in another container, where publishers and verl put it.
+OTHER_COPY = re.compile(
+    rf"((actor|critic)/)?((model/)?huggingface/|lora_adapter/)?({WEIGHTS.pattern})"
+    r"|(tf_model\.h5|flax_model\.msgpack|rust_model\.ot|(model|policy)\.onnx|[\w-]+\.tflite)"
+    r"|(onnx|openvino|coreml)/.*"
+)
+# What the Trainer and accelerate save for each process.
+PER_RANK_STATE = re.compile(
+    r"(rng_state_[0-9]+\.pth|random_states_[0-9]+\.pkl|optimizer_[0-9]+/.*)"
+)
 VALUE_HEAD_TENSORS = ("v_head.summary.weight", "v_head.summary.bias")
 
 
 def is_hub_id(value: object) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value, re.ASCII))
+
+
+def has_model_type(assets: Mapping[str, Source]) -> bool:
+    """Whether there is a config of transformers'. One that cannot be read is taken to be."""
+    if CONFIG not in assets:
+        return False
+    try:
+        return isinstance(read_json(assets[CONFIG]).get("model_type"), str)
+    except CkptconvError:
+        return True  # whatever needs the config will say what is wrong with it
 
 
 def assets_in(*folders: Folder | None) -> dict[str, Source]:

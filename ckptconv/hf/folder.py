@@ -6,28 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from ckptconv.core.model import Base, Model
-from ckptconv.errors import UsageError
+from ckptconv.errors import CkptconvError, UsageError
 from ckptconv.formats.text import read_json
-from ckptconv.hf import assets, critic, disk_names, name_check, peft_names, ties, tying
+from ckptconv.hf import assets, critic, disk_names, name_check, tying
 from ckptconv.hf import files as hf_files
 from ckptconv.hf.adapter import as_adapter
 
 
-def is_for_transformers(model: Model, base: Base | None) -> bool:
-    names = model.tensors
-    return (
-        bool(_config(model, base))
-        or ties.looks_like_transformers(names)
-        or peft_names.is_peft(names)
-    )
-
-
 def for_hf(model: Model, base: Base | None, lora_alpha: float | None) -> Model:
-    if peft_names.is_peft(model.tensors) or _is_adapter_file(model):
+    if model.kind == "adapter":
         return as_adapter(model, base, lora_alpha)
     config = _config(model, base)
     if not config:
-        if ties.looks_like_transformers(model.tensors):
+        if model.kind == "transformers":
             raise UsageError(
                 f"{model.label} has no config.json, which from_pretrained needs. Pass --base with "
                 "the folder or Hub id of the model that training started from, or write the "
@@ -43,10 +34,6 @@ def for_hf(model: Model, base: Base | None, lora_alpha: float | None) -> Model:
             f"the value head is in {hf_files.VALUE_HEAD}; --with-value makes a critic of it"
         )
     return assets.with_assets(model, config, base)
-
-
-def _is_adapter_file(model: Model) -> bool:
-    return hf_files.ADAPTER_CONFIG in model.assets and hf_files.CONFIG not in model.assets
 
 
 def _config(model: Model, base: Base | None) -> dict[str, Any]:
@@ -70,5 +57,20 @@ def _facts(model: Model) -> dict[str, Any]:
         "dtypes": sorted({tensor.dtype.name for tensor in model.distinct}),
     }
     return own | {
-        key: value for key, value in (facts | model.agent_facts()).items() if value is not None
+        key: value for key, value in (facts | _agent_facts(model)).items() if value is not None
+    }
+
+
+def _agent_facts(model: Model) -> dict[str, str | None]:
+    """A policy's algorithm and spaces, as far as they can be read."""
+    if model.agent is None:
+        return {}
+    try:
+        agent = model.agent()
+    except CkptconvError:
+        return {}
+    return {
+        "algorithm": agent.algorithm,
+        "observation_space": str(agent.observation_space) if agent.observation_space else None,
+        "action_space": str(agent.action_space) if agent.action_space else None,
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from ckptconv.core.left_out import expected as known
 from ckptconv.core.model import Base, Model
 from ckptconv.errors import UsageError, listing
 from ckptconv.formats.text import read_json
@@ -30,11 +31,8 @@ def check(model: Model, config: dict[str, Any], base: Base | None) -> tuple[Mode
         return model.noted(
             f"names were not checked, since {kind} is not in the table; {advice}"
         ), config
-    if constants := [name for name in model.tensors if _CONSTANT.fullmatch(name)]:
-        model = model.renamed(lambda name: None if _CONSTANT.fullmatch(name) else name)
-        model = model.noted(
-            f"left out constants that transformers computes: {listing(constants, 2)}"
-        )
+    constants = filter(_CONSTANT.fullmatch, model.tensors)
+    model = model.without(constants, known("constants that transformers computes"))
     shapes = {n: t.shape for n, t in model.tensors.items() if n not in hf_files.VALUE_HEAD_TENSORS}
     if model.role == "critic":  # its head has been checked
         expected = {

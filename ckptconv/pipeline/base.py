@@ -11,6 +11,7 @@ from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UsageError
 from ckptconv.hf import files as hf_files
 from ckptconv.readers import detect, huggingface
+from ckptconv.readers.reader import Opener
 from ckptconv.storage.locate import PathLike, is_url
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File, Folder
@@ -33,7 +34,8 @@ def open_base(given: PathLike | None, session: ReadSession) -> Base | None:
         raise UsageError(
             f"--base {label} has neither a config.json nor weights. Pass the model's own folder."
         )
-    return Base(label, place.path, assets, cache(partial(_tensors, opener)), _hub_id(address))
+    path = folder.path if assets else place.path
+    return Base(label, path, assets, cache(partial(_tensors, opener)), _hub_id(address))
 
 
 def _is_hub_name(text: str) -> bool:
@@ -50,15 +52,15 @@ def _hub_id(address: str) -> str | None:
     return name if hf_files.is_hub_id(name) else None
 
 
-def _opener_of_weights(place: File | Folder, folder: Folder) -> detect.Opener | None:
+def _opener_of_weights(place: File | Folder, folder: Folder) -> Opener | None:
     if isinstance(place, Folder) or place.name.endswith(hf_files.CONFIG):
         return huggingface.find(folder)
     if opener := huggingface.find(place):
         return opener
-    return partial(detect.read, place) if detect.is_weights_name(place.name) else None
+    return partial(detect.read, place) if detect.may_be_a_model(place) else None
 
 
-def _tensors(opener: detect.Opener | None) -> Mapping[str, Tensor]:
+def _tensors(opener: Opener | None) -> Mapping[str, Tensor]:
     """The base's weights. There are none where it has only a config, or only an adapter."""
     if opener is None:
         return {}

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ckptconv.core.tensor import Tensor
 from ckptconv.engine.compare import Gap, Tolerance, gaps_between
 from ckptconv.engine.progress import Progress
-from ckptconv.errors import UsageError, listing
+from ckptconv.errors import UsageError, listing, no_effect
+from ckptconv.pipeline.accounting import Omission, account_for
 from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, locate_input, open_located
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.locate import PathLike
@@ -34,6 +35,7 @@ class Side:
 
     tensors: dict[str, Tensor]
     warnings: list[str]
+    left_out: list[Omission]
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,12 @@ def open_sides(
     both_have_several = all(len(source.checkpoint.models) > 1 for source in sources)
     if both_have_several and wanted is None:
         return [_every_model(source) for source in sources]
-    return [_one_model(source, wanted) for source in sources]
+    sides = [_one_model(source, wanted) for source in sources]
+    if wanted is not None and not any(wanted in source.checkpoint.models for source in sources):
+        sides[0].warnings.append(
+            no_effect("--model", f"each side has one model, and neither is {wanted}")
+        )
+    return sides
 
 
 def _every_model(source: Input) -> Side:
@@ -69,7 +76,8 @@ def _every_model(source: Input) -> Side:
     for model_name, model in models.items():
         tensors |= {f"{model_name}/{name}": tensor for name, tensor in model.tensors.items()}
         warnings += model.warnings
-    return Side(tensors, warnings)
+    account = account_for(source, models)
+    return Side(tensors, warnings + account.warnings, account.left_out)
 
 
 def _one_model(source: Input, wanted: str | None) -> Side:
@@ -81,7 +89,9 @@ def _one_model(source: Input, wanted: str | None) -> Side:
             "Choose one with --model."
         )
     (model,) = models.values()
-    return Side(dict(model.tensors), [*warnings, *model.warnings])
+    account = account_for(source, models)
+    warnings += [*model.warnings, *account.warnings]
+    return Side(dict(model.tensors), warnings, account.left_out)
 
 
 def compare(

@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from ckptconv.core.left_out import Reason, all_of, expected
 from ckptconv.core.model import Base, Model, Provenance
 from ckptconv.core.plan import FilePlan
-from ckptconv.errors import UsageError, listing
+from ckptconv.errors import UsageError, listing, no_effect
 from ckptconv.hf import critic, peft_names
-from ckptconv.hf import folder as hf_folder
+from ckptconv.hf import files as hf_files
+from ckptconv.hf.kinds import with_its_kind
+from ckptconv.pipeline import idle_flags
 from ckptconv.pipeline.base import open_base
 from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, Loaded
 from ckptconv.pipeline.output import Output, folder_names
@@ -18,6 +21,8 @@ from ckptconv.pipeline.recipe import Layout, Recipe
 from ckptconv.transforms import completeness, lora, names
 from ckptconv.transforms.cast import cast
 from ckptconv.writers.formats import HF
+
+_NO_PLACE = Reason("metadata, which only a safetensors output keeps")
 
 
 def plan_models(
@@ -37,6 +42,9 @@ def plan_models(
         model = transformed(models[name], recipe, base, source)
         plans = _laid_out(model, recipe.layout, source.provenance(model, hub_id))
         output.add(name, model, plans, (folders or {}).get(folder, folder))
+    output.source_warnings += idle_flags.of_the_recipe(recipe, models.values())
+    output.source_warnings += idle_flags.of_the_base(base, recipe, source.session)
+    output.account_for_the_rest()
     return output
 
 
@@ -50,13 +58,26 @@ def _chosen_models(source: Input, wanted: str | None, recipe: Recipe) -> Loaded:
     models, warnings = source.load_with_weights(None if is_unsplit else wanted)
     first, *others = models.values()
     if not others and critic.has_value_head(first):
-        halves = critic.split_value_head(first)
-        models = {name: half for name, half in halves.items() if wanted in (None, "model", name)}
-    if "critic" not in models and wanted != "actor":
+        return Loaded(_halves(source, first, wanted), warnings)
+    if wanted == "actor":
+        source.require_model("actor")
+        warnings.append(no_effect("--with-value", "only the actor is asked for"))
+    elif "critic" not in models:
         source.require_model("critic")
-    if not models:
-        raise _several_models(source, ["actor", "critic"])
+        warnings.append(no_effect("--with-value", f"only {wanted} is asked for"))
     return Loaded(models, warnings)
+
+
+def _halves(source: Input, model: Model, wanted: str | None) -> dict[str, Model]:
+    """The actor and the critic that a model with a value head makes, or the `wanted` one."""
+    halves = critic.split_value_head(model)
+    if wanted in (None, "model"):
+        return halves
+    if wanted not in halves:
+        raise _several_models(source, list(halves))
+    of_the_other = [name for name in model.tensors if name not in halves[wanted].tensors]
+    reason = expected(f"no part of the {wanted}")
+    return {wanted: halves[wanted].leaving_out(all_of(of_the_other, "tensor", reason))}
 
 
 def _several_models(source: Input, model_names: list[str]) -> UsageError:
@@ -74,18 +95,26 @@ def transformed(model: Model, recipe: Recipe, base: Base | None, source: Input) 
     else:
         model = _selected(model, naming.include, naming.exclude, base)
         model = _unwrapped_if_needed(model, recipe, base)
+        completeness.require_readable(model)
 
-    if format is HF and peft_names.has_lora(model.tensors):
+    if format is HF and model.kind == "adapter":
         model = replace(model, absent={}, lacks_frozen=False)  # an adapter needs nothing frozen
     model = completeness.fill_from(model, base)
     model = completeness.require_whole(model, source.shards_beside, bool(naming.include))
     if naming.rename:
-        model = names.rename(model, naming.rename)
+        model = with_its_kind(names.rename(model, naming.rename))
     if recipe.dtype:
         model = cast(model, recipe.dtype)
+    if not format.keeps_metadata:
+        model = without_metadata(model)
     if format.prepare:
         model = format.prepare(model, base, recipe.lora_alpha)
     return model
+
+
+def without_metadata(model: Model) -> Model:
+    """For an output that has no place for what the input's author wrote in its metadata."""
+    return replace(model, metadata={}).leaving_out(all_of(model.metadata, "entry", _NO_PLACE))
 
 
 def _merged(model: Model, recipe: Recipe, base: Base | None) -> Model:
@@ -95,6 +124,7 @@ def _merged(model: Model, recipe: Recipe, base: Base | None) -> Model:
     other_tensors = [glob for glob in naming.exclude if glob not in other_adapters]
     model = _selected(model, include=(), exclude=other_adapters, base=base)
     model = _unwrapped_if_needed(model, recipe, base)
+    completeness.require_readable(model)
     model = lora.merge(model, base, recipe.lora_alpha, recipe.dtype)
     return _selected(model, naming.include, other_tensors, base)
 
@@ -113,9 +143,9 @@ def _selected(
 ) -> Model:
     if not include and not exclude:
         return model
-    if not peft_names.has_lora(model.tensors):
+    if model.kind != "adapter":
         model = completeness.fill_from(model, base)  # so that the globs apply to frozen tensors too
-    return names.select(model, include, exclude)
+    return with_its_kind(names.select(model, include, exclude))
 
 
 def _unwrapped_if_needed(model: Model, recipe: Recipe, base: Base | None) -> Model:
@@ -123,9 +153,12 @@ def _unwrapped_if_needed(model: Model, recipe: Recipe, base: Base | None) -> Mod
     wrappers = " and ".join(names.wrappers_in(model.tensors))
     if not wrappers:
         return model
-    is_for_transformers = recipe.layout.format is HF and hf_folder.is_for_transformers(model, base)
+    has_a_config = base is not None and hf_files.has_model_type(base.assets)
+    is_for_transformers = recipe.layout.format is HF and (model.is_language_model or has_a_config)
     if recipe.naming.unwrap or recipe.merge_lora or is_for_transformers:
-        return model.renamed(names.unwrapped).noted(f"removed {wrappers} from the names")
+        return with_its_kind(model.renamed(names.unwrapped)).noted(
+            f"removed {wrappers} from the names"
+        )
     return model.noted(f"the names have {wrappers} in them, which --unwrap removes")
 
 

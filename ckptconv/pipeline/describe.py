@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from ckptconv.core.agent import Agent
 from ckptconv.core.model import Model
-from ckptconv.core.tensor import Tensor
+from ckptconv.core.tensor import Tensor, Unreadable
 from ckptconv.engine.statistics import Statistics
 from ckptconv.errors import CkptconvError, listing
 from ckptconv.hf import files as hf_files
 from ckptconv.hf import peft_names
-from ckptconv.pipeline.extract import is_language_model
+from ckptconv.pipeline.accounting import Omission, account_for
 from ckptconv.pipeline.opening import Input
 from ckptconv.runs.choose import Choice
 from ckptconv.transforms import completeness, names
@@ -59,6 +59,7 @@ class Description:
     models: dict[str, ModelInfo]
     warnings: list[str]
     commands: list[str]
+    left_out: list[Omission]
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,9 @@ def describe(
 
     convert = ["ckptconv", "convert", source.given, *_convert_words(source, models), *choice.flags]
     commands = [*extract_commands, shlex.join(convert)]
-    return Description(infos, list(dict.fromkeys(warnings)), commands)
+    account = account_for(source, models)
+    warnings += account.warnings
+    return Description(infos, list(dict.fromkeys(warnings)), commands, account.left_out)
 
 
 def _model_info(
@@ -120,6 +123,9 @@ def _warnings(name: str, model: Model, source: Input) -> list[str]:
     warnings = list(model.warnings)
     if problem := completeness.describe_placeholders(model, source.shards_beside):
         warnings.append(problem)
+    for tensor in model.distinct:
+        if isinstance(tensor, Unreadable):
+            warnings.append(str(tensor.error()))
     if not model.tensors:
         warnings.append(f"{name} has no weights.")
     if model.absent or model.lacks_frozen:
@@ -177,7 +183,7 @@ def _not_extractable(agent: Agent | None, why: Exception) -> PolicyInfo:
 def _convert_words(source: Input, models: Mapping[str, Model]) -> list[str]:
     """The destination and the flags of the `convert` command that suits these models."""
     model = next(iter(models.values()))
-    if is_language_model(model):
+    if model.is_language_model:
         return ["model", *_flags_for_a_whole_model(model)]
 
     if len(models) > 1:

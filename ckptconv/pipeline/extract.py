@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckptconv.core.model import Model
 from ckptconv.errors import UnsupportedError, UsageError
-from ckptconv.hf import ties
 from ckptconv.pipeline.convert import plan_models
 from ckptconv.pipeline.extraction import Extraction
 from ckptconv.pipeline.opening import Input
@@ -14,12 +12,6 @@ from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.recipe import Recipe
 
 _FOLDERS_OF_ROLES = {"actor": "policy_model", "critic": "value_model"}
-
-
-def is_language_model(model: Model) -> bool:
-    return not model.agent and bool(
-        model.role or model.assets or ties.looks_like_transformers(model.tensors)
-    )
 
 
 def plan_policies(
@@ -34,7 +26,7 @@ def plan_policies(
     loaded = source.load_with_weights(wanted, "--policy")
     models = loaded.models.values()
 
-    if all(map(is_language_model, models)):
+    if all(model.is_language_model for model in models):
         if not extraction.is_default:
             raise UsageError(
                 f"{source.label} is a language model, so --onnx, --set, --weights-only and --trust "
@@ -48,7 +40,7 @@ def plan_policies(
             "LoRA flags don't apply."
         )
     for model in models:
-        if not model.agent:
+        if model.kind != "policy":
             raise UnsupportedError(
                 f"{model.label} is not a policy that ckptconv knows: its tensors aren't named as "
                 "RLlib's are. `ckptconv convert` gives its weights, and its --rename can remove a "

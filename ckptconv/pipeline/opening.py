@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptconv import limits
@@ -59,6 +60,8 @@ class Input:
     session: ReadSession
     run: Run | None = None
     selected: Selected | None = None
+    folders: Sequence[Folder] = ()  # those whose every file is read or accounted for
+    loaded: set[str] = field(default_factory=set)  # the names of the models that have been read
 
     @property
     def label(self) -> str:
@@ -109,6 +112,7 @@ class Input:
             self.require_model(wanted, flag)
             names = [wanted]
         models = {name: self.checkpoint.models[name]() for name in names}
+        self.loaded.update(names)
 
         bytes_on_disk = sum(stamp.size for stamp in self.place.store.pinned.values())
         for model in models.values():
@@ -152,7 +156,8 @@ def open_located(located: Located, choice: Choice) -> Input:
             f"{place.label} is one checkpoint, and {choice.flags[0]} chooses from a run. "
             "Pass the run's folder."
         )
-    return Input(located.given, place, detect.read(place), located.session)
+    folders = [place] if isinstance(place, Folder) else []
+    return Input(located.given, place, detect.read(place), located.session, folders=folders)
 
 
 def open_saved(located: Located, saved: Saved, metric: str | None) -> Input:
@@ -169,4 +174,9 @@ def open_saved(located: Located, saved: Saved, metric: str | None) -> Input:
     )
     # Other checkpoints were read in choosing. They may be pruned now without harm to this one.
     run.folder.store.unpin_outside(saved.folders)
-    return Input(located.given, run.folder, saved.checkpoint, located.session, run, selected)
+    folders = list(saved.folders)
+    if run.kind == "deepspeed":  # a trainer saves its own files beside the tags
+        folders.append(run.folder.without_folders())
+    return Input(
+        located.given, run.folder, saved.checkpoint, located.session, run, selected, folders
+    )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ckptconv.core.model import Model
 from ckptconv.core.plan import FilePlan
+from ckptconv.pipeline.accounting import Omission, account_for
 from ckptconv.pipeline.opening import Input
 
 _UNSAFE_IN_A_NAME = re.compile(r"^[.-]|[^\w.=-]")
@@ -33,6 +34,7 @@ class Output:
     models: dict[str, PlacedModel] = field(default_factory=dict)
     # The files and folders that are the input, of which nothing may be replaced.
     input_paths: list[str] = field(init=False)
+    left_out: list[Omission] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)  # of each planned file, by name
 
     def __post_init__(self) -> None:
@@ -44,6 +46,12 @@ class Output:
             placed = plan.inside(folder) if folder else plan
             self.plans.append(placed)
             self.sizes[placed.name] = placed.size
+
+    def account_for_the_rest(self) -> None:
+        """Once every model has been added, record all that the input holds and the output won't."""
+        account = account_for(self.source, {name: one.model for name, one in self.models.items()})
+        self.left_out = account.left_out
+        self.source_warnings += account.warnings
 
     @property
     def warnings(self) -> list[str]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptconv.core.agent import Agent
+from ckptconv.core.left_out import expected
 from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan
-from ckptconv.errors import UnsupportedError
+from ckptconv.errors import UnsupportedError, no_effect
 from ckptconv.pipeline import policy_advice
+from ckptconv.pipeline.convert import without_metadata
 from ckptconv.pipeline.extraction import Extraction
 from ckptconv.pipeline.opening import Input, Loaded
 from ckptconv.pipeline.output import Output, folder_names
@@ -18,7 +20,9 @@ from ckptconv.policy.deployable import Deployable
 from ckptconv.policy.lowering.lower import lower
 from ckptconv.policy.lowering.settings import parse_overrides
 from ckptconv.policy.refusals import CannotRun
+from ckptconv.transforms.completeness import require_readable
 
+_NOT_NEEDED = expected("not needed to act")
 _BRING_THE_NETWORK = "bring the network yourself, with load(network=MyNet()); README.md shows how"
 
 
@@ -35,7 +39,8 @@ def plan_all(
     """A folder for each loaded policy. A refusal suggests `command` with the flags that help."""
     output = Output(source, "policy", loaded.warnings)
     for name, sub_folder in folder_names(loaded.models).items():
-        model = loaded.models[name]
+        model = without_metadata(loaded.models[name])
+        require_readable(model)
         assert model.agent is not None
         planner = _Planner(model, source.provenance(model), extraction, with_value)
         try:
@@ -44,6 +49,10 @@ def plan_all(
             choice = ["--policy", name] if len(source.checkpoint.models) > 1 else []
             raise policy_advice.as_error(refusal, model, command + choice, extraction) from None
         output.add(name, planned.model, planned.plans, sub_folder)
+    if with_value and (extraction.trust or extraction.weights_only):
+        why = "--trust and --weights-only keep every weight, and compute no value"
+        output.source_warnings.append(no_effect("--with-value", why))
+    output.account_for_the_rest()
     return output
 
 
@@ -91,6 +100,8 @@ class _Planner:
 
     def _folder_of(self, policy: Deployable, *notes: str) -> _PlannedPolicy:
         warnings = [f"{policy.label}: {warning}" for warning in policy.lowered.warnings]
-        written = replace(self.model, tensors=policy.lowered.graph.weights)
+        weights = policy.lowered.graph.weights
+        unused = [name for name in self.model.tensors if name not in weights]
+        written = self.model.without(unused, _NOT_NEEDED).with_tensors(weights)
         plans = folder.plan(policy, self.provenance, self.extraction.optional_backends)
         return _PlannedPolicy(written.noted(*notes).warned(*warnings), plans)

@@ -8,11 +8,12 @@ from functools import partial
 from ckptconv.engine import local
 from ckptconv.engine.progress import Progress, counting
 from ckptconv.engine.threads import pace_for
+from ckptconv.errors import no_effect
 from ckptconv.pipeline.known_files import open_destination
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.replacing import check_replaceable, check_spares_the_input
 from ckptconv.storage.destination import Rules, Stage
-from ckptconv.storage.locate import PathLike
+from ckptconv.storage.locate import PathLike, is_url
 from ckptconv.storage.session import Checksums
 
 
@@ -34,6 +35,8 @@ def publish(output: Output, dst: PathLike, writing: Writing) -> Checksums:
     check_target = partial(check_replaceable, target, output, writing.rules)
     check_target()
     target.check_room(output.sizes)
+    if not writing.rules.sync and is_url(target.path):
+        output.source_warnings.append(no_effect("--no-sync", "a bucket has no disk to wait for"))
     if writing.dry_run:
         return Checksums(verified=[], unchecked=[])
 

@@ -146,7 +146,7 @@ def _saved_info(saved: Saved, metric: str | None, opens: bool) -> SavedInfo:
     try:
         files = [file for folder in saved.folders for file in folder.walk()]
         size = sum(file.store.listed_size(file.path) for file in files)
-        is_complete = size > 0 and not saved.awaits
+        is_complete = size > 0 and not saved.awaits and not saved.is_pruned
         if is_complete and opens:
             is_complete = not saved.problem() and not saved.checkpoint.may_be_unfinished
     except CkptconvError:

@@ -11,6 +11,7 @@ from ckptconv.core.tensor import Tensor
 from ckptconv.engine.progress import Progress
 from ckptconv.engine.statistics import Statistics, statistics_of
 from ckptconv.errors import DamagedError, UnsupportedError
+from ckptconv.formats.safetensors_library import check_with_the_library
 from ckptconv.storage.session import Checksums, ReadSession
 from ckptconv.transforms.completeness import placeholders
 
@@ -41,6 +42,8 @@ def check_weights(
     try:
         statistics = statistics_of(tensors, session, progress)
         checksums = session.finish()
+        for file in session.opened_local_files():
+            check_with_the_library(file)
         for model in models:
             _read_agent(model)
     except DamagedError as error:

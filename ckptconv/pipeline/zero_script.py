@@ -35,7 +35,9 @@ def plan_as_the_script(
     """Names stay as DeepSpeed has them, so an RLHF role's prefix is not removed."""
     tag_folder = _tag_folder(located, tag)
     checkpoint = deepspeed.read(tag_folder, exclude_frozen)
-    source = Input(located.given, located.place, checkpoint, located.session, located.run)
+    source = Input(
+        located.given, located.place, checkpoint, located.session, located.run, folders=[tag_folder]
+    )
     recipe = Recipe(layout, dtype=FLOAT32)
     if source.load(None)["model"].lacks_frozen:  # the script writes what is there, and so do we
         recipe = replace(recipe, naming=Naming(include=("*",)))

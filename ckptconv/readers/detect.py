@@ -1,72 +1,45 @@
-"""Which reader a file or folder belongs to."""
+"""Opening whatever a file or a folder holds: one layout, an RLHF pair, or loose checkpoints."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.errors import UnsupportedError, UsageError, listing
-from ckptconv.readers import huggingface, rlhf, single_file, stable_baselines
-from ckptconv.readers.deepspeed import reader as deepspeed
-from ckptconv.readers.fsdp import dcp, dtensor
-from ckptconv.readers.rllib import new_api, old_api
+from ckptconv.hf.kinds import with_its_kind
+from ckptconv.readers import other_files, rlhf, table, training_state
+from ckptconv.readers.reader import Opener
 from ckptconv.storage.tree import File, Folder
-
-Opener = Callable[[], Checkpoint]
-
-# Each looks at names alone and returns a way to open what it recognises. The first match wins.
-_READERS: tuple[Callable[[File | Folder], Opener | None], ...] = (
-    new_api.find,
-    old_api.find,
-    deepspeed.find,
-    dtensor.find,
-    dcp.find,
-    huggingface.find,
-    stable_baselines.find,
-)
-_WEIGHTS_SUFFIX = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|pth\.tar)")
-_NOT_WEIGHTS = re.compile(
-    r"(optim|sched|rng_state|random_states|scaler|training_args|params|tuner|trainable|error"
-    r"|config|searcher|search_gen|vec_?normalize).*"
-)
 
 
 def find(place: File | Folder) -> Opener | None:
-    """A way to open a checkpoint of a known layout, or None."""
-    opener = next(filter(None, (reader(place) for reader in _READERS)), None)
-    if opener:
-        return lambda: rlhf.with_roles(opener(), place)
-    roles = rlhf.role_folders(place)
-    return partial(read_roles, roles) if roles and all(map(find, roles.values())) else None
+    """A way to open a checkpoint of a known layout, going by names alone; or None."""
+    if opener := table.by_name(place):
+        return lambda: finished(opener(), place)
+    roles = rlhf.role_folders(place, is_checkpoint=lambda folder: bool(table.by_name(folder)))
+    return partial(read_roles, roles) if roles else None
 
 
 def read(place: File | Folder) -> Checkpoint:
+    """Open any file or folder, or say why it is not a checkpoint."""
     if opener := find(place):
         return opener()
     if isinstance(place, File):
-        return rlhf.with_roles(single_file.read(place), place)
+        return _read_file(place)
+
     parts = loose_parts(place)
     if not parts:
-        holds = listing([*(f"{name}/" for name in place.folders), *place.files]) or "nothing"
+        contents = [*(f"{name}/" for name in place.folders), *place.files]
         raise UnsupportedError(
-            f"{place.label} holds no checkpoint that ckptconv knows (it holds {holds}). "
+            f"{place.label} holds no checkpoint that ckptconv knows "
+            f"(it holds {listing(contents) or 'nothing'}). "
             "Pass a run folder, a checkpoint folder or a weights file, which may be further in."
         )
     if len(parts) == 1:
         return read(*parts.values())
     return Checkpoint("folder", {name: partial(_only_model, part) for name, part in parts.items()})
-
-
-def loose_parts(folder: Folder) -> dict[str, File | Folder]:
-    """The weights files, or else the checkpoints, in a folder of no particular layout."""
-    files = {name: file for name, file in folder.files.items() if is_weights_name(name)}
-    return {**files} or {name: inner for name, inner in folder.folders.items() if find(inner)}
-
-
-def is_weights_name(name: str) -> bool:
-    return bool(_WEIGHTS_SUFFIX.fullmatch(name)) and not _NOT_WEIGHTS.fullmatch(name)
 
 
 def read_roles(folders: dict[str, Folder]) -> Checkpoint:
@@ -75,7 +48,53 @@ def read_roles(folders: dict[str, Folder]) -> Checkpoint:
     return Checkpoint(rlhf.format_of(folders), models)
 
 
+def finished(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
+    """What a reader found at `place`, with each model's RLHF role and its kind filled in."""
+    checkpoint = rlhf.with_roles(checkpoint, place)
+    models = {name: partial(_load_with_kind, load) for name, load in checkpoint.models.items()}
+    return replace(checkpoint, models=models)
+
+
+def loose_parts(folder: Folder) -> dict[str, File | Folder]:
+    """The files that hold models, or else the checkpoints, in a folder of no particular layout."""
+    files = {name: file for name, file in folder.files.items() if may_be_a_model(file)}
+    if files:
+        return dict(files)
+    return {name: inner for name, inner in folder.folders.items() if find(inner)}
+
+
+def may_be_a_model(file: File) -> bool:
+    """Whether a file holds a model, or is damaged and so should be opened to say how."""
+    if not other_files.WEIGHTS_NAME.fullmatch(file.name):
+        return False
+    holds = other_files.what_it_holds(file)
+    if holds == other_files.UNREADABLE:
+        return not training_state.is_a_trainers_file_name(file.name)
+    return holds == other_files.HOLDS_WEIGHTS
+
+
+def _read_file(file: File) -> Checkpoint:
+    opener = table.by_content(file)
+    if opener is None:
+        raise UnsupportedError(
+            f"{file.label} is not a checkpoint: it is not a torch file, a pickle, safetensors or "
+            "RLlib's msgpack. If it is compressed, unpack it first."
+        )
+    checkpoint = opener()
+    if not checkpoint.models:
+        raise UnsupportedError(
+            f"{file.label} holds no model's weights. It may be an optimizer's state or a config: "
+            "pass the folder that it is in."
+        )
+    return finished(checkpoint, file)
+
+
+def _load_with_kind(load: Callable[[], Model]) -> Model:
+    return with_its_kind(load())
+
+
 def _only_model(place: File | Folder) -> Model:
+    """The one model of a checkpoint that is a part of another, with all that was said of it."""
     checkpoint = read(place)
     if len(checkpoint.models) != 1:
         raise UsageError(
@@ -83,4 +102,6 @@ def _only_model(place: File | Folder) -> Model:
             "Pass that path itself, with --model."
         )
     (load,) = checkpoint.models.values()
-    return load().warned(*checkpoint.warnings)
+    model = load()
+    left_out = (*model.left_out, *checkpoint.left_out)
+    return replace(model, left_out=left_out).warned(*checkpoint.warnings)

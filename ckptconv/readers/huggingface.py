@@ -3,55 +3,88 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
+from ckptconv.core.left_out import ANOTHER_COPY, TRAINING_STATE
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import DamagedError, IncompleteError, damaged, listing
-from ckptconv.formats.safetensors_file import SOURCE_KEY
+from ckptconv.formats.safetensors_file import SOURCE_KEY, read_safetensors
+from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import read_json
 from ckptconv.hf import files as hf_files
-from ckptconv.hf import ties
-from ckptconv.hf.files import assets_in
+from ckptconv.hf import tying
 from ckptconv.hf.trainer_state import trainer_step
+from ckptconv.readers.reader import Opener, Reader
 from ckptconv.readers.rllib.bare import bare_agent
-from ckptconv.readers.single_file import read_state_dict
+from ckptconv.readers.single_file import read_state_dict, safetensors_model
 from ckptconv.storage.tree import File, Folder
 
-Files = list[tuple[re.Match[str], File]]
+_ADAPTER_STEM = "adapter_model"
 
 
-def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
+class _Copy(NamedTuple):
+    """One copy of a model in a folder that may have several. The best sorts first."""
+
+    is_pickled: bool
+    is_of_fsdp: bool
+    is_one_file: bool
+    stem: str
+
+
+@dataclass(frozen=True)
+class _WeightsFile:
+    """A file that is named as a model's weights, a shard of them or their index."""
+
+    file: File
+    name: re.Match[str]  # of hf_files.WEIGHTS
+
+    @property
+    def is_index(self) -> bool:
+        return bool(self.name["index"])
+
+    @property
+    def copy(self) -> _Copy:
+        return _Copy(
+            is_pickled=self.name["suffix"] != "safetensors",
+            is_of_fsdp="fsdp" in self.name["stem"],
+            is_one_file=not self.name["number"] and not self.is_index,
+            stem=self.name["stem"],
+        )
+
+
+def find(place: File | Folder) -> Opener | None:
+    """A way to open `place` if it is such a folder, or a weights file of one."""
     folder = place if isinstance(place, Folder) else place.parent
-    files = list(folder.matching(hf_files.WEIGHTS))
-    if isinstance(place, File):
-        if not (chosen := hf_files.WEIGHTS.fullmatch(place.name)):
-            return None
-        if not _is_sharded(chosen) and not assets_in(folder):
-            return None  # an ordinary file that happens to have this name
-        files = [(match, file) for match, file in files if _variant(match) == _variant(chosen)]
+    files = [_WeightsFile(file, name) for name, file in folder.matching(hf_files.WEIGHTS)]
+    if isinstance(place, Folder):
+        return partial(_read, folder, files) if files else None
+
+    name = hf_files.WEIGHTS.fullmatch(place.name)
+    if name is None:
+        return None
+    copy = _WeightsFile(place, name).copy
+    if copy.is_one_file and not hf_files.assets_in(folder):
+        return None  # an ordinary file that happens to have this name
+    files = [one for one in files if one.copy == copy]
     return partial(_read, folder, files) if files else None
 
 
-def _is_sharded(match: re.Match[str]) -> bool:
-    return bool(match["number"] or match["index"])
+READER = Reader(
+    by_name=find,
+    spare_files={
+        hf_files.OTHER_COPY: ANOTHER_COPY,
+        hf_files.PER_RANK_STATE: TRAINING_STATE,
+    },
+)
 
 
-def _variant(match: re.Match[str]) -> tuple[bool, bool, bool, str]:
-    """Sorts the copies of a model in one folder, best first."""
-    return (
-        match["suffix"] != "safetensors",
-        "fsdp" in match["stem"],
-        not _is_sharded(match),
-        match["stem"],
-    )
-
-
-def _read(folder: Folder, files: Files) -> Checkpoint:
-    adapter = [entry for entry in files if entry[0]["stem"] == "adapter_model"]
-    whole = [entry for entry in files if entry[0]["stem"] != "adapter_model"]
+def _read(folder: Folder, files: list[_WeightsFile]) -> Checkpoint:
+    adapter = [one for one in files if one.copy.stem == _ADAPTER_STEM]
+    whole = [one for one in files if one.copy.stem != _ADAPTER_STEM]
     if not whole:
         return Checkpoint("peft", {"model": partial(_model, folder, adapter)})
     models = {"model": partial(_model, folder, whole)}
@@ -60,120 +93,131 @@ def _read(folder: Folder, files: Files) -> Checkpoint:
     return Checkpoint("huggingface", models)
 
 
-def _model(folder: Folder, files: Files) -> Model:
-    best = min(_variant(match) for match, _ in files)
-    used = [(match, file) for match, file in files if _variant(match) == best]
-    is_sharded = _is_sharded(used[0][0])
-    tensors = _read_shards(folder, used) if is_sharded else read_state_dict(used[0][1])[0]
-    if head := folder.files.get(hf_files.VALUE_HEAD):
-        tensors |= read_state_dict(head)[0]
-    label = folder.label if is_sharded else used[0][1].label
-    model = Model(
-        tensors, label, trainer_step(folder), assets_in(folder), agent=bare_agent(tensors)
+def _model(folder: Folder, files: list[_WeightsFile]) -> Model:
+    """Read the best copy among `files`."""
+    best = min(one.copy for one in files)
+    used = [one for one in files if one.copy == best]
+    if best.is_one_file:
+        label = used[0].file.label
+        parts = [read_state_dict(used[0].file)]
+    else:
+        label = folder.label
+        parts = _read_shards(folder, used)
+    if value_head := folder.files.get(hf_files.VALUE_HEAD):
+        parts.append(read_state_dict(value_head))
+
+    model = _joined(parts, label).warned(*_warnings_of_stale_files(best, files))
+    model = replace(
+        model,
+        step=trainer_step(folder),
+        assets=hf_files.assets_in(folder),
+        agent=bare_agent(model.tensors),
     )
-    stale = [
-        f
-        for m, f in files
-        if is_sharded and not _is_sharded(m) and m["suffix"] == used[0][0]["suffix"]
-    ]
-    if stale:
-        model = model.warned(
-            f"{stale[0].label} lies beside shards, and from_pretrained would load it instead of "
-            "them. The shards were read; to read that file, pass its path."
-        )
-    return model if used[0][0]["stem"] == "adapter_model" else _with_ties(model)
+    return model if best.stem == _ADAPTER_STEM else tying.with_tied_names(model)
 
 
-def _read_shards(folder: Folder, files: Files) -> dict[str, Tensor]:
-    index = next((file for match, file in files if match["index"]), None)
-    weight_map = _weight_map(index) if index else {}
-    names = sorted(set(weight_map.values())) if index else _numbered_shards(files)
-    shards = {name: folder.named_by(index or files[0][1], name) for name in names}
-    if missing := [name for name, file in shards.items() if file is None]:
-        raise IncompleteError(
-            f"{folder.label} lacks {listing(missing)}. Finish the download or the save, and try"
-            " again."
-        )
+def _joined(parts: Sequence[Model], label: str) -> Model:
+    """One model of the files' tensors, with all that was recorded of each file."""
     tensors: dict[str, Tensor] = {}
-    origins: dict[str, File] = {}
-    for shard_name, file in shards.items():
-        assert file is not None
-        content, metadata = read_state_dict(file)
-        origins.setdefault(str(metadata.get(SOURCE_KEY)), file)
-        wrong = (
-            [n for n in content if weight_map.get(n) != shard_name]
-            if index
-            else content.keys() & tensors.keys()
+    metadata: dict[str, str] = {}
+    for part in parts:
+        if shared := part.tensors.keys() & tensors.keys():
+            raise _mismatch(part.label, "the other shards", sorted(shared))
+        tensors.update(part.tensors)
+        metadata.update(part.metadata)
+    return Model(
+        tensors,
+        label,
+        metadata=metadata,
+        left_out=tuple(thing for part in parts for thing in part.left_out),
+        warnings=tuple(warning for part in parts for warning in part.warnings),
+    )
+
+
+def _warnings_of_stale_files(read: _Copy, files: list[_WeightsFile]) -> list[str]:
+    if read.is_one_file:
+        return []
+    return [
+        f"{one.file.label} lies beside shards, and from_pretrained would load it instead of them. "
+        "The shards were read; to read that file, pass its path."
+        for one in files
+        if one.copy.is_one_file and one.copy.is_pickled == read.is_pickled
+    ]
+
+
+def _read_shards(folder: Folder, files: list[_WeightsFile]) -> list[Model]:
+    """Read each shard, and check the shards against their index if there is one."""
+    index = next((one.file for one in files if one.is_index), None)
+    if index is None:
+        shard_files = _require_files(folder, _numbered_shards(files), named_in=files[0].file)
+        return list(_read_one_save(shard_files).values())
+
+    weight_map = _weight_map(index)
+    shard_files = _require_files(folder, sorted(set(weight_map.values())), named_in=index)
+    shards = _read_one_save(shard_files)
+    for shard_name, shard in shards.items():
+        if misplaced := [name for name in shard.tensors if weight_map.get(name) != shard_name]:
+            raise _mismatch(shard.label, index.label, misplaced)
+    lacking = [name for name, shard in weight_map.items() if name not in shards[shard].tensors]
+    if lacking:
+        raise _mismatch(shards[weight_map[lacking[0]]].label, index.label, lacking)
+    return list(shards.values())
+
+
+def _require_files(folder: Folder, names: list[str], named_in: File) -> dict[str, File]:
+    found = {name: file for name in names if (file := folder.named_by(named_in, name))}
+    if missing := [name for name in names if name not in found]:
+        raise IncompleteError(
+            f"{folder.label} lacks {listing(missing)}. "
+            "Finish the download or the save, and try again."
         )
-        if wrong:
-            raise _mismatch(file.label, index.label if index else "the other shards", wrong)
-        tensors |= content
-    if index and (lacking := [name for name in weight_map if name not in tensors]):
-        raise _mismatch(f"{folder.label}/{weight_map[lacking[0]]}", index.label, lacking)
-    if len(origins) > 1:
+    return found
+
+
+def _read_one_save(files: dict[str, File]) -> dict[str, Model]:
+    """Read shards by name. Those that ckptconv wrote record their source, which must agree."""
+    shards = {}
+    labels_by_source: dict[str, str] = {}
+    for name, file in files.items():
+        source = None
+        if kind_of(file) == "safetensors":
+            content = read_safetensors(file)
+            source = content.metadata.get(SOURCE_KEY)
+            shards[name] = safetensors_model(content, file.label)
+        else:
+            shards[name] = read_state_dict(file)
+        labels_by_source.setdefault(str(source), file.label)
+    if len(labels_by_source) > 1:
         raise DamagedError(
-            f"{listing(file.label for file in origins.values())} were converted from different "
-            "checkpoints. Convert the model again."
+            f"{listing(labels_by_source.values())} were converted from different checkpoints. "
+            "Convert the model again."
         )
-    return tensors
+    return shards
 
 
 def _weight_map(index: File) -> dict[str, str]:
+    """Each tensor's name, with the name of the shard that holds it."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or {type(name) for name in weight_map.values()} != {str}:
         raise damaged(index.label, "it has no weight_map from tensors to files")
     return weight_map
 
 
-def _numbered_shards(files: Files) -> list[str]:
+def _numbered_shards(files: list[_WeightsFile]) -> list[str]:
     """The names that a lost index would have had."""
-    match = files[0][0]
-    if len({other["count"] for other, _ in files}) > 1:
+    if len({one.name["count"] for one in files}) > 1:
         raise DamagedError(
-            f"{files[0][1].parent.label} has shards of different saves and no index: "
-            f"{listing(file.name for _, file in files)}. Remove the stale ones."
+            f"{files[0].file.parent.label} has shards of different saves and no index: "
+            f"{listing(one.file.name for one in files)}. Remove the stale ones."
         )
-    width, first = len(match["number"]), min(int(match["number"]), 1)
-    numbers = range(first, first + int(match["count"]))
-    return [f"{match['stem']}-{n:0{width}}-of-{match['count']}.{match['suffix']}" for n in numbers]
+    stem, number, count, suffix = files[0].name.group("stem", "number", "count", "suffix")
+    first = min(int(number), 1)  # some tools count from 0
+    numbers = range(first, first + int(count))
+    return [f"{stem}-{n:0{len(number)}}-of-{count}.{suffix}" for n in numbers]
 
 
 def _mismatch(shard: str, other: str, names: Iterable[str]) -> DamagedError:
     return DamagedError(
         f"{shard} doesn't match {other}: they disagree about {listing(names)}. "
         "They come from different saves; copy the folder again."
-    )
-
-
-def _with_ties(model: Model) -> Model:
-    """Put back the names that save_pretrained left out."""
-    tensors = dict(model.tensors)
-    if hf_files.CONFIG not in model.assets:
-        if ties.looks_like_transformers(tensors) and not _has_output_layer(tensors):
-            return model.warned(
-                f"{model.label} has no config.json, so tied weights cannot be restored."
-            )
-        return model
-    config = read_json(model.assets[hf_files.CONFIG])
-    tied = ties.tied_names(config)
-    if tied is None:
-        may_tie = ties.has_language_head(config) and config.get("tie_word_embeddings", True)
-        if may_tie and not _has_output_layer(tensors):
-            return model.warned(
-                f"{model.label}: the tied weights of {ties.architecture(config)} are not known, so "
-                "they are not restored. Call tie_weights() after loading with strict=False."
-            )
-        return model
-    for name, owner in tied.items():
-        if owner not in tensors and name in tensors:
-            tensors[owner] = tensors[name]
-    tensors |= {
-        n: tensors[owner] for n, owner in tied.items() if n not in tensors and owner in tensors
-    }
-    return replace(model, tensors=tensors)
-
-
-def _has_output_layer(tensors: Mapping[str, Tensor]) -> bool:
-    return any(
-        name.endswith(("lm_head.weight", "embed_out.weight", "score.weight")) for name in tensors
     )

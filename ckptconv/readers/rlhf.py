@@ -2,72 +2,100 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from ckptconv.core.left_out import expected
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.hf.trainer_state import trainer_state
 from ckptconv.storage.tree import File, Folder
 
-OPENRLHF_FOLDERS = {"_actor": "actor", "_critic": "critic"}
-_VERL_FOLDERS = {"actor": "actor", "critic": "critic"}
+OPENRLHF_FOLDERS = {"_actor": "actor", "_critic": "critic"}  # each with its role
+_VERL_ROLES = ("actor", "critic")  # and the names of their folders
+# Where a role's folder has its weights: in itself under FSDP, and further in under Megatron.
+_VERL_PATHS_TO_WEIGHTS = ((), ("model", "huggingface"), ("huggingface",))
+
 _TRL_PREFIXES = {"actor": "policy.", "critic": "value_model."}
 _TRL_ALIAS = "critic_backbone."
+_ALIAS_OF_THE_CRITIC = expected("other names of the critic's tensors")
 _TRL_NO_CRITIC = (
     "TRL's PPOTrainer never saved the critic: it survives only in DeepSpeed's shards, "
     "and this run has none"
 )
 
 
-def role_folders(place: File | Folder) -> dict[str, Folder]:
-    """verl's global_step_N."""
+def role_folders(
+    place: File | Folder, is_checkpoint: Callable[[Folder], bool]
+) -> dict[str, Folder]:
+    """The checkpoint of each role in a step folder of verl's. Empty unless each role has one."""
     if isinstance(place, File) or "actor" not in place.folders:
         return {}
-    return {
-        role: place.folders[name] for name, role in _VERL_FOLDERS.items() if name in place.folders
-    }
+    checkpoints = {}
+    for role in _VERL_ROLES:
+        if role not in place.folders:
+            continue
+        folders = [place.below(role, *path) for path in _VERL_PATHS_TO_WEIGHTS]
+        found = [folder for folder in folders if folder and is_checkpoint(folder)]
+        if not found:
+            return {}
+        checkpoints[role] = found[0]
+    return checkpoints
 
 
 def format_of(folders: dict[str, Folder]) -> str:
-    return (
-        "openrlhf" if any(f.parent.name in OPENRLHF_FOLDERS for f in folders.values()) else "verl"
-    )
+    """Which trainer saved these folders of roles."""
+    is_openrlhf = any(folder.parent.name in OPENRLHF_FOLDERS for folder in folders.values())
+    return "openrlhf" if is_openrlhf else "verl"
 
 
 def with_roles(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
+    """Name a checkpoint's one model "actor" or "critic" where it is, or split it into both."""
     if list(checkpoint.models) != ["model"] or checkpoint.format.startswith("rllib"):
         return checkpoint
-    folder = place if isinstance(place, Folder) else place.parent
     model = checkpoint.models["model"]()
-    if parts := _split_trl(model):
-        return replace(checkpoint, models=parts)
+    if _holds_both_roles(model):
+        return replace(checkpoint, models=_split_into_roles(model))
+
+    folder = place if isinstance(place, Folder) else place.parent
     role = OPENRLHF_FOLDERS.get(folder.parent.name)
-    if "fsdp" in checkpoint.format:
-        role = _VERL_FOLDERS.get(folder.name)
+    if checkpoint.format.startswith("fsdp"):
+        role = folder.name if folder.name in _VERL_ROLES else None
     if checkpoint.format in ("huggingface", "peft") and _is_trl_ppo(folder):
         role = "actor"
-        if "latest" not in folder.files:
+        has_deepspeed_shards = "latest" in folder.files
+        if not has_deepspeed_shards:
             checkpoint = replace(checkpoint, never_saved={"critic": _TRL_NO_CRITIC})
     return replace(checkpoint, models={role or "model": partial(replace, model, role=role)})
 
 
 def _is_trl_ppo(folder: Folder) -> bool:
     state = trainer_state(folder)
-    history = state.get("log_history")
-    rows = history if isinstance(history, list) else []
-    has_critic = not rows or any(isinstance(row, dict) and "loss/value_avg" in row for row in rows)
-    return "episode" in state and has_critic  # RLOO counts episodes too, and has no critic
+    if "episode" not in state:
+        return False
+    # RLOO counts episodes too, but has no critic whose loss it could log.
+    rows = state.get("log_history")
+    if not rows or not isinstance(rows, list):
+        return True
+    return any(isinstance(row, dict) and "loss/value_avg" in row for row in rows)
 
 
-def _split_trl(model: Model) -> dict[str, partial[Model]]:
+def _holds_both_roles(model: Model) -> bool:
     """PPOTrainer's one module holds both models, and an alias of the critic's backbone."""
-    firsts = {name.partition(".")[0] + "." for name in model.tensors}
-    if firsts - {_TRL_ALIAS} != set(_TRL_PREFIXES.values()):
-        return {}
-    return {role: partial(_role_of, model, role) for role in _TRL_PREFIXES}
+    prefixes = {name.partition(".")[0] + "." for name in model.tensors}
+    is_all_dotted = all("." in name for name in model.tensors)
+    return prefixes - {_TRL_ALIAS} == set(_TRL_PREFIXES.values()) and is_all_dotted
 
 
-def _role_of(model: Model, role: str) -> Model:
-    prefix = _TRL_PREFIXES[role]
-    part = model.renamed(lambda name: name[len(prefix) :] if name.startswith(prefix) else None)
-    return replace(part, role=role)
+def _split_into_roles(model: Model) -> dict[str, Callable[[], Model]]:
+    names = [*model.tensors, *model.absent]
+    of_actor = [name for name in names if name.startswith(_TRL_PREFIXES["actor"])]
+    of_critic = [name for name in names if name.startswith(_TRL_PREFIXES["critic"])]
+    aliases = [name for name in names if name.startswith(_TRL_ALIAS)]
+    parts = model.split({"actor": of_actor, "critic": of_critic + aliases})
+    parts["critic"] = parts["critic"].without(aliases, _ALIAS_OF_THE_CRITIC)
+    return {role: partial(_in_role, part, role) for role, part in parts.items()}
+
+
+def _in_role(part: Model, role: str) -> Model:
+    return replace(part.renamed(lambda name: name.removeprefix(_TRL_PREFIXES[role])), role=role)

@@ -2,94 +2,90 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from ckptconv.core.model import Checkpoint, Model, single
-from ckptconv.core.tensor import Tensor
-from ckptconv.errors import UnsupportedError, damaged, listing
+from ckptconv.errors import damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import dig
-from ckptconv.formats.safetensors_file import read_safetensors
+from ckptconv.formats.safetensors_file import SafetensorsFile, read_safetensors
 from ckptconv.formats.sniff import kind_of
 from ckptconv.readers import torchscript
-from ckptconv.readers.rllib import old_api
+from ckptconv.readers.reader import Opener, Probe, Reader
 from ckptconv.readers.rllib.bare import bare_agent
-from ckptconv.readers.state_dicts import Finder, Found, module_members
+from ckptconv.readers.saved_tree import Flattened, SavedTree
+from ckptconv.readers.state_dicts import as_model, find_models, tree_of
 from ckptconv.storage.sources import Source
-from ckptconv.storage.tree import File
 
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter")
 
 
-def read(file: File) -> Checkpoint:
-    kind = kind_of(file)
-    if kind == "safetensors":
-        tensors = safetensors_with_ties(file)[0]
-        return single("safetensors", Model(tensors, file.label, agent=bare_agent(tensors)))
-    if kind == "other":
-        raise UnsupportedError(
-            f"{file.label} is not a checkpoint: it is not a torch file, a pickle, safetensors or "
-            "RLlib's msgpack. If it is compressed, unpack it first."
-        )
-    document = Document(file)
-    if rllib := old_api.from_document(document, file):
-        return rllib
-    found, loose = find_models(document)
-    models = {name: partial(_model, document, entry) for name, entry in found.items()}
-    note = f"{file.label}: these tensors belong to no model and are left out: {listing(loose)}."
-    return Checkpoint(_format_of(document), models, warnings=(note,) if loose else ())
+def _probe(probe: Probe) -> Opener | None:
+    if probe.container == "safetensors":
+        return partial(_read_safetensors, probe.file)
+    if probe.document:
+        return partial(_read_document, probe.document)
+    return None
 
 
-def _format_of(document: Document) -> str:
-    if torchscript.is_torchscript(document):
-        return "torchscript"
-    return "torch" if document.kind == "zip" else document.kind
+READER = Reader(by_content=_probe)
 
 
-def find_models(document: Document) -> tuple[dict[str, Found], list[str]]:
-    is_script = torchscript.is_torchscript(document)
-    members = torchscript.script_members(document) if is_script else module_members
-    finder = Finder(document.label, document.is_tensor, members)
-    found = finder.models(document.root)
-    if not any(entry.arrays for entry in found.values()):
-        raise UnsupportedError(
-            f"{document.label} holds no model's weights. It may be an optimizer's state or a "
-            "config: pass the folder that it is in."
-        )
-    return {"model": found.popitem()[1]} if len(found) == 1 else found, finder.loose
-
-
-def _model(document: Document, found: Found) -> Model:
-    tensors = {name: document.tensor(value, name) for name, value in found.arrays.items()}
-    steps = (document.number(dig(document.root, key)) for key in _STEP_KEYS)
-    step = next((step for step in steps if type(step) is int), None)
-    model = Model(tensors, document.label, step, agent=bare_agent(tensors))
-    if found.skipped:
-        return model.warned(
-            f"{document.label}: these entries are not tensors and are left out:"
-            f" {listing(found.skipped)}."
-        )
-    return model
-
-
-def safetensors_with_ties(source: Source) -> tuple[dict[str, Tensor], dict[str, object]]:
-    """safetensors' own save_model drops a tied name, and records it as {dropped: kept}."""
-    content = read_safetensors(source)
-    tensors = content.tensors
-    dropped = {
-        name: tensors[kept]
-        for name, kept in content.metadata.items()
-        if isinstance(kept, str) and kept in tensors and name not in tensors and name != "format"
-    }
-    return tensors | dropped, content.metadata
-
-
-def read_state_dict(source: Source) -> tuple[dict[str, Tensor], dict[str, object]]:
-    """A file that its folder's layout says is one state dict; and its metadata."""
+def read_state_dict(source: Source) -> Model:
+    """A file that its folder's layout says is one state dict, in either container."""
     if kind_of(source) == "safetensors":
-        return safetensors_with_ties(source)
+        return safetensors_model(read_safetensors(source), source.label)
     document = Document(source)
     if not isinstance(document.root, dict):
         raise damaged(source.label, "it should hold a state dict, and does not")
-    arrays = Finder(source.label, document.is_tensor).flatten(document.root).arrays
-    return {name: document.tensor(value, name) for name, value in arrays.items()}, {}
+    tree = tree_of(document)
+    return as_model(tree, tree.flatten(document.root)).warned(*document.warnings)
+
+
+def safetensors_model(content: SafetensorsFile, label: str) -> Model:
+    """The file's tensors, with the tied names that safetensors' own save_model left out."""
+    tied = {dropped: content.tensors[kept] for dropped, kept in content.ties.items()}
+    model = Model(content.tensors | tied, label, metadata=content.user_metadata)
+    doubtful = [key for key, value in content.user_metadata.items() if value in content.tensors]
+    if not doubtful:
+        return model
+    return model.warned(
+        f"{label}: its metadata gives a tensor's name for {listing(doubtful)}. That is taken for "
+        "a remark; if it is a tie, call tie_weights() after loading."
+    )
+
+
+def _read_safetensors(file: Source) -> Checkpoint:
+    model = read_state_dict(file)
+    return single("safetensors", replace(model, agent=bare_agent(model.tensors)))
+
+
+def _read_document(document: Document) -> Checkpoint:
+    """Every model in the saved object. There may be none."""
+    if torchscript.is_torchscript(document):
+        format = "torchscript"
+        tree = tree_of(document, torchscript.script_members(document))
+    else:
+        format = "torch" if document.kind == "zip" else document.kind
+        tree = tree_of(document)
+    findings = find_models(tree, document.root)
+    models = {
+        name: partial(_model, document, tree, contents)
+        for name, contents in findings.models.items()
+    }
+    checkpoint = Checkpoint(format, models, warnings=document.warnings)
+    return checkpoint.leaving_out(findings.left_out, document.label)
+
+
+def _model(document: Document, tree: SavedTree, contents: Flattened) -> Model:
+    model = as_model(tree, contents)
+    return replace(model, step=_step(document), agent=bare_agent(model.tensors))
+
+
+def _step(document: Document) -> int | None:
+    for key in _STEP_KEYS:
+        step = document.number(dig(document.root, key))
+        if type(step) is int:
+            return step
+    return None

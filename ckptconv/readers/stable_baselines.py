@@ -13,7 +13,6 @@ from __future__ import annotations
 import base64
 import binascii
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,19 +27,20 @@ from ckptconv.core.agent import (
     SavedConfig,
     Unknown,
 )
-from ckptconv.core.model import Checkpoint, Model, single
+from ckptconv.core.left_out import NO_WEIGHTS, OF_NO_MODEL, TRAINING_STATE, LeftOut, Reason
+from ckptconv.core.model import Checkpoint, single
 from ckptconv.core.spaces import Space
 from ckptconv.errors import damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import read_space
 from ckptconv.formats.records import class_name, dig, fields, qualified_name
-from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import decode, read_json
 from ckptconv.formats.zip_archive import read_members
+from ckptconv.readers.reader import Opener, Probe, Reader
 from ckptconv.readers.single_file import read_state_dict
 from ckptconv.storage.checksums import verify
 from ckptconv.storage.sources import Memory, Source
-from ckptconv.storage.tree import File, Folder
+from ckptconv.storage.tree import File
 
 _ALGORITHM_BY_POLICY_CLASS = {
     "stable_baselines3.common.policies.ActorCriticPolicy": "A2C",
@@ -50,6 +50,8 @@ _ALGORITHM_BY_POLICY_CLASS = {
 }
 _DEFAULT_EXTRACTOR = "FlattenExtractor"
 _MOST_VERSION_BYTES = 20
+_FIRST_HEADER_BYTES = 512
+_USED_MEMBERS = ("data", "policy.pth", "_stable_baselines3_version")
 _IMAGE_AXES = 3
 
 _STATISTICS_FILE = re.compile(r".*norm.*\.pkl", re.IGNORECASE)
@@ -93,14 +95,20 @@ class _Normalization(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
-    """A function that reads the checkpoint at `place`, or None if it is not such a zip."""
-    if isinstance(place, Folder) or not place.name.endswith(".zip") or kind_of(place) != "zip":
+def _probe(probe: Probe) -> Opener | None:
+    """Recognise the zip by its members, whatever it is called."""
+    if probe.container != "zip":
         return None
-    members = read_members(place)
+    first_member = probe.file.read(0, _FIRST_HEADER_BYTES)
+    if b"/data.pkl" in first_member:  # a torch file, whose long directory needn't be read twice
+        return None
+    members = read_members(probe.file)
     if "data" not in members or "policy.pth" not in members:
         return None
-    return partial(_read, place, members)
+    return partial(_read, probe.file, members)
+
+
+READER = Reader(by_content=_probe, spare_files={re.compile(r"(.*/)?evaluations\.npz"): NO_WEIGHTS})
 
 
 def _read(file: File, members: dict[str, Source]) -> Checkpoint:
@@ -112,9 +120,18 @@ def _read(file: File, members: dict[str, Source]) -> Checkpoint:
     version = ""
     if version_file := members.get("_stable_baselines3_version"):
         version = decode(version_file.read(0, _MOST_VERSION_BYTES), errors="replace")
-    tensors, _ = read_state_dict(members["policy.pth"])
-    model = Model(tensors, label=file.label, step=step, agent=partial(_read_agent, data))
+    model = read_state_dict(members["policy.pth"])
+    model = replace(model, step=step, agent=partial(_read_agent, data))
+    others = [name for name in members if name not in _USED_MEMBERS]
+    model = model.leaving_out([LeftOut(name, "file", _why_not(name)) for name in others])
     return single("stable-baselines3", model, producer=f"Stable-Baselines3 {version}".strip())
+
+
+def _why_not(member: str) -> Reason:
+    """Why a member of the zip is left out. pytorch_variables.pth has SAC's entropy coefficient."""
+    if member.endswith("optimizer.pth") or member == "pytorch_variables.pth":
+        return TRAINING_STATE
+    return OF_NO_MODEL if member.endswith(".pth") else NO_WEIGHTS
 
 
 def _read_agent(data: _ZipData) -> Agent:

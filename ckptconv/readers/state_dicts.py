@@ -1,139 +1,213 @@
-"""Finding the models in a saved object, whatever else was saved with them."""
+"""Finding the models in a saved object, and recording all that was saved beside them."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
-from ckptconv import limits
-from ckptconv.formats.records import Record, fields
+from ckptconv.core.left_out import NO_WEIGHTS, OF_NO_MODEL, TRAINING_STATE, LeftOut, Reason
+from ckptconv.core.model import Model
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import listing
+from ckptconv.formats.document import Document
+from ckptconv.formats.records import fields
+from ckptconv.readers import training_state
+from ckptconv.readers.saved_tree import (
+    IN_AN_OBJECT,
+    Flattened,
+    Members,
+    SavedTree,
+    distinct_name,
+    module_members,
+)
 
-# Keys beside a model that are never one themselves.
-_TRAINING_STATE = re.compile(
-    r"(.*[_.])?(optim(s|i[sz]ers?)?|opt_state|\w*schedulers?|rng|random_states?)([_.].*)?"
-    r"|(.*[_.])?(opt|sched|args|config|cfg|hparams|hyper_parameters|replay_buffer)"
-    r"|opt_.{1,3}|callbacks|loops|dataloader\w*|train_state|amp|(grad_|loss_)?scaler",
-    re.IGNORECASE,
-)
-# These are a model only if they hold layers, as a history_encoder or a loss_head does.
-_BOOKKEEPING = re.compile(
-    r"(.*[_.])?(\w*scaler\w*|amp|metrics|\w*history|loss(es)?)([_.].*)?", re.IGNORECASE
-)
-Members = Callable[[Record], dict[str, Any] | None]
+Keys = tuple[str, ...]  # the keys that lead to a node
+Entries = list[tuple[str, Any]]
+
+
+class _Layout(Enum):
+    """How a node that holds weights is laid out."""
+
+    ONE_MODEL = auto()  # a module, a list of arrays, or dicts nested as a network's layers are
+    STATE_DICT = auto()  # mostly arrays, perhaps with a trainer's entries among them
+    WRAPPER = auto()  # models under keys such as "model" or "critic", and whatever else
 
 
 @dataclass
-class Found:
-    """Arrays by name, still as the saved object has them."""
+class Findings:
+    """The models in a saved object, each named by the keys that lead to it, and all the rest."""
 
-    arrays: dict[str, Any] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)  # entries that aren't tensors
+    models: dict[str, Flattened] = field(default_factory=dict)
+    left_out: list[LeftOut] = field(default_factory=list)
 
 
-def module_members(record: Record) -> dict[str, Any] | None:
-    """What an nn.Module's state_dict() visits, in its order; None for any other object."""
-    state = fields(record)
-    if not all(isinstance(state.get(key), dict) for key in ("_parameters", "_buffers", "_modules")):
+def tree_of(document: Document, members: Members = module_members) -> SavedTree:
+    return SavedTree(document.label, document.is_tensor, document.tensor, members)
+
+
+def as_model(tree: SavedTree, contents: Flattened) -> Model:
+    """A model of the flattened arrays, which carries the record of what was among them."""
+    tensors = {name: tree.tensor(value, name) for name, value in contents.arrays.items()}
+    model = Model(tensors, tree.label).leaving_out(contents.left_out)
+    if not contents.renamed:
+        return model
+    return model.warned(
+        f"{tree.label}: different keys spell the same name, so the later tensors are named "
+        f"{listing(contents.renamed)}."
+    )
+
+
+def find_models(tree: SavedTree, root: Any) -> Findings:
+    """Every model under `root`. One alone is named "model"."""
+    finder = _Finder(tree)
+    if reason := finder.why_not_weights("", root):
+        return Findings(left_out=[LeftOut("", "entry", reason)])
+    finder.search(root, path=())
+    findings = finder.findings
+    if len(findings.models) == 1:
+        (only,) = findings.models.values()
+        findings.models = {"model": only}
+    return findings
+
+
+def why_left_out(tree: SavedTree, name: str, node: Any) -> Reason:
+    """The reason for an entry that a layout doesn't count among its models."""
+    return _Finder(tree).why_not_weights(name, node) or OF_NO_MODEL
+
+
+class _Finder:
+    """Searches down from the root. Each entry on the way ends up in a model or in `left_out`."""
+
+    def __init__(self, tree: SavedTree) -> None:
+        self._tree = tree
+        self._flattened: dict[int, Flattened] = {}  # by the node's id
+        self.findings = Findings()
+
+    def search(self, node: Any, path: Keys) -> None:
+        self._tree.count_visit(depth=len(path))
+        entries = self._tree.entries(node)
+        match self._layout(node, entries, is_root=not path):
+            case _Layout.ONE_MODEL:
+                self._add_model(path, self._flatten(node))
+            case _Layout.STATE_DICT:
+                self._take_state_dict(entries, path)
+            case _Layout.WRAPPER:
+                self._search_wrapper(entries, path)
+
+    def why_not_weights(self, name: str, node: Any) -> Reason | None:
+        """Why an entry is no network's weights, or None if it may be."""
+        tree = self._tree
+        if not tree.holds_arrays(node):
+            return NO_WEIGHTS
+        if tree.is_module(node):
+            return None
+        if training_state.is_a_trainers_object(tree, node):
+            return TRAINING_STATE
+        if not name:  # the root, whose entries are judged one by one
+            return None if tree.is_array(node) or tree.entries(node) else IN_AN_OBJECT
+
+        contents = self._flatten(node)
+        hides_arrays = any(thing.reason == IN_AN_OBJECT for thing in contents.left_out)
+        if not contents.arrays:
+            return self._why_not_its_objects(node)
+        if not hides_arrays and self._is_training_state(name, contents):
+            return TRAINING_STATE
+        is_suspect = training_state.sounds_like_training_state(name)
+        if is_suspect and not training_state.has_layers(contents.arrays):
+            return OF_NO_MODEL
         return None
-    transient = state.get("_non_persistent_buffers_set")
-    transient = transient if isinstance(transient, set) else set()
-    buffers = {name: value for name, value in state["_buffers"].items() if name not in transient}
-    members = {**state["_parameters"], **buffers, **state["_modules"]}
-    return {name: value for name, value in members.items() if value is not None}
 
+    def _is_training_state(self, name: str, contents: Flattened) -> bool:
+        def tensor_at(path: str) -> Tensor:
+            return self._tree.tensor(contents.arrays[path], path)
 
-class Finder:
-    def __init__(
-        self, label: str, is_array: Callable[[Any], bool], members: Members = module_members
-    ) -> None:
-        self.label, self.is_array, self.members = label, is_array, members
-        self.loose: list[str] = []  # arrays beside the models, which belong to none
-        self._visits = 0
+        return training_state.is_training_state(name, contents.arrays, tensor_at)
 
-    def models(self, root: Any, path: tuple[str, ...] = ()) -> dict[str, Found]:
-        """Each model, named by the keys that lead to it."""
-        self._count(len(path))
-        if self._is_module(root) or self.is_array(root) or self._is_array_list(root):
-            return {".".join(path): self.flatten(root)}
-        entries = dict(self._entries(root))
-        if "param_groups" in entries:
-            return {}
-        direct = [name for name, value in entries.items() if self.is_array(value)]
-        is_wrapper = not path or len(entries) == 1 or any(map(_TRAINING_STATE.fullmatch, entries))
-        has_state_dict = any("." in str(key) for value in entries.values() for key in fields(value))
-        is_mostly_tensors = len(direct) * 2 > len(entries)
-        if is_mostly_tensors and (any("." in name for name in direct) or not has_state_dict):
-            kept = {
-                n: v for n, v in entries.items() if n in direct or not _TRAINING_STATE.fullmatch(n)
-            }
-            return {".".join(path): self.flatten(kept)}
-        if (
-            not is_wrapper
-            and (found := self.flatten(root)).arrays
-            and len(found.skipped) < len(found.arrays)
-        ):
-            return {".".join(path): found}
-        inner: dict[str, Found] = {}
-        for name, value in entries.items():
-            if not self.is_array(value) and not _TRAINING_STATE.fullmatch(name):
-                inner |= self._unless_bookkeeping(name, self.models(value, (*path, name)))
-        if inner:
-            is_usual = (_TRAINING_STATE.fullmatch, _BOOKKEEPING.fullmatch)
-            self.loose += [name for name in direct if not any(test(name) for test in is_usual)]
-            return inner
-        others = [name for name, value in entries.items() if not self.is_array(value)]
-        return {".".join(path): Found({n: entries[n] for n in direct}, others)} if direct else {}
+    def _why_not_its_objects(self, node: Any) -> Reason:
+        """The reason for a node whose arrays all lie in objects, such as a list of optimizers."""
+        parts = [part for _, part in self._tree.entries(node) if self._tree.holds_arrays(part)]
+        if parts and all(training_state.is_a_trainers_object(self._tree, x) for x in parts):
+            return TRAINING_STATE
+        return IN_AN_OBJECT
 
-    def _unless_bookkeeping(self, name: str, models: dict[str, Found]) -> dict[str, Found]:
-        names = (key for found in models.values() for key in found.arrays)
-        if not _BOOKKEEPING.fullmatch(name) or any(
-            key.endswith(("weight", "bias")) for key in names
-        ):
-            return models
-        self.loose += list(models)
-        return {}
+    def _layout(self, node: Any, entries: Entries, is_root: bool) -> _Layout:
+        tree = self._tree
+        if tree.is_array(node) or tree.is_module(node):
+            return _Layout.ONE_MODEL
+        array_names = [name for name, value in entries if tree.is_array(value)]
+        if isinstance(node, list | tuple) and len(array_names) == len(entries):
+            return _Layout.ONE_MODEL
 
-    def flatten(self, root: Any) -> Found:
-        found = Found()
-        nameless = self.is_array(root) or isinstance(root, list | tuple)
-        self._collect(
-            [root] if self.is_array(root) else root, "weights." if nameless else "", found, 0
-        )
-        return found
+        if 2 * len(array_names) > len(entries):
+            # {"net": {"a.weight": ...}, "loss": ..., "accuracy": ...} is mostly arrays too.
+            wraps_a_state_dict = any(_has_dotted_keys(value) for _, value in entries)
+            if not wraps_a_state_dict or any("." in name for name in array_names):
+                return _Layout.STATE_DICT
+        if is_root or len(entries) == 1 or self._has_a_trainers_entry(entries):
+            return _Layout.WRAPPER
+        contents = self._flatten(node)
+        is_mostly_arrays = len(contents.arrays) > len(contents.left_out)
+        return _Layout.ONE_MODEL if is_mostly_arrays else _Layout.WRAPPER
 
-    def _collect(self, node: Any, prefix: str, found: Found, depth: int) -> None:
-        for name, value in self._entries(node):
-            self._count(depth)
-            if self.is_array(value):
-                found.arrays[prefix + name] = value
-            elif self._is_module(value) or (isinstance(value, dict | list | tuple) and value):
-                self._collect(value, f"{prefix}{name}.", found, depth + 1)
+    def _has_a_trainers_entry(self, entries: Entries) -> bool:
+        return any(self._why_not_part_of_a_model(name, value) for name, value in entries)
+
+    def _why_not_part_of_a_model(self, name: str, value: Any) -> Reason | None:
+        """Why an entry among a network's arrays is a trainer's. It takes clear evidence."""
+        if self._tree.is_array(value):
+            return None
+        if training_state.is_a_trainers_object(self._tree, value):
+            return TRAINING_STATE
+        if not training_state.sounds_like_training_state(name):
+            return None
+        reason = self.why_not_weights(name, value)
+        return None if reason == OF_NO_MODEL else reason  # such as a network's own input scaler
+
+    def _take_state_dict(self, entries: Entries, path: Keys) -> None:
+        kept = []
+        for name, value in entries:
+            if reason := self._why_not_part_of_a_model(name, value):
+                self._leave_out((*path, name), value, reason)
             else:
-                found.skipped.append(prefix + name)
+                kept.append((name, value))
+        self._add_model(path, self._tree.flatten_entries(kept))
 
-    def _entries(self, node: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(node, list | tuple):
-            holds_more = any(isinstance(item, dict | list | tuple | Record) for item in node[:8])
-            items: Any = enumerate(node) if holds_more else ()
-        elif isinstance(node, Record):
-            items = (self.members(node) or node.entries or {}).items()
+    def _search_wrapper(self, entries: Entries, path: Keys) -> None:
+        """Arrays beside the models are left out. Where there is no model, they are one."""
+        models_before = len(self.findings.models)
+        arrays = []
+        for name, value in entries:
+            if self._tree.is_array(value):
+                arrays.append((name, value))
+            elif reason := self.why_not_weights(name, value):
+                self._leave_out((*path, name), value, reason)
+            else:
+                self.search(value, (*path, name))
+
+        reasons = [self.why_not_weights(name, value) for name, value in arrays]
+        found_a_model = len(self.findings.models) > models_before
+        if not found_a_model and any(reason != TRAINING_STATE for reason in reasons):
+            self._add_model(path, self._tree.flatten_entries(arrays))
+            return
+        for (name, value), reason in zip(arrays, reasons, strict=True):
+            self._leave_out((*path, name), value, reason or OF_NO_MODEL)
+
+    def _add_model(self, path: Keys, contents: Flattened) -> None:
+        models = self.findings.models
+        models[distinct_name(".".join(path), models)] = contents
+
+    def _leave_out(self, path: Keys, value: Any, reason: Reason) -> None:
+        if self._tree.is_array(value):
+            self.findings.left_out.append(LeftOut(".".join(path), "tensor", reason))
         else:
-            items = node.items() if isinstance(node, dict) else ()
-        for key, value in items:
-            if isinstance(key, str | int):
-                limits.check(self.label, "characters in a name", len(str(key)), limits.NAME_LENGTH)
-                yield str(key), value
+            self.findings.left_out.append(LeftOut(".".join(path), "entry", reason))
 
-    def _is_module(self, node: Any) -> bool:
-        return isinstance(node, Record) and self.members(node) is not None
+    def _flatten(self, node: Any) -> Flattened:
+        if id(node) not in self._flattened:
+            self._flattened[id(node)] = self._tree.flatten(node)
+        return self._flattened[id(node)]
 
-    def _is_array_list(self, node: Any) -> bool:
-        return isinstance(node, list | tuple) and bool(node) and all(map(self.is_array, node))
 
-    def _count(self, depth: int) -> None:
-        """Shared references let a small pickle describe an endless tree."""
-        self._visits += 1
-        limits.check(self.label, "levels of nesting", depth, limits.NESTING)
-        limits.check(self.label, "tensors and other entries", self._visits, limits.TENSORS)
+def _has_dotted_keys(node: Any) -> bool:
+    return any(isinstance(key, str) and "." in key for key in fields(node))

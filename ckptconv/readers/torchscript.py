@@ -9,7 +9,7 @@ from ckptconv import limits
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, fields, qualified_name
 from ckptconv.formats.text import decode
-from ckptconv.readers.state_dicts import Members
+from ckptconv.readers.saved_tree import Members
 from ckptconv.storage.checksums import verify
 
 # Only the archive's source code tells parameters and buffers from other tensors. It is not run.

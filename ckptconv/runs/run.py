@@ -44,6 +44,7 @@ class Saved:
     find_step: Callable[[], int | None]
     value: Callable[[str], float | None] = lambda metric: None  # a metric's value at this save
     awaits: str | None = None  # what the trainer writes last, if that isn't there
+    is_pruned: bool = False  # the trainer has removed its weights, and left the rest
     is_marked_done: bool = False  # by `latest` or the like
 
     @property

@@ -29,6 +29,7 @@ _TRAINER_CHECKPOINT = re.compile(r"checkpoint-[0-9]{1,18}")
 _TRAINER_STATE = "trainer_state.json"  # the Trainer writes it last
 _VERL_CHECKPOINT = re.compile(r"global_step_[0-9]{1,18}")
 _VERL_LATEST = "latest_checkpointed_iteration.txt"
+_VERL_DATALOADER = "data.pt"
 _LONGEST_LATEST = 300  # characters
 
 
@@ -190,12 +191,15 @@ def _verl_run(folder: Folder) -> Run | None:
 
     saved = []
     for name, checkpoint in checkpoints.items():
-        is_past_marker = (number_in(name) or 0) > finished_step
+        step = number_in(name) or 0
+        is_past_marker = step > finished_step
+        is_pruned = step < finished_step and _lacks_its_actor(checkpoint)
         saved.append(
             Saved(
                 path=name,
                 folders=[checkpoint],
-                open=partial(_read_unless_empty, checkpoint),
+                open=partial(_refuse_pruned if is_pruned else _read_verl_step, checkpoint),
+                is_pruned=is_pruned,
                 find_step=partial(number_in, name),
                 awaits=_VERL_LATEST if expects_marker and is_past_marker else None,
             )
@@ -204,6 +208,24 @@ def _verl_run(folder: Folder) -> Run | None:
     if latest:
         _mark_latest(run, f"global_step_{latest}")
     return run
+
+
+def _lacks_its_actor(step: Folder) -> bool:
+    """max_actor_ckpt_to_keep removes an old step's actor, and leaves its dataloader's state."""
+    actor = step.folders.get("actor")
+    return _VERL_DATALOADER in step.files and not (actor and any(actor.walk()))
+
+
+def _refuse_pruned(step: Folder) -> Checkpoint:
+    raise IncompleteError(
+        f"{step.label} has no actor any more: the trainer has pruned it. Choose a later step."
+    )
+
+
+def _read_verl_step(step: Folder) -> Checkpoint:
+    if _lacks_its_actor(step) and not detect.loose_parts(step):
+        raise IncompleteError(f"{step.label} has no actor yet. Wait until the save has finished.")
+    return _read_unless_empty(step)
 
 
 def _looks_like_verl(checkpoint: Folder) -> bool:

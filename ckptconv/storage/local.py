@@ -87,6 +87,11 @@ class LocalStore(Store):
         except OSError as error:
             raise self._unreadable(path, error) from error
 
+    def release(self, path: str) -> None:
+        super().release(path)
+        with self._lock:
+            self._descriptors.pop(path, None)  # it is of the version that was pinned
+
     def close_files(self) -> None:
         with self._lock:
             self._descriptors.clear()

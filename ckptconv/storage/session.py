@@ -58,6 +58,14 @@ class ReadSession:
     def opened_paths(self) -> list[str]:
         return [path for store in self._stores for path in store.pinned]
 
+    def opened_local_files(self) -> list[File]:
+        local_stores = [store for store in self._stores if not store.latency_bound]
+        return [File(store, path) for store in local_stores for path in store.pinned]
+
+    def has_opened_under(self, path: str) -> bool:
+        """Whether the file `path`, or any file in the folder `path`, has been read."""
+        return any(f"{opened}/".startswith(f"{path}/") for opened in self.opened_paths)
+
     @property
     def is_latency_bound(self) -> bool:
         """Whether reads wait on a network, and so gain from being large and many."""

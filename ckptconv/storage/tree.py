@@ -6,6 +6,7 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import IO, NamedTuple
 
@@ -67,6 +68,10 @@ class Store(ABC):
         """Count any other version of these files as a change, whether or not they are read."""
         self._expected.update(stamps)
 
+    def release(self, path: str) -> None:
+        """Forget that a file was read."""
+        self.pinned.pop(path, None)
+
     def unpin_outside(self, folders: Iterable[Folder]) -> None:
         prefixes = tuple(f"{folder.path}/" for folder in folders)
         pinned = self.pinned.items()
@@ -122,6 +127,20 @@ class File(Source):
     @property
     def parent(self) -> Folder:
         return Folder(self.store, posixpath.dirname(self.path))
+
+    @property
+    def was_opened(self) -> bool:
+        return self.path in self.store.pinned
+
+    @contextmanager
+    def glance(self) -> Iterator[None]:
+        """Read the file inside this block without its becoming one of the job's inputs."""
+        was_opened = self.was_opened
+        try:
+            yield
+        finally:
+            if not was_opened:
+                self.store.release(self.path)
 
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
         self.store.read_into(self.path, self.store.pin(self.path), offset, out)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from ckptconv.core import dtypes
@@ -32,7 +31,7 @@ def parse_dtype(text: object) -> dtypes.DType | None:
 
 def cast(model: Model, dtype: dtypes.DType) -> Model:
     is_float8 = any(t.dtype.is_floating and t.dtype.size == 1 for t in model.tensors.values())
-    if is_float8 and (scale := next((n for n in model.tensors if "_scale" in n), None)):
+    if is_float8 and (scale := next((n for n in model.tensors if "scale" in n), None)):
         raise UnsupportedError(
             f"{model.label} is quantized to float8 with scales ({scale}), which a cast would not "
             "apply. Leave out --dtype, or dequantize it first."
@@ -41,7 +40,7 @@ def cast(model: Model, dtype: dtypes.DType) -> Model:
     for name, tensor in model.tensors.items():
         if tensor.dtype.is_floating and tensor.dtype != dtype and tensor not in done:
             done[tensor] = Cast(tensor, dtype, f"{model.label}: {name}")
-    return replace(model, tensors={name: done.get(t, t) for name, t in model.tensors.items()})
+    return model.with_tensors({name: done.get(t, t) for name, t in model.tensors.items()})
 
 
 class Cast(Tensor):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ckptconv.core.model import Base, Model
+from ckptconv.core.tensor import Unreadable
 from ckptconv.errors import UnsupportedError, UsageError, listing
 from ckptconv.hf.peft_names import plain_name
 from ckptconv.hf.prefixes import aligned
@@ -51,15 +52,18 @@ def fill_from(model: Model, base: Base | None) -> Model:
             raise UsageError(
                 f"{base.label} is not the base of {model.label}: its {name} has another shape."
             )
-    filled = replace(
-        model,
-        tensors={**model.tensors, **{name: trained.get(t, t) for name, t in wanted.items()}},
-        absent={name: shape for name, shape in model.absent.items() if name not in wanted},
-        lacks_frozen=False,
-    )
+    filled = model.with_tensors({name: trained.get(t, t) for name, t in wanted.items()})
+    filled = replace(filled, lacks_frozen=False)
     return (
         filled.noted(f"took {len(wanted):,} frozen tensors from {base.label}") if wanted else filled
     )
+
+
+def require_readable(model: Model) -> None:
+    """Raise if a tensor that is still wanted is of a kind that cannot be read."""
+    for tensor in model.tensors.values():
+        if isinstance(tensor, Unreadable):
+            raise tensor.error()
 
 
 def require_whole(

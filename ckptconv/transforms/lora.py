@@ -15,6 +15,7 @@ from ckptconv.errors import UsageError, damaged, listing
 from ckptconv.formats.text import read_json
 from ckptconv.hf import files as hf_files
 from ckptconv.hf import peft_names
+from ckptconv.hf.kinds import with_its_kind
 from ckptconv.hf.peft_lora import Factors, factors_of, is_number, settings_of, unsupported_variant
 from ckptconv.hf.peft_names import FACTOR, plain_name
 from ckptconv.hf.prefixes import aligned
@@ -34,7 +35,7 @@ _NESTED_REPEAT = re.compile(r"\)[+*]")
 def merge(
     model: Model, base: Base | None, alpha: float | None, dtype: dtypes.DType | None
 ) -> Model:
-    if not peft_names.is_peft(model.tensors):
+    if model.kind != "adapter":
         return model.warned(f"{model.label} holds no LoRA weights, so there is nothing to merge.")
     settings, factors = settings_of(model, alpha), factors_of(model)
     _refuse_variants(model, settings)
@@ -75,12 +76,19 @@ def merge(
         for n, a in model.assets.items()
         if n not in (hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA)
     }
-    merged = replace(
-        model, tensors=tensors, assets=assets, absent={}, trained=None, lacks_frozen=False
-    )
-    return merged.noted(
+    successors = {name: _successor(name, tensors) for name in model.tensors}
+    merged = model.regrouped(successors).with_tensors(tensors)
+    merged = replace(merged, assets=assets, absent={}, trained=None, lacks_frozen=False)
+    return with_its_kind(merged).noted(
         f"merged LoRA into {len(factors):,} weights, with alpha {settings['lora_alpha']:g}"
     )
+
+
+def _successor(name: str, merged: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensor of the merged model that one of the adapter's has gone into."""
+    factor = FACTOR.fullmatch(name)
+    target = plain_name(f"{factor['module']}.weight" if factor else name)
+    return {target: merged[target]}
 
 
 def _without_adapter(

@@ -4,46 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 
+from ckptconv.core.left_out import expected
 from ckptconv.core.model import Model
 from ckptconv.errors import UsageError, listing
 
+# What torch.compile, activation checkpointing, FSDP and DataParallel put into names.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "module")
+_NOT_INCLUDED = expected("not matched by --include")
+_EXCLUDED = expected("matched by --exclude")
 
 
 def select(model: Model, include: Sequence[str], exclude: Sequence[str]) -> Model:
-    def matches(name: str, globs: Sequence[str]) -> bool:
-        return any(name == glob or fnmatchcase(name, glob) for glob in globs)
-
-    def kept(name: str) -> str | None:
-        is_wanted = (not include or matches(name, include)) and not matches(name, exclude)
-        return name if is_wanted else None
-
+    """Keep the tensors that match a glob of `include`, if it has any, and none of `exclude`."""
     names = [*model.tensors, *model.absent]
-    chosen = model.renamed(kept)
+    matches = {glob: _matching(glob, names) for glob in (*include, *exclude)}
+    included = {name for glob in include for name in matches[glob]} if include else set(names)
+    excluded = {name for glob in exclude for name in matches[glob]} & included
+
+    chosen = model.without([name for name in names if name not in included], _NOT_INCLUDED)
+    chosen = chosen.without([name for name in names if name in excluded], _EXCLUDED)
     if not chosen.tensors and not chosen.absent:
         raise UsageError(
             f"--include and --exclude leave nothing of {model.label}. They match whole names, "
             f"such as {listing(names, 3)}."
         )
-    unused = [g for g in (*include, *exclude) if not any(matches(name, [g]) for name in names)]
-    return chosen.warned(*(f"no tensor of {model.label} matches {glob}." for glob in unused))
+    idle = [glob for glob, matched in matches.items() if not matched]
+    return chosen.warned(*(f"no tensor of {model.label} matches {glob}." for glob in idle))
+
+
+def _matching(glob: str, names: Iterable[str]) -> list[str]:
+    """A name matches itself too, even if it has brackets in it."""
+    return [name for name in names if name == glob or fnmatchcase(name, glob)]
 
 
 def rename(model: Model, replacements: Mapping[str, str]) -> Model:
-    """In turn, the first OLD in each name becomes NEW. An empty OLD adds a prefix."""
+    """For each pair in turn, the first OLD in each name becomes NEW. An empty OLD adds a prefix."""
     for old, new in replacements.items():
         if not any(old in name for name in model.tensors):
             model = model.warned(f"no tensor of {model.label} has {old} in its name.")
-        model = model.renamed(lambda name: name.replace(old, new, 1))  # noqa: B023 (called at once)
+        model = model.renamed(partial(_with_first_replaced, old=old, new=new))
     return model
 
 
+def _with_first_replaced(name: str, old: str, new: str) -> str:
+    return name.replace(old, new, 1)
+
+
 def unwrapped(name: str) -> str:
+    """The name without the segments that wrappers such as `module.` have put into it."""
     *path, last = name.split(".")
-    return ".".join([*(segment for segment in path if segment not in _WRAPPERS), last])
+    kept = [segment for segment in path if segment not in _WRAPPERS]
+    return ".".join([*kept, last])
 
 
 def wrappers_in(names: Iterable[str]) -> list[str]:
+    """The wrappers that occur in these names, each with its dot."""
     segments = {segment for name in names for segment in name.split(".")[:-1]}
     return [f"{wrapper}." for wrapper in _WRAPPERS if wrapper in segments]

@@ -26,6 +26,7 @@ class OutputFormat:
     # A destination with one of these suffixes is written as one file, by `plan_file`.
     suffixes: tuple[str, ...] = ()
     plan_file: Callable[[Model, Provenance], FilePlan] | None = None
+    keeps_metadata: bool = True
     # Makes the model into what this format's loader expects, given --base and --lora-alpha.
     prepare: Callable[[Model, Base | None, float | None], Model] | None = None
 
@@ -36,6 +37,7 @@ PT = OutputFormat(
     plan_folder=shards.TORCH.plan_folder,
     suffixes=(".pt", ".pth", ".ckpt", ".bin"),
     plan_file=shards.TORCH.plan_file,
+    keeps_metadata=False,
 )
 SAFETENSORS = OutputFormat(
     name="safetensors",

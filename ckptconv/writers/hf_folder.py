@@ -13,17 +13,20 @@ def plan(model: Model, provenance: Provenance, most_bytes: int) -> list[FilePlan
     """The config and tokenizer, a model card, and the weights in shards of up to `most_bytes`."""
     assets = [copied_file(name, asset) for name, asset in sorted(model.assets.items())]
     card = text_file("README.md", model_card.write(model, provenance))
-    return [*assets, card, *_weights(model, provenance.as_json(), most_bytes)]
+    return [*assets, card, *_weights(model, provenance, most_bytes)]
 
 
-def _weights(model: Model, source: str, most_bytes: int) -> list[FilePlan]:
-    if hf_files.ADAPTER_CONFIG in model.assets:  # PEFT reads no shards
-        return [safetensors_file.plan(hf_files.ADAPTER_WEIGHTS, model.tensors, source)]
+def _weights(model: Model, provenance: Provenance, most_bytes: int) -> list[FilePlan]:
+    source = provenance.as_json()
+    if model.kind == "adapter":  # PEFT reads no shards
+        name = hf_files.ADAPTER_WEIGHTS
+        return [safetensors_file.plan(name, model.tensors, source, model.metadata)]
 
+    head = [name for name in model.tensors if name in hf_files.VALUE_HEAD_TENSORS]
+    if not head:
+        return shards.SAFETENSORS.plan_folder(model, provenance, most_bytes)
     # TRL's value head gets a file of its own, where from_pretrained doesn't look.
-    head = {name: t for name, t in model.tensors.items() if name in hf_files.VALUE_HEAD_TENSORS}
-    rest = {name: t for name, t in model.tensors.items() if name not in head}
-    plans = shards.SAFETENSORS.plan_shards(rest, source, most_bytes)
-    if head:
-        plans.insert(0, safetensors_file.plan(hf_files.VALUE_HEAD, head, source))
-    return plans
+    rest = [name for name in model.tensors if name not in hf_files.VALUE_HEAD_TENSORS]
+    parts = model.split({"head": head, "rest": rest})
+    head_file = safetensors_file.plan(hf_files.VALUE_HEAD, parts["head"].tensors, source)
+    return [head_file, *shards.SAFETENSORS.plan_folder(parts["rest"], provenance, most_bytes)]

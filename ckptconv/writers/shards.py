@@ -29,8 +29,8 @@ class Container:
 
     stem: str
     suffix: str
-    # Gets the file's name, its tensors, and the JSON that says where they came from.
-    plan: Callable[[str, Mapping[str, Tensor], str], FilePlan]
+    # Gets the file's name, its tensors, the JSON that says where they came from, and metadata.
+    plan: Callable[[str, Mapping[str, Tensor], str, Mapping[str, str]], FilePlan]
     shares_ties: bool  # whether two names in one file can point to the same bytes
 
     @property
@@ -44,24 +44,20 @@ class Container:
 
     def plan_file(self, model: Model, provenance: Provenance) -> FilePlan:
         """The model as one file, whose name is the destination's."""
-        return self.plan(ONE_FILE, model.tensors, provenance.as_json())
+        return self.plan(ONE_FILE, model.tensors, provenance.as_json(), model.metadata)
 
     def plan_folder(self, model: Model, provenance: Provenance, most_bytes: int) -> list[FilePlan]:
-        return self.plan_shards(model.tensors, provenance.as_json(), most_bytes)
-
-    def plan_shards(
-        self, tensors: Mapping[str, Tensor], source: str, most_bytes: int
-    ) -> list[FilePlan]:
         """One file if the tensors fit in `most_bytes`, and otherwise shards and their index."""
-        shards = self._packed(tensors, most_bytes)
+        source = provenance.as_json()
+        shards = self._packed(model.tensors, most_bytes)
         if len(shards) == 1:
-            return [self.plan(f"{self.stem}.{self.suffix}", tensors, source)]
+            return [self.plan(f"{self.stem}.{self.suffix}", model.tensors, source, model.metadata)]
 
         plans = []
         weight_map: dict[str, str] = {}
         for number, shard in enumerate(shards, start=1):
             name = f"{self.stem}-{number:05}-of-{len(shards):05}.{self.suffix}"
-            plans.append(self.plan(name, shard.tensors, source))
+            plans.append(self.plan(name, shard.tensors, source, model.metadata))
             weight_map |= dict.fromkeys(shard.tensors, name)
         total_size = sum(shard.size for shard in shards)
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
@@ -83,5 +79,12 @@ class Container:
         return shards
 
 
-TORCH = Container("pytorch_model", "bin", torch_file.plan, shares_ties=True)
+def _plan_torch_file(
+    name: str, tensors: Mapping[str, Tensor], source: str, metadata: Mapping[str, str]
+) -> FilePlan:
+    assert not metadata, "a torch file has no place for metadata"
+    return torch_file.plan(name, tensors, source)
+
+
+TORCH = Container("pytorch_model", "bin", _plan_torch_file, shares_ties=True)
 SAFETENSORS = Container("model", "safetensors", safetensors_file.plan, shares_ties=False)

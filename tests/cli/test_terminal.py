@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import ckptconv
 from tests.support import zero
 from tests.support.cases import case
 
@@ -91,3 +92,53 @@ def test_completion_offers_flags_in_bash():
     assert subprocess.check_output(["bash", "-c", script], env=os.environ | path).split() == [
         b"--merge-lora"
     ]
+
+
+def lines_on_a_narrow_terminal(*arguments):
+    return on_a_terminal(*arguments, NO_COLOR="1", COLUMNS="50").splitlines()
+
+
+def test_prose_wraps_at_words_and_paths_stay_whole():
+    path = "a folder with spaces/" + "long-" * 12 + "name.pt"
+    lines = lines_on_a_narrow_terminal("inspect", path)
+    assert f"  {path}" in lines
+    assert all(len(line) <= 50 for line in lines if path not in line)
+    assert " ".join(lines).split() == f"error: {path} does not exist. Check the path.".split()
+
+
+def test_a_command_to_copy_is_never_broken(cli):
+    source = case("rllib-old-custom-model-2.10").source
+    suggested = cli("extract-policy", source, "out", exits=3).err.splitlines()[1]
+    assert suggested.startswith("  ckptconv extract-policy")
+    assert suggested in lines_on_a_narrow_terminal("extract-policy", source, "out")
+
+
+def test_a_table_on_a_terminal_splits_no_name_and_no_number(cli):
+    arguments = ["inspect", case("hf-tied").source, "--tensors", "--check"]
+    lines = on_a_terminal(*arguments, NO_COLOR="1", COLUMNS="80").splitlines()
+    table = lines[next(n for n, line in enumerate(lines) if line.startswith("tensor")) :]
+    table = table[: table.index("")]
+    assert max(map(len, table)) <= 80 and any("└ " in line for line in table)
+    words = set(" ".join(table).split())
+    for info in cli(*arguments, "--json").json["models"]["model"]["tensors"].values():
+        assert f"{info['statistics']['std']:.3g}" in words
+
+
+def test_a_pipe_gets_whole_names(cli):
+    assert "\nmodel.norm.weight " in cli("inspect", case("hf-sharded").source, "--tensors").out
+
+
+@pytest.mark.parametrize(
+    ("flags", "address"),
+    [(["--ray"], "auto"), (["--ray", "--quiet"], "auto"), (["--ray", "head:1"], "head:1")],
+)
+def test_the_address_of_ray_may_be_left_out(cli, monkeypatch, flags, address):
+    asked = []
+
+    def refuse(*arguments):
+        asked.append(arguments[-1])
+        raise ckptconv.OutputError("no cluster")
+
+    monkeypatch.setattr("ckptconv.engine.on_ray.write_all", refuse)
+    cli("convert", case("hf-tied").source, "out.pt", *flags, exits=6)
+    assert asked == [address]

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -29,3 +32,11 @@ def test_nan_and_infinity_are_exit_1(cli):
 @pytest.mark.parametrize("name", ["rllib-new-sac-2.42", "fsdp-verl", "torch-legacy"])
 def test_sound_checkpoints_pass(cli, name):
     assert "Sound" in cli("inspect", case(name).source, "--check").out
+
+
+def test_a_header_that_the_safetensors_library_refuses_is_unsound(cli):
+    entry = {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}
+    header = json.dumps({"__metadata__": {"epoch": 3}, "a.w": entry}).encode()
+    Path("in.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\1")
+    cli("inspect", "in.safetensors")
+    assert "safetensors library" in cli("inspect", "in.safetensors", "--check", exits=1).err

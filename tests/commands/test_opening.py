@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 import torch
 
@@ -33,3 +36,36 @@ def test_load_state_dict_fills_the_class_that_was_saved(capsys):
     assert capsys.readouterr() == ("", "")
     with pytest.raises(ckptconv.UsageError, match="actor, critic"):
         ckptconv.load_state_dict(case("rlhf-openrlhf-ppo").source)
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs Linux")
+def test_no_file_stays_open_after_a_call_even_without_the_cycle_collector():
+    source = case("zero-stage3-frozen-tied").source
+    gc.collect()
+    gc.disable()
+    try:
+        before = open_descriptors()
+        ckptconv.convert(source, "a.pt")
+        ckptconv.inspect(source, check=True)
+        ckptconv.diff(source, "a.pt")
+        model = ckptconv.open(source).models["model"]
+        next(iter(model.values())).numpy()
+        with pytest.raises(ckptconv.UsageError):
+            ckptconv.convert(source, "a.pt")
+        assert open_descriptors() == before
+    finally:
+        gc.enable()
+
+
+def test_reading_tensors_one_by_one_verifies_a_files_checksum_once(monkeypatch):
+    torch.save({f"layer{index}.w": torch.ones(10_000) for index in range(20)}, "in.pt")
+    ckptconv.convert("in.pt", "in.safetensors")
+    amounts, real = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: amounts.append(real(*given)) or amounts[-1])
+    for tensor in ckptconv.open("in.safetensors").models["model"].values():
+        assert tensor.numpy().sum() == 10_000
+    assert sum(amounts) < 2.1 * os.path.getsize("in.safetensors")

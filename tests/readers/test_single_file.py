@@ -111,7 +111,7 @@ def test_a_network_with_a_name_like_bookkeeping_is_kept_and_other_tensors_are_re
     torch.save(saved | {"optimizer": {"state": {0: STATE}}}, "in.pt")
     report = ckptconv.inspect("in.pt")
     assert list(report.models) == ["actor", "history_encoder"]
-    assert report.warnings[0].endswith("left out: obs_scaler.")
+    assert report.warnings == ["in.pt: left out obs_scaler (tensors that belong to no model)."]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The public surface as a set of plain facts.
 
-At a release:  python -m tests.support.surface > fixtures/released/VERSION/surface.txt
+At a release:     python -m tests.support.surface > fixtures/released/VERSION/surface.txt
+Between releases: python -m tests.support.surface --new > fixtures/unreleased-surface.txt
 """
 
 import contextlib
@@ -9,13 +10,14 @@ import io
 import json
 import os
 import re
+import sys
 import tempfile
 from unittest import mock
 
 import ckptconv
 from ckptconv.cli.main import COMMANDS, run
 from ckptconv.policy.runtime import policy
-from tests.support.cases import case
+from tests.support.cases import ROOT, case
 
 BY_NAME = ("models", "tensors", "files", "failed")  # their keys are data
 
@@ -97,4 +99,8 @@ def facts():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        print(*sorted(facts()), sep="\n")
+        found = facts()
+    if "--new" in sys.argv:
+        for released in ROOT.glob("fixtures/released/*/surface.txt"):
+            found -= set(released.read_text().splitlines())
+    print(*sorted(found), sep="\n")

@@ -51,7 +51,9 @@ class CandidateFinder:
         candidates = []
         periods_taken: set[Period] = set()
         for saved in trial.saved:
-            if self._was_exported(saved) or not self.schedule.choice.admits(saved):
+            if saved.is_pruned or self._was_exported(saved):
+                continue
+            if not self.schedule.choice.admits(saved):
                 continue
             export = self._record_for(trial, saved)
             period = self.schedule.period_of(export)

@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ckptconv.core.left_out import TRAINING_STATE, LeftOut
+from ckptconv.core.model import Model
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import DamagedError, damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, dig, fields
 from ckptconv.formats.shapes import as_count, as_shape
 from ckptconv.readers import ranks
+from ckptconv.readers.state_dicts import as_model, tree_of, why_left_out
 from ckptconv.storage.tree import File, Folder
 
 # In these names "pp_rank" is the data-parallel rank (dp). "mp_rank" is the model-parallel rank
@@ -27,6 +30,10 @@ EXPERT = re.compile(
     r"(?:layer_(?P<layer>[0-9]{1,6})_)?expert_(?P<expert>[0-9]{1,6})_mp_rank_[0-9]+_model_states\.pt"
 )
 LAYER = re.compile(r"layer_(?P<layer>[0-9]{1,6})(?:-model_(?P<slice>[0-9]{1,6}))?-model_states\.pt")
+
+# DeepSpeed's own keys of a model file that may have tensors under them. Others are the trainer's.
+_READ_KEYS = ("module", "frozen_param_fragments", "universal_checkpoint_info")
+_TRAINING_KEYS = ("optimizer", "lr_scheduler", "data_sampler", "random_ltd")
 
 # The parameters of one optimizer group, in the order in which they were flattened.
 Group = dict[str, Shape]
@@ -63,13 +70,10 @@ def is_of_stage_3(model_file: File) -> bool:
     return model_file.name.startswith("zero_pp")
 
 
-def tensors_in(document: Document, state_dict: Any) -> dict[str, Tensor]:
-    """Return the named tensors of a state dict in `document`, and skip its other entries."""
-    return {
-        name: document.tensor(value, name)
-        for name, value in fields(state_dict).items()
-        if isinstance(name, str) and document.is_tensor(value)
-    }
+def state_dict_in(document: Document, state_dict: Any) -> Model:
+    """Return the tensors of a state dict in `document`, with a record of its other entries."""
+    tree = tree_of(document)
+    return as_model(tree, tree.flatten(fields(state_dict)))
 
 
 class ModelFile:
@@ -82,7 +86,8 @@ class ModelFile:
         if "module" not in self.root:
             raise damaged(self.label, "it lacks the key 'module', which DeepSpeed always writes")
         # The state dict, in training precision. In stage 3 its parameters are empty placeholders.
-        self.module = tensors_in(self.document, self.root["module"])
+        self._state_dict = state_dict_in(self.document, self.root["module"])
+        self.module = self._state_dict.tensors
         self.groups = _as_groups(self.root.get("param_shapes"), self.label)
         self.frozen_shapes = _as_shapes(self.root.get("frozen_param_shapes") or {}, self.label)
         # Each extra name of a tied parameter, and the name that owns the parameter.
@@ -92,6 +97,17 @@ class ModelFile:
             if isinstance(alias, str) and isinstance(owner, str)
         }
         self.buffers = _as_names(self.root.get("buffer_names"))
+
+    def left_out(self) -> list[LeftOut]:
+        """Return what the file holds beside the model, such as the trainer's own `client_state`."""
+        left_out = list(self._state_dict.left_out)
+        tree = tree_of(self.document)
+        for name, value in tree.entries(self.root):
+            if name in _READ_KEYS or not tree.holds_arrays(value):
+                continue
+            reason = TRAINING_STATE if name in _TRAINING_KEYS else why_left_out(tree, name, value)
+            left_out.append(LeftOut(name, "entry", reason))
+        return left_out
 
     def count(self, key: str) -> int | None:
         """Return the whole number that is saved under `key`, or None if there is none."""

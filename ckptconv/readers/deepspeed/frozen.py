@@ -47,7 +47,8 @@ def _read_fragments(
     steps = {}
     for rank in range(rank_count):
         model = first if rank == 0 else ModelFile(model_files[rank])
-        fragments = files.tensors_in(model.document, model.root.get("frozen_param_fragments"))
+        saved = model.root.get("frozen_param_fragments")
+        fragments = dict(files.state_dict_in(model.document, saved).tensors)
         steps[model.label] = model.count("global_steps")
         if fragments.keys() != first.frozen_shapes.keys():
             raise damaged(

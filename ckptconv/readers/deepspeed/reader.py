@@ -7,9 +7,12 @@ part is rebuilt on its own, and then the parts are joined.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
+from ckptconv.core.left_out import ANOTHER_COPY, TRAINING_STATE, expected
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import IncompleteError, UnsupportedError, listing
@@ -20,10 +23,12 @@ from ckptconv.readers.deepspeed.assembly import ZeroWeights, assemble
 from ckptconv.readers.deepspeed.files import ModelFile
 from ckptconv.readers.deepspeed.frozen import frozen_weights
 from ckptconv.readers.deepspeed.tensor_parallel import Joiner, unrecorded_split
+from ckptconv.readers.reader import Reader
 from ckptconv.storage.tree import File, Folder
 
 _FILE_NAMES = (files.MODEL, files.OPTIMIZER, files.EXPERT, files.LAYER)
 _LONGEST_VERSION = 40
+_FROZEN = expected("frozen, and excluded on request")
 
 # {model-parallel rank: {data-parallel rank: file}}
 _FilesByRank = Mapping[int, Mapping[int, File]]
@@ -38,6 +43,17 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
     return partial(read, folder)
 
 
+READER = Reader(
+    by_name=find,
+    spare_files={
+        # Only the first rank's model file is needed, unless stage 3 has frozen parameters.
+        re.compile(r"(.*/)?zero_pp_rank_\w+_model_states\.pt|.*optim_states\.pt"): TRAINING_STATE,
+        re.compile(r"(.*/)?zero/(optimizer_state|[^/]+/(exp_avg\w*|step))\.pt"): TRAINING_STATE,
+        re.compile(r"(.*/)?zero/[^/]+/fp32\.pt"): ANOTHER_COPY,  # of what the model file holds
+    },
+)
+
+
 def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
     """Read a tag folder of any layout. `without_frozen` leaves out the frozen parameters."""
     model_files = files.by_rank(folder, files.MODEL)
@@ -50,9 +66,10 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
             "Convert it with DeepSpeed's ds_to_universal.py first."
         )
     if first.is_pipeline:
-        side_tensors = side_files.pipeline_layers(folder)
+        side = side_files.pipeline_layers(folder)
     else:
-        side_tensors = side_files.experts(folder, first)
+        side = side_files.experts(folder, first)
+    side_tensors = side.tensors
 
     if "zero" in folder.folders:
         weights = universal.read(folder, models, model_files[0], side_tensors)
@@ -67,7 +84,10 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
         )
         format_name = f"deepspeed-zero{weights.stage}" if weights.stage else "deepspeed"
 
-    model = _as_model(folder, first, weights, without_frozen=without_frozen)
+    model = _as_model(folder, first, weights).leaving_out([*first.left_out(), *side.left_out])
+    if without_frozen:
+        frozen = [name for name in model.tensors if name in weights.frozen]
+        model = replace(model.without(frozen, _FROZEN), absent={}, lacks_frozen=False)
     return Checkpoint(
         format=format_name,
         models={"model": lambda: model},
@@ -230,15 +250,9 @@ def _require_listed_tensors(models: list[ModelFile], tensors: Mapping[str, Tenso
         )
 
 
-def _as_model(
-    folder: Folder, first: ModelFile, weights: ZeroWeights, without_frozen: bool
-) -> Model:
+def _as_model(folder: Folder, first: ModelFile, weights: ZeroWeights) -> Model:
     """Describe the joined weights as a model, with its step, config files and warnings."""
     tensors = weights.tensors
-    absent = weights.absent
-    if without_frozen:
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in weights.frozen}
-        absent = []
     trained = None
     if weights.stage:
         trained = frozenset(tensors.keys() - weights.frozen - first.buffers)
@@ -247,9 +261,9 @@ def _as_model(
         label=folder.label,
         step=first.count("global_steps"),
         assets=assets_in(folder, folder.parent),
-        absent=dict.fromkeys(absent),  # their shapes are unknown
+        absent=dict.fromkeys(weights.absent),  # their shapes are unknown
         trained=trained,
-        lacks_frozen=first.left_out_frozen and not without_frozen,
+        lacks_frozen=first.left_out_frozen,
         warnings=tuple(_warnings(folder, weights)),
     )
 

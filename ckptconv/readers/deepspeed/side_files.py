@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckptconv import limits
+from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import IncompleteError, listing
 from ckptconv.formats.shapes import as_count
@@ -18,22 +19,26 @@ from ckptconv.storage.tree import File, Folder
 TIED_PREFIX = "tied_modules."
 
 
-def _read_state_dict(file: File) -> dict[str, Tensor]:
-    document = ranks.open_rank(file)
-    return files.tensors_in(document, document.root)
+def _joined(folder: Folder, files_by_prefix: Iterable[tuple[str, File]]) -> Model:
+    """Return the tensors of all these files, each name behind its file's prefix."""
+    tensors: dict[str, Tensor] = {}
+    left_out = []
+    for prefix, file in files_by_prefix:
+        document = ranks.open_rank(file)
+        part = files.state_dict_in(document, document.root)
+        tensors |= {prefix + name: tensor for name, tensor in part.tensors.items()}
+        left_out += [thing._replace(name=prefix + thing.name) for thing in part.left_out]
+    return Model(tensors, folder.label, left_out=tuple(left_out))
 
 
-def experts(folder: Folder, model: files.ModelFile) -> dict[str, Tensor]:
+def experts(folder: Folder, model: files.ModelFile) -> Model:
     """Return the tensors of every expert file. A model without experts has none."""
     found = list(folder.matching(files.EXPERT))
     counts = model.root.get("num_experts")
     # Before DeepSpeed 0.6 a file held one expert of every layer, and the count was a single number.
     if isinstance(counts, list) and all(match["layer"] for match, _ in found):
         _require_expert_files(folder, counts, model.label)
-    tensors: dict[str, Tensor] = {}
-    for _, file in found:
-        tensors |= _read_state_dict(file)
-    return tensors
+    return _joined(folder, [("", file) for _, file in found])
 
 
 def _require_expert_files(folder: Folder, experts_per_layer: list[Any], label: str) -> None:
@@ -52,7 +57,7 @@ def _require_expert_files(folder: Folder, experts_per_layer: list[Any], label: s
         )
 
 
-def pipeline_layers(folder: Folder) -> dict[str, Tensor]:
+def pipeline_layers(folder: Folder) -> Model:
     """Return the tensors of every layer file, each named after its layer, as in "3.weight"."""
     found = list(folder.matching(files.LAYER))
     is_tensor_parallel = any(int(match["slice"] or 0) > 0 for match, _ in found)
@@ -64,12 +69,7 @@ def pipeline_layers(folder: Folder) -> dict[str, Tensor]:
             f"{folder.label} is a pipeline's checkpoint without its layer_*-model_states.pt files. "
             "Collect them from every node."
         )
-    tensors = {}
-    for match, file in found:
-        layer = int(match["layer"])
-        for name, tensor in _read_state_dict(file).items():
-            tensors[f"{layer}.{name}"] = tensor
-    return tensors
+    return _joined(folder, [(f"{int(match['layer'])}.", file) for match, file in found])
 
 
 def with_tied_layers(

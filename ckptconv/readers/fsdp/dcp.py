@@ -6,16 +6,19 @@ zip, and a rank's chunks lie end to end in a .distcp file.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ckptconv import limits
 from ckptconv.core.dtypes import DType
+from ckptconv.core.left_out import TRAINING_STATE
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.core.tensor import Deferred, Shape, Stored, Tensor
 from ckptconv.core.views import Tile, covers_exactly, tiled
-from ckptconv.errors import IncompleteError, UnsupportedError, damaged, listing
+from ckptconv.errors import IncompleteError, UnsupportedError, damaged
 from ckptconv.formats import pickle_machine
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, class_name, dig, fields
@@ -24,7 +27,9 @@ from ckptconv.formats.sniff import refuse_stand_in
 from ckptconv.formats.torch_tensors import dtype_of
 from ckptconv.hf.files import assets_in
 from ckptconv.hf.trainer_state import trainer_step
-from ckptconv.readers.state_dicts import Finder, Found
+from ckptconv.readers.reader import Reader
+from ckptconv.readers.saved_tree import Flattened, SavedTree
+from ckptconv.readers.state_dicts import as_model, find_models
 from ckptconv.storage.sources import Memory, Source
 from ckptconv.storage.tree import File, Folder
 
@@ -51,6 +56,13 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
     return None
 
 
+# A rank's file goes unread only if it holds nothing but entries that are recorded as left out.
+READER = Reader(
+    by_name=find,
+    spare_files={re.compile(r"((pytorch_model\w*|actor|critic)/)?[^/]*\.distcp"): TRAINING_STATE},
+)
+
+
 def _read(folder: Folder) -> Checkpoint:
     """Read the index, and find the models among everything that was saved."""
     if _INDEX not in folder.files:
@@ -59,18 +71,34 @@ def _read(folder: Folder) -> Checkpoint:
             "Copy it too, or wait until the save has finished."
         )
     index = _Index(folder)
-    finder = Finder(index.label, lambda value: isinstance(value, _FlatName))
-    found = finder.models(index.tree())
-    if not found:
+    tree = SavedTree(index.label, _is_flat_name, index.tensor)
+    findings = find_models(tree, index.tree())
+    if not findings.models:
         raise UnsupportedError(
             f"{folder.label} holds no model's weights; it may be an optimizer's state. "
             "Pass the folder that it is in."
         )
-    if len(found) == 1:
-        (only,) = found.values()
-        found = {"model": only}
-    models = {name: partial(index.model, contents) for name, contents in found.items()}
-    return Checkpoint("fsdp-dcp", models, producer="torch.distributed.checkpoint")
+    models = {
+        name: partial(_model, folder, tree, contents) for name, contents in findings.models.items()
+    }
+    checkpoint = Checkpoint("fsdp-dcp", models, producer="torch.distributed.checkpoint")
+    return checkpoint.leaving_out(findings.left_out, folder.label)
+
+
+def _model(folder: Folder, tree: SavedTree, contents: Flattened) -> Model:
+    """Make a model of one part of the saved tree, with the step and config that lie around it."""
+    is_in_trainer = folder.name in _TRAINER_SUBFOLDERS
+    save_folder = folder.parent if is_in_trainer else folder
+    return replace(
+        as_model(tree, contents),
+        label=folder.label,
+        step=trainer_step(save_folder),
+        assets=assets_in(folder, save_folder),
+    )
+
+
+def _is_flat_name(value: Any) -> bool:
+    return isinstance(value, _FlatName)
 
 
 class _FlatName(str):
@@ -119,26 +147,9 @@ class _Index:
                 raise damaged(self.label, "a name in it is malformed")
         return node
 
-    def model(self, found: Found) -> Model:
-        """Make a model of one part of the tree, by giving each flat name in it its tensor."""
-        tensors = {name: self._tensor(str(flat_name)) for name, flat_name in found.arrays.items()}
-        is_in_trainer = self.folder.name in _TRAINER_SUBFOLDERS
-        save_folder = self.folder.parent if is_in_trainer else self.folder
-        model = Model(
-            tensors=tensors,
-            label=self.folder.label,
-            step=trainer_step(save_folder),
-            assets=assets_in(self.folder, save_folder),
-        )
-        if found.skipped:
-            return model.warned(
-                f"{self.label}: these entries are not tensors and are left out:"
-                f" {listing(found.skipped)}."
-            )
-        return model
-
-    def _tensor(self, name: str) -> Tensor:
+    def tensor(self, flat_name: _FlatName, name_in_model: str) -> Tensor:
         """Put a tensor together from its chunks, without opening them yet."""
+        name = str(flat_name)
         entry = self.entries[name]
         shape = as_shape(dig(entry, "size"), self.label)
         dtype = self._dtype(entry)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ckptconv.core.left_out import TRAINING_STATE, LeftOut
 from ckptconv.core.model import Checkpoint, Model, single
 from ckptconv.core.tensor import Shape, Stored, Tensor
 from ckptconv.core.views import Tile, covers_exactly, tiled
@@ -22,6 +23,8 @@ from ckptconv.formats.shapes import as_counts, as_shape
 from ckptconv.formats.torch_tensors import dtype_of
 from ckptconv.hf.files import assets_in
 from ckptconv.readers import ranks
+from ckptconv.readers.reader import Reader
+from ckptconv.readers.state_dicts import tree_of
 from ckptconv.storage.sources import Memory
 from ckptconv.storage.tree import File, Folder
 
@@ -45,6 +48,14 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
     return partial(_read, place) if any(place.matching(RANK_FILE)) else None
 
 
+READER = Reader(
+    by_name=find,
+    spare_files={
+        re.compile(r"(.*/)?(optim|extra_state)_world_size_[0-9]+_rank_[0-9]+\.pt"): TRAINING_STATE
+    },
+)
+
+
 @dataclass(frozen=True)
 class _Shard:
     """One rank's part of a tensor.
@@ -62,7 +73,7 @@ class _Shard:
 
 def _read(folder: Folder) -> Checkpoint:
     """Join the ranks' shards of each tensor into one model."""
-    shards = _shards_by_name(_model_files(folder))
+    shards, left_out = _read_ranks(_model_files(folder))
     tensors = {name: _joined(name, parts) for name, parts in shards.items()}
     step_folder = _STEP_FOLDER.fullmatch(folder.parent.name)
     step = int(step_folder["step"]) if step_folder else None
@@ -70,7 +81,7 @@ def _read(folder: Folder) -> Checkpoint:
         folder.folders.get("huggingface"), folder, folder.folders.get("lora_adapter")
     )
     model = Model(tensors=tensors, label=folder.label, step=step, assets=assets)
-    return single("fsdp-dtensor", model)
+    return single("fsdp-dtensor", model.leaving_out(left_out))
 
 
 def _model_files(folder: Folder) -> list[File]:
@@ -89,22 +100,21 @@ def _model_files(folder: Folder) -> list[File]:
     return [by_rank[rank] for rank in range(world_size)]
 
 
-def _shards_by_name(model_files: Sequence[File]) -> dict[str, list[_Shard]]:
-    """Open each rank's file, and list every tensor's shards in the order of the ranks."""
+def _read_ranks(model_files: Sequence[File]) -> tuple[dict[str, list[_Shard]], list[LeftOut]]:
+    """List every tensor's shards in the order of the ranks, and the entries that are no tensors."""
     shards: dict[str, list[_Shard]] = {}
+    left_out: dict[LeftOut, None] = {}  # each once, though every rank has it
     for rank, file in enumerate(model_files):
         document = ranks.open_rank(file)
-        state_dict = {
-            name: value
-            for name, value in fields(document.root).items()
-            if isinstance(name, str) and document.is_tensor(value)
-        }
+        contents = tree_of(document).flatten(fields(document.root))
+        left_out |= dict.fromkeys(contents.left_out)
+        state_dict = contents.arrays
         differs_from_first = rank > 0 and state_dict.keys() != shards.keys()
         if not state_dict or differs_from_first:
             raise damaged(document.label, "it doesn't hold the same tensors as the other ranks")
         for name, value in state_dict.items():
             shards.setdefault(name, []).append(_read_shard(document, name, value))
-    return shards
+    return shards, list(left_out)
 
 
 def _read_shard(document: Document, name: str, value: Record) -> _Shard:

@@ -17,14 +17,17 @@ module_state_dir/module_state.pt.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from ckptconv.core.left_out import ANOTHER_COPY, NO_WEIGHTS, TRAINING_STATE
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.errors import CkptconvError, IncompleteError, damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import fields
+from ckptconv.readers.reader import Reader
 from ckptconv.readers.rllib.ctor import CTOR_FILE, Ctor
 from ckptconv.readers.rllib.new_agents import ALGORITHM_STATE, MODULE_METADATA, read_agent
 from ckptconv.readers.rllib.versions import producer_name, version_in_json
@@ -64,6 +67,19 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
     if modules := _modules_in(folder):
         return partial(_read, folder, modules, is_holder=True)
     return partial(_read, folder, {_name_of_lone_module(folder): folder}, is_holder=False)
+
+
+READER = Reader(
+    by_name=find,
+    spare_files={
+        re.compile(r"(.*/)?(class_and_ctor_args|rl_module/module_state)\.\w+"): NO_WEIGHTS,
+        re.compile(r"(eval_)?env_runner/rl_module/.*"): ANOTHER_COPY,
+        re.compile(
+            r"((eval_)?env_runner|learner(_group)?|\w+_connector|local_replay_buffer)/"
+            r"(.*/)?(state\.\w+|optimizer_state/.*)"
+        ): TRAINING_STATE,
+    },
+)
 
 
 def _holder_below(folder: Folder) -> Folder | None:

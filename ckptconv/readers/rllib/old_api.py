@@ -25,16 +25,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ckptconv.core.left_out import TRAINING_STATE
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.errors import CkptconvError, IncompleteError, damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.numpy_arrays import as_source
 from ckptconv.formats.records import Record, dig, fields
 from ckptconv.formats.text import read_json
+from ckptconv.readers.reader import Opener, Probe, Reader
 from ckptconv.readers.rllib import old_agents
 from ckptconv.readers.rllib.old_agents import ALGORITHM_STATE, CHECKPOINT_JSON
 from ckptconv.readers.rllib.versions import producer_name, version_in_json, version_in_tune_metadata
-from ckptconv.readers.rllib.weights import read_weights, recorded_iteration
+from ckptconv.readers.rllib.weights import read_policy_state, read_weights, recorded_iteration
+from ckptconv.readers.saved_tree import distinct_name
+from ckptconv.readers.state_dicts import tree_of
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import File, Folder
 
@@ -55,6 +59,18 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
     if place.name in _POLICY_STATE:
         return _find_in_folder(place.parent)
     return None
+
+
+def _probe(probe: Probe) -> Opener | None:
+    checkpoint = from_document(probe.document, probe.file) if probe.document else None
+    return (lambda: checkpoint) if checkpoint else None
+
+
+READER = Reader(
+    by_name=find,
+    by_content=_probe,
+    spare_files={re.compile(r"algorithm_state\.\w+|.*\.tune_metadata"): TRAINING_STATE},
+)
 
 
 def _find_in_folder(folder: Folder) -> Callable[[], Checkpoint] | None:
@@ -139,7 +155,7 @@ def _read_policy(
     document = Document(file)
     if "weights" not in fields(document.root):
         raise damaged(file.label, "it should hold a policy's state, and does not")
-    model = read_weights(document, dig(document.root, "weights"))
+    model = read_policy_state(document, fields(document.root))
     agent = partial(
         old_agents.from_policy_state,
         document,
@@ -158,7 +174,7 @@ def _read_single_file(file: File) -> Checkpoint:
         return checkpoint
     weights = dig(document.root, "weights")
     if Document.is_tensor(weights):  # ES and ARS keep one flat vector
-        return _checkpoint_of_one_policy(read_weights(document, weights))
+        return _checkpoint_of_one_policy(read_policy_state(document, fields(document.root)))
     raise damaged(file.label, "it should hold an RLlib worker's state, and does not")
 
 
@@ -189,7 +205,7 @@ def _read_exported_network(document: Document, file: File) -> Checkpoint:
 
 def _read_lone_policy_state(document: Document, file: File) -> Checkpoint:
     """Read a policy_state.pkl that has been renamed, so that nothing around it counts."""
-    model = read_weights(document, document.root["weights"])
+    model = read_policy_state(document, document.root)
     agent = partial(
         old_agents.from_policy_state,
         document,
@@ -210,13 +226,15 @@ def _read_worker(worker: Document, file: File) -> Checkpoint:
     metadata = file.parent.first(f"{file.name}.tune_metadata", ".tune_metadata")
     step = recorded_iteration(metadata) or _iteration_in_name(file)
     state_by_policy = fields(dig(worker.root, "state"))
-    policy_ids = [key for key in state_by_policy if isinstance(key, str | int)]
+    policy_ids: dict[str, Any] = {}  # by name, which an id such as 1 or ("team", 0) is turned into
+    for policy_id in state_by_policy:
+        policy_ids[distinct_name(tree_of(worker).name_of(policy_id), policy_ids)] = policy_id
     if not policy_ids:
         raise damaged(file.label, "its worker holds no policy")
     read_policy = partial(_read_worker_policy, worker, file, metadata=metadata, step=step)
     return Checkpoint(
         format=_FORMAT,
-        models={str(policy_id): partial(read_policy, policy_id) for policy_id in policy_ids},
+        models={name: partial(read_policy, policy_id) for name, policy_id in policy_ids.items()},
         producer=producer_name(version_in_tune_metadata(metadata)),
         may_be_unfinished=metadata is None,
     )
@@ -231,9 +249,10 @@ def _read_worker_policy(
     worker: Document, file: File, policy_id: Any, *, metadata: File | None, step: int | None
 ) -> Model:
     """Read one policy's weights from a worker's state."""
-    weights = dig(worker.root, "state", policy_id)
-    if isinstance(weights, dict) and "weights" in weights:  # before Ray 1.4, nothing wraps them
-        weights = weights["weights"]
-    model = read_weights(worker, weights)
+    state = dig(worker.root, "state", policy_id)
+    if isinstance(state, dict) and "weights" in state:
+        model = read_policy_state(worker, state)
+    else:  # before Ray 1.4, nothing wraps the weights
+        model = read_weights(worker, state)
     agent = partial(old_agents.from_worker, worker, file, policy_id=policy_id, metadata=metadata)
     return replace(model, step=step, agent=agent)

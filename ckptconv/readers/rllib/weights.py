@@ -8,14 +8,26 @@ from typing import Any
 
 from ckptconv.core import dtypes
 from ckptconv.core.dtypes import DType
+from ckptconv.core.left_out import NO_WEIGHTS, OF_NO_MODEL, TRAINING_STATE, LeftOut
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Stored, Tensor
 from ckptconv.errors import CkptconvError, listing
 from ckptconv.formats.document import Document
-from ckptconv.readers.state_dicts import Finder
+from ckptconv.readers.state_dicts import as_model, tree_of
 from ckptconv.storage.sources import Memory
 from ckptconv.storage.tree import File
 
+_OPTIMIZER_KEY = "_optimizer_variables"
+# The arrays under these are counters, the bounds of spaces, and the statistics of filters.
+_SETTINGS_KEYS = frozenset(
+    [
+        "global_timestep",
+        "num_grad_updates",
+        "policy_spec",
+        "connector_configs",
+        "_exploration_state",
+    ]
+)
 _INT64_LIMIT = 1 << 63
 _FLOAT32_LIMIT = 3.4e38
 _STRUCT_FORMATS = {
@@ -33,10 +45,13 @@ def read_weights(document: Document, saved: Any) -> Model:
     that their dtypes are guesses.
     """
     weights = _without_optimizer_state(saved)
-    arrays = Finder(document.label, document.is_tensor).flatten(weights).arrays
-    tensors = {name: document.tensor(value, name) for name, value in arrays.items()}
     scalars = _scalars_in(document, weights)
-    model = Model(tensors | scalars, document.label)
+    if scalars:
+        weights = {name: value for name, value in weights.items() if name not in scalars}
+    tree = tree_of(document)
+    model = as_model(tree, tree.flatten(weights)).with_tensors(scalars)
+    if isinstance(saved, dict) and _OPTIMIZER_KEY in saved:
+        model = model.leaving_out([LeftOut(_OPTIMIZER_KEY, "entry", TRAINING_STATE)])
     if not scalars:
         return model
     described = listing(f"{name} ({tensor.dtype})" for name, tensor in scalars.items())
@@ -45,10 +60,27 @@ def read_weights(document: Document, saved: Any) -> Model:
     )
 
 
+def read_policy_state(document: Document, state: dict[Any, Any]) -> Model:
+    """The model under "weights" of a policy's state, with a record of the entries beside it."""
+    tree = tree_of(document)
+    beside = []
+    for name, value in tree.entries(state):
+        if name == "weights":
+            continue
+        if name == _OPTIMIZER_KEY:
+            reason = TRAINING_STATE
+        elif name in _SETTINGS_KEYS or not tree.holds_arrays(value):
+            reason = NO_WEIGHTS
+        else:
+            reason = OF_NO_MODEL
+        beside.append(LeftOut(name, "entry", reason))
+    return read_weights(document, state["weights"]).leaving_out(beside)
+
+
 def _without_optimizer_state(saved: Any) -> Any:
     if not isinstance(saved, dict):
         return saved
-    weights = {name: value for name, value in saved.items() if name != "_optimizer_variables"}
+    weights = {name: value for name, value in saved.items() if name != _OPTIMIZER_KEY}
     if list(weights) == ["_state"]:  # MADDPG's list of unnamed arrays
         return weights["_state"]
     return weights
@@ -60,9 +92,8 @@ def _scalars_in(document: Document, weights: Any) -> dict[str, Tensor]:
         return {}
     scalars: dict[str, Tensor] = {}
     for name, value in weights.items():
-        if isinstance(name, str) and isinstance(value, int | float):
-            zero = type(value)()
-            number = document.number(value) or zero  # an integer of over 64 bits gives None
+        number = document.number(value) if isinstance(value, int | float) else None
+        if isinstance(name, str) and number is not None:
             dtype = _likely_dtype(number)
             data = struct.pack(_STRUCT_FORMATS[dtype], number)
             scalars[name] = Stored(dtype, (), Memory(data, document.label))

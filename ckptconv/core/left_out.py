@@ -1,0 +1,56 @@
+"""The record of each thing that an input holds and an output doesn't."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from ckptconv.errors import listing
+
+# An entry is a key of a saved object or of a file's metadata, with all that lies under it.
+ThingKind = Literal["tensor", "entry", "model", "file"]
+
+
+class Reason(NamedTuple):
+    """Why things were left out, in words that read well after a list of their names.
+
+    A reason gives a warning unless the things are known not to be wanted.
+    """
+
+    text: str
+    is_warning: bool = True
+
+
+class LeftOut(NamedTuple):
+    """One thing that was passed over."""
+
+    name: str
+    kind: ThingKind
+    reason: Reason
+
+
+def expected(text: str) -> Reason:
+    """A reason that is listed, but is no cause for a warning."""
+    return Reason(text, is_warning=False)
+
+
+TRAINING_STATE = expected("training state")
+NO_WEIGHTS = expected("no weights")
+ANOTHER_COPY = expected("another copy of the weights")
+NOT_A_TENSOR = Reason("in the state dict, but not a tensor")
+OF_NO_MODEL = Reason("tensors that belong to no model")
+
+
+def all_of(names: Iterable[str], kind: ThingKind, reason: Reason) -> list[LeftOut]:
+    return [LeftOut(name, kind, reason) for name in names]
+
+
+def warnings_about(left_out: Iterable[LeftOut], label: str) -> list[str]:
+    """One warning for each reason that calls for one. `label` names the input."""
+    names_by_reason: dict[str, list[str]] = {}
+    for name, _, reason in left_out:
+        if reason.is_warning:
+            names_by_reason.setdefault(reason.text, []).append(name)
+    return [
+        f"{label}: left out {listing(names)} ({text})." for text, names in names_by_reason.items()
+    ]

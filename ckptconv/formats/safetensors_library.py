@@ -1,0 +1,21 @@
+"""Asking the real safetensors library whether it would load a file."""
+
+from ckptconv.errors import damaged
+from ckptconv.formats.sniff import kind_of
+from ckptconv.storage.tree import File
+
+
+def check_with_the_library(file: File) -> None:
+    """Raise if a local file is safetensors, and the library refuses its header as a loader would.
+
+    The library maps the file, which we otherwise never do, but it reads only the header.
+    """
+    if file.size == 0 or kind_of(file) != "safetensors":
+        return
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(file.path, framework="numpy"):
+            pass
+    except (SafetensorError, OSError) as error:
+        raise damaged(file.label, f"the safetensors library refuses it ({error})") from error

@@ -1,0 +1,48 @@
+"""Warnings about flags of `convert` that can do nothing for the checkpoint at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from ckptconv.core.model import Base, Model
+from ckptconv.errors import no_effect
+from ckptconv.pipeline.recipe import Layout, Recipe
+from ckptconv.storage.session import ReadSession
+from ckptconv.transforms import names
+from ckptconv.writers.formats import HF
+
+
+def of_the_recipe(recipe: Recipe, models: Collection[Model]) -> Iterator[str]:
+    """`models` are as they were read."""
+    kinds = {model.kind for model in models}
+    writes_adapters = kinds == {"adapter"} and recipe.layout.format is HF and not recipe.merge_lora
+
+    if recipe.lora_alpha is not None:
+        if "adapter" not in kinds:
+            yield no_effect("--lora-alpha", "there are no LoRA weights")
+        elif not recipe.merge_lora and recipe.layout.format is not HF:
+            yield no_effect("--lora-alpha", "nothing is merged, and no adapter's config is written")
+
+    if recipe.layout.max_shard_size != Layout.max_shard_size:
+        if recipe.layout.is_one_file:
+            yield no_effect(
+                "--max-shard-size", "the output is one file; name a folder to get shards"
+            )
+        elif writes_adapters:
+            yield no_effect("--max-shard-size", "PEFT reads an adapter only from one file")
+
+    if recipe.naming.unwrap and not any(names.wrappers_in(model.tensors) for model in models):
+        yield no_effect("--unwrap", "no name has a wrapper in it")
+
+    tensors = (tensor for model in models for tensor in model.tensors.values())
+    if recipe.dtype and not any(tensor.dtype.is_floating for tensor in tensors):
+        yield no_effect("--dtype", "only floating tensors are cast, and there are none")
+
+
+def of_the_base(base: Base | None, recipe: Recipe, session: ReadSession) -> Iterator[str]:
+    """Call this once the output is planned: a base is read only where something is needed of it."""
+    if base is None or session.has_opened_under(base.path):
+        return
+    is_named_in_the_card = base.hub_id is not None and recipe.layout.format is HF
+    if not is_named_in_the_card:
+        yield no_effect("--base", "the output needs nothing from it")

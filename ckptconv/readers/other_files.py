@@ -1,0 +1,109 @@
+"""Accounting for the files in a checkpoint's folder that no reader opened."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from ckptconv.core.left_out import NO_WEIGHTS, TRAINING_STATE, LeftOut, Reason, expected
+from ckptconv.core.model import Checkpoint
+from ckptconv.errors import CkptconvError
+from ckptconv.formats.signature import was_written_by_ckptconv
+from ckptconv.readers import table, training_state
+from ckptconv.storage.tree import File, Folder
+
+HOLDS_WEIGHTS = Reason("weights that are no part of this model; convert them by their own path")
+UNREADABLE = Reason("may hold weights, but cannot be read; `ckptconv inspect` on it says why")
+_OF_ANOTHER_TOOL = Reason("may hold weights, in a format that ckptconv doesn't read")
+_NOT_EXAMINED = Reason("too many files to examine")
+_EARLIER_OUTPUT = expected("an earlier output of ckptconv")
+
+WEIGHTS_NAME = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|pth\.tar)", re.DOTALL)
+_OTHER_TOOLS_NAME = re.compile(
+    r".*\.(onnx|gguf|h5|hdf5|keras|pb|tflite|npz|npy|ot|pt2|msgpack|joblib|distcp)", re.DOTALL
+)
+# Not worth opening, which in a bucket is a request for each.
+_TEXT_OR_PICTURE = re.compile(
+    r".*\.(jsonl?|txt|md|py|sh|csv|ya?ml|toml|jinja|log|html|png|jpe?g|gif|svg|mp4)"
+    r"|events\.out\.tfevents\..*",
+    re.DOTALL | re.IGNORECASE,
+)
+_MOST_LISTED = 100_000
+_MOST_EXAMINED = 100
+_MOST_DEPTH = 6
+
+
+def unopened_files(folders: Iterable[Folder]) -> Iterator[tuple[Folder, File]]:
+    """Each file under the folders that this job has not read, with the folder that it is under."""
+    for folder in folders:
+        for file in islice(_visible_files(folder, _MOST_DEPTH), _MOST_LISTED):
+            if not file.was_opened:
+                yield folder, file
+
+
+def _visible_files(folder: Folder, depth: int) -> Iterator[File]:
+    """Hidden folders, such as .cache and .venv, belong to other programs."""
+    yield from folder.files.values()
+    for name, inner in folder.folders.items():
+        if depth > 0 and not name.startswith("."):
+            yield from _visible_files(inner, depth - 1)
+
+
+def account_for(folders: Iterable[Folder], top: Folder) -> list[LeftOut]:
+    """Say of each unread file why it is not wanted, or that it may be. Names start from `top`."""
+    left_out = []
+    examined = 0
+    for folder, file in unopened_files(folders):
+        reason = _reason_by_name(folder.relative(file), file.name)
+        if reason is None:
+            examined += 1
+            reason = _reason_by_content(file) if examined <= _MOST_EXAMINED else _NOT_EXAMINED
+        left_out.append(LeftOut(top.relative(file), "file", reason))
+    return left_out
+
+
+def _reason_by_name(path: str, name: str) -> Reason | None:
+    for reader in table.READERS:
+        for pattern, reason in reader.spare_files.items():
+            if pattern.fullmatch(path):
+                return reason
+    if _TEXT_OR_PICTURE.fullmatch(name):
+        return NO_WEIGHTS
+    return _OF_ANOTHER_TOOL if _OTHER_TOOLS_NAME.fullmatch(name) else None
+
+
+def _reason_by_content(file: File) -> Reason:
+    reason = what_it_holds(file)
+    if reason != HOLDS_WEIGHTS:
+        return reason
+    with file.glance():
+        return _EARLIER_OUTPUT if was_written_by_ckptconv(file) else reason
+
+
+def what_it_holds(file: File) -> Reason:
+    """Look inside a file, and give the reason that would apply if it were left out."""
+    is_named_as_weights = bool(WEIGHTS_NAME.fullmatch(file.name))
+    try:
+        with file.glance():
+            opener = table.by_content(file)
+            if opener:
+                return _judged(opener(), file)
+    except CkptconvError:
+        pass
+    return UNREADABLE if is_named_as_weights else NO_WEIGHTS
+
+
+def _judged(checkpoint: Checkpoint, file: File) -> Reason:
+    if list(checkpoint.models) == ["model"]:  # any flat dict of arrays passes for one
+        tensors = checkpoint.models["model"]().tensors
+        stem = file.name.partition(".")[0]
+        if training_state.is_training_state(stem, tensors, tensors.__getitem__):
+            return TRAINING_STATE
+    if checkpoint.models:
+        return HOLDS_WEIGHTS
+    reasons = [thing.reason for thing in checkpoint.left_out]
+    for reason in reasons:
+        if reason.is_warning:
+            return reason
+    return TRAINING_STATE if TRAINING_STATE in reasons else NO_WEIGHTS

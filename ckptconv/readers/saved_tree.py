@@ -1,0 +1,215 @@
+"""Walking a saved object: dicts, lists and modules, with arrays at the ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptconv import limits
+from ckptconv.core.left_out import NOT_A_TENSOR, LeftOut, Reason, expected
+from ckptconv.core.tensor import Tensor
+from ckptconv.formats.records import Record, fields
+
+IN_AN_OBJECT = Reason("tensors inside an object that is not a torch module")
+_NOT_PERSISTENT = expected("not in the module's state dict")
+_PLAIN_ATTRIBUTE = Reason("a module's tensor that is neither a parameter nor a buffer")
+
+_NAMELESS = "weights"  # arrays that were saved without names are weights.0, weights.1 and so on
+_CONTAINERS = (dict, list, tuple, set, frozenset, Record)
+_MOST_VISITS = 4 * limits.TENSORS  # an optimizer has three entries for each of a model's tensors
+
+# Gives a module's tensors and submodules by name, and None for any other object.
+Members = Callable[[Record], dict[str, Any] | None]
+
+
+@dataclass
+class Flattened:
+    """The arrays under a node by their dotted names, still as the saved object has them."""
+
+    arrays: dict[str, Any] = field(default_factory=dict)
+    left_out: list[LeftOut] = field(default_factory=list)
+    renamed: list[str] = field(default_factory=list)  # names that were changed to be distinct
+
+
+def module_members(record: Record) -> dict[str, Any] | None:
+    """What an nn.Module's state_dict() visits, in its order; None for any other object."""
+    state = fields(record)
+    if not all(isinstance(state.get(key), dict) for key in ("_parameters", "_buffers", "_modules")):
+        return None
+    members = {**state["_parameters"], **state["_buffers"], **state["_modules"]}
+    not_persistent = _not_persistent(state)
+    return {
+        name: value
+        for name, value in members.items()
+        if value is not None and name not in not_persistent
+    }
+
+
+def _not_persistent(module_state: dict[Any, Any]) -> set[Any]:
+    names = module_state.get("_non_persistent_buffers_set")
+    return names if isinstance(names, set) else set()
+
+
+def distinct_name(name: str, taken: Container[str]) -> str:
+    """The name itself or, if that is taken, the first free one of NAME~2, NAME~3 and so on."""
+    candidate = name
+    number = 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}~{number}"
+    return candidate
+
+
+class SavedTree:
+    """One saved object, whichever file format it came in.
+
+    `is_array` tells its arrays, and `tensor` makes a lazy tensor of one, given its name.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        is_array: Callable[[Any], bool],
+        tensor: Callable[[Any, str], Tensor],
+        members: Members = module_members,
+    ) -> None:
+        self.label = label
+        self.is_array = is_array
+        self.tensor = tensor
+        self._members = members
+        self._visits = 0
+        self._without_arrays: set[int] = set()  # the ids of nodes that have been searched in vain
+
+    def is_module(self, node: Any) -> bool:
+        return isinstance(node, Record) and self._members(node) is not None
+
+    def entries(self, node: Any) -> list[tuple[str, Any]]:
+        """The named children of a dict, a list or a module. Two may have the same name."""
+        items: Iterable[tuple[Any, Any]] = ()
+        if isinstance(node, dict):
+            items = node.items()
+        elif isinstance(node, Record):
+            items = (self._members(node) or node.entries or {}).items()
+        elif isinstance(node, list | tuple) and any(isinstance(x, _CONTAINERS) for x in node):
+            items = enumerate(node)
+        return [(self.name_of(key), value) for key, value in items]
+
+    def flatten(self, node: Any) -> Flattened:
+        """Every array under a node, and a record of everything else that is there."""
+        if self.is_array(node):
+            return self.flatten_entries([(f"{_NAMELESS}.0", node)])
+        prefix = f"{_NAMELESS}." if isinstance(node, list | tuple) else ""
+        flattened = Flattened()
+        self._collect_node(node, prefix, flattened, depth=0)
+        return flattened
+
+    def flatten_entries(self, entries: Iterable[tuple[str, Any]]) -> Flattened:
+        flattened = Flattened()
+        for name, value in entries:
+            self._collect_entry(name, value, flattened, depth=0)
+        return flattened
+
+    def holds_arrays(self, node: Any) -> bool:
+        """Whether there is an array anywhere under a node, even inside objects of any class."""
+        seen: set[int] = set()
+        waiting = [(node, 0)]  # with the depth since the last object, whose graphs have no bound
+        while waiting:
+            node, depth = waiting.pop()
+            if id(node) in seen or id(node) in self._without_arrays:
+                continue
+            if self.is_array(node):
+                return True
+            seen.add(id(node))
+            self.count_visit(depth)
+            depth = 0 if isinstance(node, Record) else depth + 1
+            waiting += [(part, depth) for part in _parts_of(node) if self._may_hold_arrays(part)]
+        self._without_arrays |= seen
+        return False
+
+    def count_visit(self, depth: int) -> None:
+        """Bound the walk, since shared references let a small pickle describe an endless tree."""
+        self._visits += 1
+        limits.check(self.label, "levels of nesting", depth, limits.NESTING)
+        limits.check(self.label, "entries to look through", self._visits, _MOST_VISITS)
+
+    def _collect_node(self, node: Any, prefix: str, into: Flattened, depth: int) -> None:
+        for name, value in self.entries(node):
+            self._collect_entry(prefix + name, value, into, depth)
+        if self.is_module(node):
+            into.left_out += self._beside_the_state_dict(node, prefix)
+
+    def _collect_entry(self, name: str, value: Any, into: Flattened, depth: int) -> None:
+        self.count_visit(depth)
+        if self.is_array(value):
+            self._add_array(name, value, into)
+        elif self.is_module(value) or self._has_entries(value):
+            self._collect_node(value, f"{name}.", into, depth + 1)
+        else:
+            reason = IN_AN_OBJECT if self.holds_arrays(value) else NOT_A_TENSOR
+            into.left_out.append(LeftOut(name, "entry", reason))
+            limits.check(
+                self.label, "tensors and other entries", len(into.left_out), limits.TENSORS
+            )
+
+    def _add_array(self, name: str, value: Any, into: Flattened) -> None:
+        if name in into.arrays:  # {"a": {"b": x}} and {"a.b": y} both spell a.b
+            name = distinct_name(f"{name}~{len(into.renamed) + 2}", into.arrays)
+            into.renamed.append(name)
+        into.arrays[name] = value
+        limits.check(self.label, "tensors and other entries", len(into.arrays), limits.TENSORS)
+
+    def _may_hold_arrays(self, node: Any) -> bool:
+        return isinstance(node, _CONTAINERS) or self.is_array(node)
+
+    def _has_entries(self, node: Any) -> bool:
+        if isinstance(node, list | tuple):
+            return any(isinstance(item, _CONTAINERS) for item in node)
+        if isinstance(node, Record):
+            return bool(node.entries)  # a subclass of dict
+        return isinstance(node, dict) and bool(node)
+
+    def _beside_the_state_dict(self, module: Record, prefix: str) -> list[LeftOut]:
+        """The arrays of a pickled module that its state_dict() would not have."""
+        state = fields(module)
+        members = self._members(module) or {}
+        left_out = []
+        for key, value in fields(state.get("_buffers")).items():
+            if key not in members and self.is_array(value):
+                left_out.append(LeftOut(prefix + self.name_of(key), "tensor", _NOT_PERSISTENT))
+        for key, value in state.items():
+            if key in members or not self.is_array(value):
+                continue
+            name = self.name_of(key)
+            is_a_cache = name.startswith("_")  # such as the activations of the last forward pass
+            reason = _NOT_PERSISTENT if is_a_cache else _PLAIN_ATTRIBUTE
+            left_out.append(LeftOut(prefix + name, "tensor", reason))
+        return left_out
+
+    def name_of(self, key: Any) -> str:
+        """A key as text. The parts of a tuple are joined by dots."""
+        if type(key) is str:
+            name = key
+        elif isinstance(key, tuple):
+            name = ".".join(map(_as_text, key[: limits.NESTING]))
+        else:
+            name = _as_text(key)
+        limits.check(self.label, "characters in a name", len(name), limits.NAME_LENGTH)
+        return name
+
+
+def _as_text(key: Any) -> str:
+    if isinstance(key, int) and key.bit_length() > limits.NAME_LENGTH:
+        return "<int>"  # str() refuses a very long one
+    if isinstance(key, str | bytes | int | float | Record) or key is None:
+        return str(key)
+    return f"<{type(key).__name__}>"
+
+
+def _parts_of(node: Any) -> Iterable[Any]:
+    """Everything that a container or an object refers to."""
+    if isinstance(node, dict):
+        return node.values()
+    if isinstance(node, Record):
+        return (node.args, node.kwargs, node.state, node.items, node.entries)
+    return node if isinstance(node, list | tuple | set | frozenset) else ()

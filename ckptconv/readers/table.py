@@ -1,0 +1,39 @@
+"""The table of readers. A new layout is a new row."""
+
+from __future__ import annotations
+
+from ckptconv.readers import huggingface, single_file, stable_baselines
+from ckptconv.readers.deepspeed import reader as deepspeed
+from ckptconv.readers.fsdp import dcp, dtensor
+from ckptconv.readers.reader import Opener, Probe
+from ckptconv.readers.rllib import new_api, old_api
+from ckptconv.storage.tree import File, Folder
+
+# The first that recognises a place reads it.
+READERS = (
+    stable_baselines.READER,
+    new_api.READER,
+    old_api.READER,
+    deepspeed.READER,
+    dtensor.READER,
+    dcp.READER,
+    huggingface.READER,
+    single_file.READER,
+)
+
+
+def by_name(place: File | Folder) -> Opener | None:
+    """A way to open a checkpoint that the names of its files give away."""
+    for reader in READERS:
+        if opener := reader.by_name(place):
+            return opener
+    return None
+
+
+def by_content(file: File) -> Opener | None:
+    """A way to open a file, whatever it is called. The checkpoint may turn out to have no model."""
+    probe = Probe(file)
+    for reader in READERS:
+        if opener := reader.by_content(probe):
+            return opener
+    return None
