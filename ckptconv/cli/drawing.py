@@ -30,7 +30,7 @@ class _NarrowTree(Tree):
     """Half as wide for each level as rich's own, since a model's names are deep."""
 
     ASCII_GUIDES = ("  ", "| ", "+ ", "` ")
-    TREE_GUIDES = [("  ", "│ ", "├ ", "└ ")] * 3  # noqa: RUF012 (plain, bold and underlined)
+    TREE_GUIDES = [("  ", "│ ", "├ ", "└ ")] * 3  # plain, bold and underlined
 
 
 def console_on(stream: TextIO) -> Console:
