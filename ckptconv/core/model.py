@@ -36,6 +36,7 @@ class Model:
     absent: Mapping[str, Shape | None] = field(default_factory=dict)  # named, but never saved
     trained: frozenset[str] | None = None  # the names that an optimizer held, if that is known
     lacks_frozen: bool = False  # frozen parameters may be missing, even their names
+    may_lack_frozen: bool = False  # it passes for whole, but would look the same without them
     left_out: tuple[LeftOut, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what was changed or checked on the way

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from ckptconv import limits
@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 
 _OPENED_AT_ONCE = 16
 _LONGEST_VALUE_SHOWN = 80
+# Any of the files may be the only copy of some weights, so the advice leaves them where they are.
+_ONE_SAVE_ADVICE = "Copy the files of one save into a new folder, and convert that."
 
 
 def require_all(
@@ -35,9 +37,16 @@ def require_all(
     extra = [file.name for rank, file in files.items() if rank >= count]
     if extra:
         raise DamagedError(
-            f"{folder.label} was saved by {count} ranks, but also holds {listing(extra)}, probably "
-            "from an earlier run. Move those files away."
+            f"{folder.label} was saved by {count} ranks, but also holds {listing(extra)}, perhaps "
+            f"from an earlier run. {_ONE_SAVE_ADVICE}"
         )
+
+
+def two_saves(folder: Folder, rivals: Iterable[str]) -> DamagedError:
+    """Return the error for a folder with the files `rivals`, which no one save writes together."""
+    return DamagedError(
+        f"{folder.label} holds files of two saves: {listing(rivals)}. {_ONE_SAVE_ADVICE}"
+    )
 
 
 def read_each(files: Sequence[File], read: Callable[[File], Result]) -> list[Result]:

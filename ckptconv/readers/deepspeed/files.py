@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ckptconv.core.left_out import TRAINING_STATE, LeftOut
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Shape, Tensor
-from ckptconv.errors import DamagedError, damaged, listing
+from ckptconv.errors import damaged
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, dig, fields
 from ckptconv.formats.shapes import as_count, as_shape
@@ -30,6 +30,12 @@ EXPERT = re.compile(
     r"(?:layer_(?P<layer>[0-9]{1,6})_)?expert_(?P<expert>[0-9]{1,6})_mp_rank_[0-9]+_model_states\.pt"
 )
 LAYER = re.compile(r"layer_(?P<layer>[0-9]{1,6})(?:-model_(?P<slice>[0-9]{1,6}))?-model_states\.pt")
+_DP_RANK = re.compile(r"(?<=pp_rank_)[0-9]+")
+_MP_RANK = re.compile(r"(?<=mp_rank_)[0-9]+")
+
+# torch pickles a tensor that has attributes as this call:
+#     _rebuild_from_type_v2(function, Tensor, arguments, attributes)
+_ATTRIBUTES_ARGUMENT = 3
 
 # DeepSpeed's own keys of a model file that may have tensors under them. Others are the trainer's.
 _READ_KEYS = ("module", "frozen_param_fragments", "universal_checkpoint_info")
@@ -37,27 +43,29 @@ _TRAINING_KEYS = ("optimizer", "lr_scheduler", "data_sampler", "random_ltd")
 
 # The parameters of one optimizer group, in the order in which they were flattened.
 Group = dict[str, Shape]
+# {model-parallel rank: {data-parallel rank: file}}
+FilesByRank = dict[int, dict[int, File]]
 
 
-def by_rank(folder: Folder, pattern: re.Pattern[str]) -> dict[int, dict[int, File]]:
+def by_rank(folder: Folder, pattern: re.Pattern[str]) -> FilesByRank:
     """Return the matching files as {model-parallel rank: {data-parallel rank: file}}."""
-    found: dict[int, dict[int, File]] = {}
+    found: FilesByRank = {}
     for match, file in folder.matching(pattern):
         by_dp_rank = found.setdefault(int(match["mp"]), {})
         dp_rank = int(match["dp"] or 0)
         if dp_rank in by_dp_rank:
-            rivals = [by_dp_rank[dp_rank].name, file.name]
-            raise DamagedError(
-                f"{folder.label} holds files of two saves: {listing(rivals)}. "
-                "Move the older save's files away."
-            )
+            raise ranks.two_saves(folder, [by_dp_rank[dp_rank].name, file.name])
         by_dp_rank[dp_rank] = file
     return found
 
 
-def name_for_dp_rank(file: File, dp_rank: int) -> str:
-    """Return the name that `file` has on another data-parallel rank."""
-    return re.sub(r"(?<=pp_rank_)[0-9]+", str(dp_rank), file.name)
+def dp_rank_namer(by_dp_rank: Mapping[int, File]) -> Callable[[int], str]:
+    """Return a function that gives the name which such a file has on any data-parallel rank."""
+    templates = {_DP_RANK.sub("{}", file.name) for file in by_dp_rank.values()}
+    template = min(templates)
+    if len(templates) > 1:  # under Ulysses the other number varies too
+        template = _MP_RANK.sub("*", template)
+    return template.format
 
 
 def name_for_mp_rank(file: File, mp_rank: int) -> str:
@@ -82,6 +90,7 @@ class ModelFile:
     def __init__(self, file: File) -> None:
         self.document = ranks.open_rank(file)
         self.label = file.label
+        self.is_of_stage_3 = is_of_stage_3(file)
         self.root = fields(self.document.root)
         if "module" not in self.root:
             raise damaged(self.label, "it lacks the key 'module', which DeepSpeed always writes")
@@ -115,23 +124,16 @@ class ModelFile:
         return value if type(value) is int and value >= 0 else None
 
     def setting(self, *keys: str) -> Any:
-        """Return the value that `keys` lead to in the run's DeepSpeed config."""
+        """Return the value that `keys` lead to in the run's DeepSpeed config.
+
+        A config that was given as a path is saved as that path, and then every setting is None.
+        """
         return self.document.plain(dig(self.root, "ds_config", *keys), depth=0)
 
     @property
     def is_pipeline(self) -> bool:
         """A pipeline saves its layers in files of their own, and no state dict here."""
         return self.root["module"] is None
-
-    @property
-    def left_out_frozen(self) -> bool:
-        """Whether the trainer told DeepSpeed not to save frozen parameters.
-
-        Stages 2 and 3 write {} when nothing is frozen, and None when told to leave them out.
-        """
-        if self.root.get("frozen_param_shapes", {}) is not None:
-            return False
-        return self.setting("zero_optimization", "stage") in (2, 3)
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,7 @@ class OptimizerFile:
     label: str
     stage: int  # the ZeRO stage, or 0 for the BF16 optimizer, which records none
     vectors: list[Tensor]  # for each group, this rank's flat piece of it
+    vector_ids: list[str | None]  # stage 3's name for each vector, which a swap file goes by
     partition_counts: tuple[int, ...]  # for each group, how many ranks it is cut among
     gaps: list[list[int]]  # for each group, the alignment padding after each parameter
     step: float | None
@@ -172,11 +175,18 @@ def read_optimizer(file: File) -> OptimizerFile:
         label=label,
         stage=_zero_stage(state),
         vectors=[document.tensor(vector, "a master weight") for vector in vectors],
+        vector_ids=[_vector_id(vector) for vector in vectors],
         partition_counts=tuple(as_count(count, label) for count in counts),
         gaps=[_as_gaps(group, label) for group in gaps],
         step=_optimizer_step(document, state),
         groups=_as_groups(dig(document.root, "param_shapes"), label),
     )
+
+
+def _vector_id(vector: Record) -> str | None:
+    """Return the `ds_id` attribute of a pickled tensor, if it has one."""
+    ds_id = dig(vector.args, _ATTRIBUTES_ARGUMENT, "ds_id")
+    return ds_id if isinstance(ds_id, str) else None
 
 
 def _zero_stage(state: Mapping[str, Any]) -> int:

@@ -6,7 +6,6 @@ import math
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from ckptconv.core.tensor import Joined, Tensor
 from ckptconv.errors import DamagedError, damaged, listing
@@ -27,7 +26,7 @@ def read_optimizers(folder: Folder, by_dp_rank: Mapping[int, File]) -> list[Opti
         folder,
         by_dp_rank,
         count=max(first.partition_counts),
-        name_of=partial(files.name_for_dp_rank, first_file),
+        name_of=files.dp_rank_namer(by_dp_rank),
     )
     other_files = [by_dp_rank[rank] for rank in range(1, len(by_dp_rank))]
     optimizers = [first, *ranks.read_each(other_files, files.read_optimizer)]

@@ -18,10 +18,18 @@ from ckptconv.core.tensor import Tensor
 from ckptconv.errors import IncompleteError, UnsupportedError, listing
 from ckptconv.hf.files import assets_in
 from ckptconv.readers import ranks
-from ckptconv.readers.deepspeed import files, masters, rounding, side_files, universal
+from ckptconv.readers.deepspeed import (
+    files,
+    masters,
+    nvme,
+    rounding,
+    side_files,
+    ulysses,
+    universal,
+)
 from ckptconv.readers.deepspeed.assembly import ZeroWeights, assemble
-from ckptconv.readers.deepspeed.files import ModelFile
-from ckptconv.readers.deepspeed.frozen import frozen_weights
+from ckptconv.readers.deepspeed.files import FilesByRank, ModelFile
+from ckptconv.readers.deepspeed.frozen import frozen_weights, may_have_been_excluded, were_excluded
 from ckptconv.readers.deepspeed.tensor_parallel import Joiner, unrecorded_split
 from ckptconv.readers.reader import Reader
 from ckptconv.storage.tree import File, Folder
@@ -29,9 +37,6 @@ from ckptconv.storage.tree import File, Folder
 _FILE_NAMES = (files.MODEL, files.OPTIMIZER, files.EXPERT, files.LAYER)
 _LONGEST_VERSION = 40
 _FROZEN = expected("frozen, and excluded on request")
-
-# {model-parallel rank: {data-parallel rank: file}}
-_FilesByRank = Mapping[int, Mapping[int, File]]
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
@@ -50,6 +55,7 @@ READER = Reader(
         re.compile(r"(.*/)?zero_pp_rank_\w+_model_states\.pt|.*optim_states\.pt"): TRAINING_STATE,
         re.compile(r"(.*/)?zero/(optimizer_state|[^/]+/(exp_avg\w*|step))\.pt"): TRAINING_STATE,
         re.compile(r"(.*/)?zero/[^/]+/fp32\.pt"): ANOTHER_COPY,  # of what the model file holds
+        nvme.OPTIMIZER_STATE: TRAINING_STATE,
     },
 )
 
@@ -58,8 +64,11 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
     """Read a tag folder of any layout. `without_frozen` leaves out the frozen parameters."""
     model_files = files.by_rank(folder, files.MODEL)
     optimizer_files = files.by_rank(folder, files.OPTIMIZER)
-    models = _open_models(folder, model_files)
-    first = models[0]
+    first = _open_first_model(folder, model_files)
+    if ulysses.was_used(first, optimizer_files, model_files):
+        model_files = ulysses.as_data_parallel(folder, model_files)
+        optimizer_files = ulysses.as_data_parallel(folder, optimizer_files)
+    models = _open_models(folder, first, model_files)
     if first.root.get("ds_autoep_layers"):
         raise UnsupportedError(
             f"{first.label} was saved with AutoEP, whose layout is not supported. "
@@ -87,7 +96,8 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
     model = _as_model(folder, first, weights).leaving_out([*first.left_out(), *side.left_out])
     if without_frozen:
         frozen = [name for name in model.tensors if name in weights.frozen]
-        model = replace(model.without(frozen, _FROZEN), absent={}, lacks_frozen=False)
+        model = model.without(frozen, _FROZEN)
+        model = replace(model, absent={}, lacks_frozen=False, may_lack_frozen=False)
     return Checkpoint(
         format=format_name,
         models={"model": lambda: model},
@@ -96,12 +106,17 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
     )
 
 
-def _open_models(folder: Folder, model_files: _FilesByRank) -> list[ModelFile]:
+def _open_first_model(folder: Folder, model_files: FilesByRank) -> ModelFile:
+    """Open the model file of the very first rank, which says how the job was split."""
+    file = model_files.get(0, {}).get(0)
+    if file is None:
+        raise _no_model_file(folder)
+    return ModelFile(file)
+
+
+def _open_models(folder: Folder, first: ModelFile, model_files: FilesByRank) -> list[ModelFile]:
     """Open the first model file of each model-parallel rank, and check that they are one save."""
     first_files = {mp_rank: found[0] for mp_rank, found in model_files.items() if 0 in found}
-    if 0 not in first_files:
-        raise _no_model_file(folder)
-    first = ModelFile(first_files[0])
     count = first.count("mp_world_size") or 1
     name_of = partial(files.name_for_mp_rank, first_files[0])
     ranks.require_all(folder, first_files, count=count, name_of=name_of)
@@ -127,8 +142,8 @@ def _read_parts(
     folder: Folder,
     models: list[ModelFile],
     *,
-    model_files: _FilesByRank,
-    optimizer_files: _FilesByRank,
+    model_files: FilesByRank,
+    optimizer_files: FilesByRank,
     side_tensors: Mapping[str, Tensor],
 ) -> ZeroWeights:
     """Rebuild each model-parallel rank's part of the model, and join the parts."""
@@ -149,7 +164,7 @@ def _read_parts(
     return _join_tensor_parallel(parts, models[0], experts=side_tensors)
 
 
-def _require_optimizers(folder: Folder, optimizer_files: _FilesByRank, mp_rank_count: int) -> None:
+def _require_optimizers(folder: Folder, optimizer_files: FilesByRank, mp_rank_count: int) -> None:
     """Raise unless each model-parallel rank, and no other, has at least one optimizer file."""
     first_files = {mp_rank: found[min(found)] for mp_rank, found in optimizer_files.items()}
     all_files = [file for _, file in folder.matching(files.OPTIMIZER)]
@@ -167,7 +182,7 @@ def _read_part(
 ) -> ZeroWeights:
     """Rebuild one model-parallel rank's part from its files, which are by data-parallel rank."""
     if not optimizer_files:
-        if files.is_of_stage_3(model_files[0]):
+        if model.is_of_stage_3:
             raise IncompleteError(
                 f"{folder.label} is a ZeRO-3 checkpoint without its *_optim_states.pt files, which "
                 "are the only place where stage 3 keeps weights. Restore those files."
@@ -180,6 +195,8 @@ def _read_part(
 
     optimizers = masters.read_optimizers(folder, optimizer_files)
     stage = optimizers[0].stage
+    if stage == 3:
+        optimizers = nvme.with_swapped_vectors(folder, model, optimizers)
     trained = masters.master_weights(model, optimizers)
     frozen: dict[str, Tensor] = {}
     if stage == 3:
@@ -256,6 +273,7 @@ def _as_model(folder: Folder, first: ModelFile, weights: ZeroWeights) -> Model:
     trained = None
     if weights.stage:
         trained = frozenset(tensors.keys() - weights.frozen - first.buffers)
+    lacks_frozen = were_excluded(first, weights)
     return Model(
         tensors=tensors,
         label=folder.label,
@@ -263,7 +281,8 @@ def _as_model(folder: Folder, first: ModelFile, weights: ZeroWeights) -> Model:
         assets=assets_in(folder, folder.parent),
         absent=dict.fromkeys(weights.absent),  # their shapes are unknown
         trained=trained,
-        lacks_frozen=first.left_out_frozen,
+        lacks_frozen=lacks_frozen,
+        may_lack_frozen=not lacks_frozen and may_have_been_excluded(first, weights),
         warnings=tuple(_warnings(folder, weights)),
     )
 

@@ -45,12 +45,14 @@ def _require_expert_files(folder: Folder, experts_per_layer: list[Any], label: s
     """Raise unless there is a file for each expert that the model file `label` counts."""
     counts = [as_count(count, label) for count in experts_per_layer]
     limits.check(label, "experts", sum(counts), limits.TENSORS)
+    # A file's name may have any mp_rank, since under Ulysses that is the rank which wrote it.
+    matches = [match for match, _ in folder.matching(files.EXPERT)]
+    saved = {(int(match["layer"]), int(match["expert"])) for match in matches}
     missing = []
     for layer, count in enumerate(counts):
         for expert in range(count):
-            name = f"layer_{layer}_expert_{expert}_mp_rank_00_model_states.pt"
-            if name not in folder.files:
-                missing.append(name)
+            if (layer, expert) not in saved:
+                missing.append(f"layer_{layer}_expert_{expert}_mp_rank_00_model_states.pt")
     if missing:
         raise IncompleteError(
             f"{folder.label} lacks {listing(missing)}. Collect the files from every node."
