@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckptconv.readers import huggingface, single_file, stable_baselines
 from ckptconv.readers.deepspeed import reader as deepspeed
-from ckptconv.readers.fsdp import dcp, dtensor
+from ckptconv.readers.fsdp import dcp, dtensor, hf_shards
 from ckptconv.readers.reader import Opener, Probe
 from ckptconv.readers.rllib import new_api, old_api
 from ckptconv.storage.tree import File, Folder
@@ -18,6 +18,7 @@ READERS = (
     dtensor.READER,
     dcp.READER,
     huggingface.READER,
+    hf_shards.READER,
     single_file.READER,
 )
 

@@ -15,14 +15,15 @@ from typing import Any
 from ckptconv.core.left_out import TRAINING_STATE, LeftOut
 from ckptconv.core.model import Checkpoint, Model, single
 from ckptconv.core.tensor import Shape, Stored, Tensor
-from ckptconv.core.views import Tile, covers_exactly, tiled
-from ckptconv.errors import UnsupportedError, damaged
+from ckptconv.core.views import Tile, covers_exactly
+from ckptconv.errors import UnsupportedError, damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, class_name, dig, fields
 from ckptconv.formats.shapes import as_counts, as_shape
-from ckptconv.formats.torch_tensors import dtype_of
+from ckptconv.formats.torch_tensors import any_dtype_of
 from ckptconv.hf.files import assets_in
 from ckptconv.readers import ranks
+from ckptconv.readers.fsdp import replicas
 from ckptconv.readers.reader import Reader
 from ckptconv.readers.state_dicts import tree_of
 from ckptconv.storage.sources import Memory
@@ -74,7 +75,7 @@ class _Shard:
 def _read(folder: Folder) -> Checkpoint:
     """Join the ranks' shards of each tensor into one model."""
     shards, left_out = _read_ranks(_model_files(folder))
-    tensors = {name: _joined(name, parts) for name, parts in shards.items()}
+    tensors = {name: _joined(folder, name, parts) for name, parts in shards.items()}
     step_folder = _STEP_FOLDER.fullmatch(folder.parent.name)
     step = int(step_folder["step"]) if step_folder else None
     assets = assets_in(
@@ -101,20 +102,39 @@ def _model_files(folder: Folder) -> list[File]:
 
 
 def _read_ranks(model_files: Sequence[File]) -> tuple[dict[str, list[_Shard]], list[LeftOut]]:
-    """List every tensor's shards in the order of the ranks, and the entries that are no tensors."""
+    """List every tensor's shards in the order of the ranks, and the entries that are no tensors.
+
+    A name need not be on every rank: a pipeline's stages, and named experts, are only on some.
+    """
     shards: dict[str, list[_Shard]] = {}
     left_out: dict[LeftOut, None] = {}  # each once, though every rank has it
-    for rank, file in enumerate(model_files):
+    for file in model_files:
         document = ranks.open_rank(file)
         contents = tree_of(document).flatten(fields(document.root))
         left_out |= dict.fromkeys(contents.left_out)
-        state_dict = contents.arrays
-        differs_from_first = rank > 0 and state_dict.keys() != shards.keys()
-        if not state_dict or differs_from_first:
-            raise damaged(document.label, "it doesn't hold the same tensors as the other ranks")
-        for name, value in state_dict.items():
-            shards.setdefault(name, []).append(_read_shard(document, name, value))
+        if not contents.arrays:
+            raise damaged(document.label, "it holds no tensors")
+        for name, value in contents.arrays.items():
+            of_this_name = shards.setdefault(name, [])
+            if not _is_outside_its_mesh(value):
+                of_this_name.append(_read_shard(document, name, value))
+    if unsaved := [name for name, of_this_name in shards.items() if not of_this_name]:
+        raise damaged(model_files[0].parent.label, f"no rank holds {listing(unsaved)}")
     return shards, list(left_out)
+
+
+def _is_outside_its_mesh(value: Record) -> bool:
+    """Tell a DTensor that lives on other ranks. Here it has no coordinate, and no values."""
+    mesh = fields(dig(_dtensor_state(value), "_spec", "mesh"))
+    return mesh.get("_coordinate_on_dim", ()) is None
+
+
+def _dtensor_state(value: Record) -> Any:
+    """Return the attributes of a pickled DTensor."""
+    state = dig(value.args, *_STATE)
+    if isinstance(state, tuple):  # (__dict__, slots), and the slots are wanted
+        return dig(state, 1)
+    return state
 
 
 def _read_shard(document: Document, name: str, value: Record) -> _Shard:
@@ -140,7 +160,7 @@ def _read_sharded_tensor(document: Document, name: str, value: Record) -> _Shard
         for piece in pieces:
             origin = as_shape(dig(piece, "metadata", "shard_offsets"), label)
             tiles.append(Tile(origin, document.tensor(dig(piece, "tensor"), name)))
-    dtype = dtype_of(dig(value.args, *_DTYPE), label)
+    dtype = any_dtype_of(dig(value.args, *_DTYPE))
     if not tiles:  # an empty tile still carries the dtype
         zeros = (0,) * len(whole_shape)
         tiles.append(Tile(zeros, Stored(dtype, zeros, Memory(b""))))
@@ -151,9 +171,7 @@ def _read_dtensor(document: Document, name: str, value: Record) -> _Shard:
     """Read a DTensor, whose state has this rank's piece and its place in the mesh."""
     label = document.label
     whole_shape = as_shape(dig(value.args, *_WHOLE_SHAPE), label)
-    state = dig(value.args, *_STATE)
-    if isinstance(state, tuple):  # (__dict__, slots), and the slots are wanted
-        state = dig(state, 1)
+    state = _dtensor_state(value)
     placements = dig(state, "_spec", "placements")
     coordinate = as_counts(dig(state, "_spec", "mesh", "_coordinate_on_dim"), label)
     if not isinstance(placements, list | tuple) or len(placements) != len(coordinate):
@@ -186,24 +204,51 @@ def _cut_axis(placement: Any, axis_count: int, name: str, label: str) -> int | N
     )
 
 
-def _joined(name: str, shards: Sequence[_Shard]) -> Tensor:
+def _joined(folder: Folder, name: str, shards: Sequence[_Shard]) -> Tensor:
     """Join the shards of one tensor, after checking that they agree and cover it exactly."""
+    whole_shape = shards[0].whole_shape
+    differing = replicas.differing(
+        shards[0].tiles[0].tensor.dtype, whole_shape, label=folder.label, name=name
+    )
+    is_on_one_mesh = _are_on_one_mesh(shards)
+    if not is_on_one_mesh and any(shard.whole_shape != whole_shape for shard in shards):
+        return differing
     layouts = {
         shard.label: (shard.whole_shape, shard.cut_axes, shard.tiles[0].tensor.dtype.name)
         for shard in shards
     }
     ranks.require_agreement(f"layout of {name}", layouts)
-    whole_shape = shards[0].whole_shape
-    mesh_shape = _mesh_shape(shards)
-    by_box: dict[tuple[Shape, Shape], Tile] = {}  # replicas give the same box again
-    for shard in shards:
-        own_tiles = [_placed(name, shard, mesh_shape)] if shard.coordinate else shard.tiles
-        for tile in own_tiles:
-            by_box.setdefault((tile.origin, tile.tensor.shape), tile)
-    tiles = list(by_box.values())
+
+    tiles = replicas.one_tile_per_box(
+        _tiles_of(name, shards), label=folder.label, name=name, are_replicas=is_on_one_mesh
+    )
     if not covers_exactly(whole_shape, tiles):
         raise damaged(shards[-1].label, f"the ranks' shards of {name} don't add up to it")
-    return tiled(whole_shape, tiles)
+    for _, piece in tiles:
+        if isinstance(piece, replicas.Replicated) and piece.differs_at_a_glance():
+            return differing
+    return replicas.whole_of(whole_shape, tiles)
+
+
+def _are_on_one_mesh(shards: Sequence[_Shard]) -> bool:
+    """Say whether the shards are of one DTensor, whose placements then tell which are replicas.
+
+    Where two ranks have the same coordinate, each is on a sub-mesh of its own.
+    """
+    coordinates = {shard.coordinate for shard in shards}
+    return len(coordinates) == len(shards) and () not in coordinates
+
+
+def _tiles_of(name: str, shards: Sequence[_Shard]) -> list[Tile]:
+    """Return every rank's pieces of a tensor, each with its origin in the whole."""
+    mesh_shape = _mesh_shape(shards)
+    tiles: list[Tile] = []
+    for shard in shards:
+        if shard.coordinate:
+            tiles.append(_placed(name, shard, mesh_shape))
+        else:
+            tiles += shard.tiles
+    return tiles
 
 
 def _mesh_shape(shards: Sequence[_Shard]) -> list[int]:
