@@ -17,7 +17,7 @@ from ckptconv.runs.choose import Choice, choose
 from ckptconv.runs.run import Run, Saved
 from ckptconv.storage.locate import PathLike
 from ckptconv.storage.session import ReadSession
-from ckptconv.storage.tree import File, Folder
+from ckptconv.storage.tree import File, Folder, Store
 
 MOST_NAMES_OFFERED = 20  # in a message that asks the user to choose one
 
@@ -172,11 +172,20 @@ def open_saved(located: Located, saved: Saved, metric: str | None) -> Input:
         metric=metric,
         value=saved.value(metric) if metric else None,
     )
-    # Other checkpoints were read in choosing. They may be pruned now without harm to this one.
-    run.folder.store.unpin_outside(saved.folders)
+    _release_other_checkpoints(run.folder.store, saved)
     folders = list(saved.folders)
-    if run.kind == "deepspeed":  # a trainer saves its own files beside the tags
-        folders.append(run.folder.without_folders())
+    if trial.beside:
+        folders.append(trial.beside)
     return Input(
         located.given, run.folder, saved.checkpoint, located.session, run, selected, folders
     )
+
+
+def _release_other_checkpoints(store: Store, saved: Saved) -> None:
+    """Forget the files that were read in choosing, so that pruning them does `saved` no harm."""
+    if saved.file is None:
+        store.unpin_outside(saved.folders)
+        return
+    for path in list(store.pinned):
+        if path != saved.file.path:
+            store.release(path)

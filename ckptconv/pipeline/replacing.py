@@ -56,8 +56,8 @@ def _is_an_earlier_output(target: Destination, existing: list[str], output: Outp
     if posixpath.basename(target.path) in source.checkpoint.models:
         return False
     for trial in source.run.trials if source.run else []:
-        folders = [folder for saved in trial.saved for folder in saved.folders]
-        if any(target.contains(folder.path) for folder in folders):
+        places = [place for saved in trial.saved for place in saved.places]
+        if any(target.contains(place.path) for place in places):
             return False
 
     if existing == [ONE_FILE]:

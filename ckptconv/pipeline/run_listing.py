@@ -70,7 +70,7 @@ class RunInfo:
 def list_run(run: Run, choice: Choice) -> RunInfo:
     trials = trials_of(run, choice.trial)
     metric = choice.best or _usual_metric(run)
-    mode = choice.mode or USUAL_METRICS.get(metric or "")
+    mode = choice.mode or _usual_mode(run, metric)
     opens_all = sum(len(trial.saved) for trial in trials) <= _MOST_OPENED
 
     infos = []
@@ -120,6 +120,13 @@ def _usual_metric(run: Run) -> str | None:
     return None
 
 
+def _usual_mode(run: Run, metric: str | None) -> str | None:
+    """Say which end of a metric is good, by the run's own word or else by the metric's name."""
+    if run.mode and metric == run.metric:
+        return run.mode
+    return USUAL_METRICS.get(metric or "")
+
+
 def _curve(trial: Trial, metric: str | None) -> Curve:
     if not metric:
         return []
@@ -144,8 +151,7 @@ def _trial_info(trial: Trial, metric: str | None, curve: Curve, opens_all: bool)
 def _saved_info(saved: Saved, metric: str | None, opens: bool) -> SavedInfo:
     """`opens` says whether to read the checkpoint's metadata to see that it is complete."""
     try:
-        files = [file for folder in saved.folders for file in folder.walk()]
-        size = sum(file.store.listed_size(file.path) for file in files)
+        size = sum(file.store.listed_size(file.path) for file in saved.all_files())
         is_complete = size > 0 and not saved.awaits and not saved.is_pruned
         if is_complete and opens:
             is_complete = not saved.problem() and not saved.checkpoint.may_be_unfinished

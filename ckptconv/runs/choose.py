@@ -17,7 +17,7 @@ _TRIALS_ASKED_FOR_METRICS = 5  # listing a trial's metrics reads its whole log
 class Choice:
     """What the user said about which checkpoint to take. Each field is the option of that name."""
 
-    tag: str | None = None  # a checkpoint's folder name, or its path in the run
+    tag: str | None = None  # a checkpoint's name, or its path in the run
     trial: str | None = None
     iteration: int | None = None
     best: str | None = None  # a metric
@@ -80,6 +80,8 @@ def _is_unordered(trial: Trial) -> bool:
     """Say whether a trial has several checkpoints, and nothing tells which is the newest."""
     if len(trial.saved) <= 1 or trial.default:
         return False
+    if trial.order != "by name":
+        return trial.order == "unknown"
     names = [saved.name for saved in trial.saved if saved.path != FINAL_MODEL_PATH]
     return not all(_has_digit(name) for name in names)
 
@@ -147,7 +149,12 @@ def _default_or_newest(run: Run, trial: Trial, candidates: list[Saved], is_narro
         return trial.default
     if not is_narrowed and _is_unordered(trial):
         names = listing((saved.name for saved in candidates), most=_MOST_LISTED)
-        raise UsageError(f"{label} has no `latest`. Choose with --tag: {names}.")
+        raise UsageError(
+            f"{label} has no `latest`, and nothing else in it tells which checkpoint is the "
+            f"newest. Choose with --tag: {names}."
+        )
+    # The original is as good as its copy, and the trainer is less likely to write over it.
+    candidates = [saved for saved in candidates if not saved.is_copy] or candidates
     if is_narrowed and len(candidates) > 1:
         run.warnings.append(
             f"{label} has several such checkpoints. The last, {candidates[-1].name}, is used."

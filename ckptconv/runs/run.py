@@ -7,12 +7,12 @@ import posixpath
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from ckptconv.core.model import Checkpoint
 from ckptconv.errors import CkptconvError, IncompleteError
 from ckptconv.readers import detect
-from ckptconv.storage.tree import Folder
+from ckptconv.storage.tree import File, Folder
 
 # A metric's (iteration, value) pairs, in the order of logging. An iteration can come twice, since
 # population-based training (PBT) can set it back.
@@ -39,17 +39,30 @@ class Saved:
     """One checkpoint of a run. Nothing in it is read until it is asked for."""
 
     path: str  # relative to the run
-    folders: list[Folder]  # two where an actor and a critic are saved apart
+    folders: list[Folder]  # two where an actor and a critic are saved apart, and none for a `file`
     open: Callable[[], Checkpoint]
     find_step: Callable[[], int | None]
     value: Callable[[str], float | None] = lambda metric: None  # a metric's value at this save
     awaits: str | None = None  # what the trainer writes last, if that isn't there
     is_pruned: bool = False  # the trainer has removed its weights, and left the rest
     is_marked_done: bool = False  # by `latest` or the like
+    file: File | None = None  # the checkpoint itself, where it is one file
+    is_copy: bool = False  # of another checkpoint of the same step, as last.ckpt often is
+    may_be_rewritten: bool = False  # a later step may take its name, even if that has a number
 
     @property
     def name(self) -> str:
         return posixpath.basename(self.path)
+
+    @property
+    def places(self) -> list[File | Folder]:
+        """Its one file, or its folders."""
+        return [self.file] if self.file else [*self.folders]
+
+    def all_files(self) -> list[File]:
+        if self.file:
+            return [self.file]
+        return [file for folder in self.folders for file in folder.walk()]
 
     @cached_property
     def step(self) -> int | None:
@@ -71,9 +84,9 @@ class Saved:
 
 @dataclass(eq=False)
 class Trial:
-    """One line of training. A Tune experiment has many, and any other run has just one."""
+    """One line of training. A Tune experiment or lightning_logs has many, and other runs one."""
 
-    id: str  # empty outside Tune
+    id: str  # empty where a run can have only one
     folder: Folder
     saved: list[Saved]  # oldest first
     curve: Callable[[str], Curve] = lambda metric: []
@@ -83,16 +96,20 @@ class Trial:
     # Each time that PBT had it take over another trial's state, as (iteration, the donor's id).
     exploits: list[tuple[int, str]] = field(default_factory=list)
     failure: str | None = None  # why it died, in one line
+    # Whether the last of `saved` is the newest. "by name" means so if each name has a number.
+    order: Literal["by name", "known", "unknown"] = "by name"
+    beside: Folder | None = None  # the files that lie among its checkpoints, and belong to none
 
 
 @dataclass(eq=False)
 class Run:
     """A trainer's output folder, with all the checkpoints that are in it."""
 
-    kind: str  # tune, deepspeed, trainer, openrlhf or verl
+    kind: str  # tune, deepspeed, trainer, openrlhf, verl or lightning
     folder: Folder
     trials: list[Trial]
     metric: str | None = None  # the one that the run itself optimised
+    mode: str | None = None  # "max" or "min", if the run says which end of that metric is good
     warnings: list[str] = field(default_factory=list)  # grows as its files are read
 
 

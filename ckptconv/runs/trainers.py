@@ -117,7 +117,9 @@ def _deepspeed_run(folder: Folder) -> Run | None:
         )
         for name, tag in tags.items()
     ]
-    run = Run(kind="deepspeed", folder=folder, trials=[_logged_trial(folder, saved, logs=folder)])
+    trial = _logged_trial(folder, saved, logs=folder)
+    trial.beside = folder.without_folders()  # a trainer saves its own files beside the tags
+    run = Run(kind="deepspeed", folder=folder, trials=[trial])
     _mark_latest(run, _read_latest(folder, "latest", "latest_universal"))
     return run
 
@@ -241,7 +243,7 @@ def _trainer_run(folder: Folder) -> Run | None:
         Saved(
             path=checkpoint.name,
             folders=[checkpoint],
-            open=partial(_read_trainer_checkpoint, checkpoint),
+            open=partial(read_shards_or_model, checkpoint),
             find_step=partial(number_in, checkpoint.name),
             value=partial(logged_value, checkpoint),
             awaits=None if _TRAINER_STATE in checkpoint.files else _TRAINER_STATE,
@@ -287,7 +289,7 @@ def _add_final_model(trial: Trial, final: Saved) -> None:
         trial.default = final
 
 
-def _read_trainer_checkpoint(folder: Folder) -> Checkpoint:
+def read_shards_or_model(folder: Folder) -> Checkpoint:
     """Read a checkpoint's ZeRO shards if it has any: they hold fp32 weights, and TRL's critic."""
     shards = _deepspeed_run(folder)
     if not shards:

@@ -50,10 +50,10 @@ class CandidateFinder:
     def _new_in(self, trial: Trial) -> list[Candidate]:
         candidates = []
         periods_taken: set[Period] = set()
+        originals = [saved for saved in trial.saved if not saved.is_copy]
+        newest = {*trial.saved[-1:], *originals[-1:]}
         for saved in trial.saved:
-            if saved.is_pruned or self._was_exported(saved):
-                continue
-            if not self.schedule.choice.admits(saved):
+            if not self._is_wanted(saved):
                 continue
             export = self._record_for(trial, saved)
             period = self.schedule.period_of(export)
@@ -62,9 +62,18 @@ class CandidateFinder:
             # Once ranked, a later checkpoint would be exported ahead of its period's first.
             if period and self.schedule.most_kept:
                 periods_taken.add(period)
-            is_newest = saved is trial.saved[-1]
+            is_newest = saved in newest
             candidates.append(Candidate(saved, export, is_newest, _signature(saved)))
         return candidates
+
+    def _is_wanted(self, saved: Saved) -> bool:
+        """Say whether a checkpoint is new, and one that the user's choice allows."""
+        choice = self.schedule.choice
+        if saved.is_pruned or self._was_exported(saved):
+            return False
+        if saved.is_copy and choice.tag is None:
+            return False  # its step is exported from the original
+        return choice.admits(saved)
 
     def _record_for(self, trial: Trial, saved: Saved) -> Export:
         metric = self.schedule.choice.best
@@ -75,19 +84,20 @@ class CandidateFinder:
             step=number_in(saved.name) if saved.step is None else saved.step,
             metric=metric,
             value=saved.value(metric) if metric else None,
-            parts=len(saved.folders),
+            parts=len(saved.places),
         )
 
     def _was_exported(self, saved: Saved) -> bool:
-        """A name with a number in it is saved once. A tag such as `last` is written over."""
+        """Most names with a number are saved once. A tag such as `last` is written over."""
         exports = [export for export in self.earlier if export.checkpoint == saved.path]
         if not exports:
             return False
-        if exports[-1].parts < len(saved.folders):
+        if exports[-1].parts < len(saved.places):
             self.journal.warn_once(
                 f"{saved.path} got its critic after it was exported. Use `ckptconv convert`."
             )
-        if any(map(str.isdigit, saved.name)) or saved.step is None:
+        is_saved_once = any(map(str.isdigit, saved.name)) and not saved.may_be_rewritten
+        if is_saved_once or saved.step is None:
             return True
         return any(export.step == saved.step for export in exports)
 
@@ -122,7 +132,6 @@ def _has_its_value(export: Export) -> bool:
 
 def _signature(saved: Saved) -> Signature:
     try:
-        files = [file for folder in saved.folders for file in folder.walk()]
-        return {file.path: file.store.stamp(file.path) for file in files}
+        return {file.path: file.store.stamp(file.path) for file in saved.all_files()}
     except CkptconvError:
         return {}
