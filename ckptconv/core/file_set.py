@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -16,7 +17,7 @@ class FileSet:
     # A loader starts from these, so they are the last to be published and the first to be removed.
     entry_points: re.Pattern[str]
     # These are a model's only beside its weights. A lone README.md is somebody's own.
-    companions: re.Pattern[str] = re.compile("(?!)")
+    is_a_companion: Callable[[str], bool] = lambda name: False
 
     def owns(self, name: str) -> bool:
-        return bool(self.weights.fullmatch(name) or self.companions.fullmatch(name))
+        return bool(self.weights.fullmatch(name)) or self.is_a_companion(name)

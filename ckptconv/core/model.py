@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ckptconv.core.agent import Agent
+from ckptconv.core.dtypes import DType
 from ckptconv.core.left_out import LeftOut, Reason, all_of, warnings_about
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import UsageError
@@ -30,6 +31,9 @@ class Model:
     assets: Mapping[str, Source] = field(default_factory=dict)  # config and tokenizer, by file name
     metadata: Mapping[str, str] = field(default_factory=dict)  # its author's, from safetensors
     kind: ModelKind = "plain"
+    architecture: str | None = None  # its class in transformers, where no config has to say so
+    is_as_saved: bool = False  # its names are those that save_pretrained gave it, and all of them
+    kept_in_float32: frozenset[str] = frozenset()  # names that a cast to 16 bits spares
     role: str | None = None  # "actor" or "critic", in RLHF
     # Read on demand, so that a damaged filter or config doesn't keep anyone from the weights.
     agent: Callable[[], Agent] | None = None
@@ -86,10 +90,14 @@ class Model:
     def regrouped(self, made_from: Mapping[str, Mapping[str, Tensor]]) -> Model:
         """Put in the place of each named tensor the tensors that now hold its values."""
         tensors: dict[str, Tensor] = {}
+        added: set[int] = set()  # many tensors may share their successors, as experts do
         for name, tensor in self.tensors.items():
-            successors = made_from.get(name, {name: tensor})
-            assert successors, f"{name} would be dropped unrecorded"
-            tensors.update(successors)
+            if name not in made_from:
+                tensors[name] = tensor
+            elif id(made_from[name]) not in added:
+                assert made_from[name], f"{name} would be dropped unrecorded"
+                added.add(id(made_from[name]))
+                tensors.update(made_from[name])
         return replace(self, tensors=tensors)
 
     def split(self, names_by_part: Mapping[str, Collection[str]]) -> dict[str, Model]:
@@ -136,6 +144,15 @@ class Base:
     assets: Mapping[str, Source]
     tensors: Callable[[], Mapping[str, Tensor]]  # empty where it has no weights
     hub_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The flags that a merge, or an output format's own steps, may have to know of."""
+
+    base: Base | None
+    lora_alpha: float | None
+    dtype: DType | None  # that the tensors will be cast to afterwards
 
 
 @dataclass(frozen=True)

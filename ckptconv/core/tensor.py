@@ -97,6 +97,10 @@ class Segment(Tensor):
         self.base = base
         self.start = start
 
+    @property
+    def best_read(self) -> int:
+        return self.base.best_read
+
     def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
         self.base.read_into(self.start + start, out, ledger)
 

@@ -17,7 +17,7 @@ _USUAL_LAST_WORDS = frozenset(["weight", "bias"])
 
 def is_reserved(key: str) -> bool:
     """Whether a key is one that writers set themselves, and so neither a tie nor the user's."""
-    return key == "format" or key.startswith("ckptconv")
+    return key in ("format", "DCP_SHARDING_INFO", "DCP_VERSION") or key.startswith("ckptconv")
 
 
 def find_ties(metadata: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:

@@ -1,146 +1,173 @@
-"""The config and tokenizer files, rewritten so that transformers 4.51 and 5 both read them."""
+"""The files of a Hugging Face folder other than its weights."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ckptconv.core.model import Base, Model
-from ckptconv.formats.sniff import refuse_stand_in
-from ckptconv.formats.text import dump_json, parse_json, read_json, read_text
+from ckptconv.errors import CkptconvError
+from ckptconv.formats.text import read_json
 from ckptconv.hf import files as hf_files
-from ckptconv.storage.sources import Memory, Source
+from ckptconv.hf import quantization, tokenizer
+from ckptconv.hf.config import TEXT_PART, Config
+from ckptconv.hf.files import json_file
+from ckptconv.hf.old_keys import for_version_4
+from ckptconv.storage.sources import Source
 
-_TOKENIZER_CONFIG, _GENERATION = "tokenizer_config.json", "generation_config.json"
-_NOT_TOKENIZER = (hf_files.CONFIG, hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA, _GENERATION)
-_SMALL = 4 << 20
+_GENERATION = "generation_config.json"
+_END = "eos_token_id"
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # as versions 5 and 4 call it
+_OURS = "ckptconv"
 
 
-def json_asset(name: str, value: Any) -> dict[str, Source]:
-    return {name: Memory(dump_json(value).encode())}
-
-
-def with_assets(model: Model, config: dict[str, Any], base: Base | None) -> Model:
-    files = tokenizer_files(model, base)
-    if not files and ("vocab_size" in config or "text_config" in config):
+def with_assets(model: Model, config: Config, base: Base | None) -> Model:
+    """The model with its config, its tokenizer and whatever else its folder or its base has."""
+    tokenizer_files = tokenizer.files_for(model, base)
+    if not tokenizer_files and not config.values.keys().isdisjoint(["vocab_size", TEXT_PART]):
         model = model.warned(f"{model.label} has no tokenizer. Pass a --base that has one.")
-    if "auto_map" in config:
+    if "auto_map" in config.values:
         model = model.warned(
             f"{model.label} has a config that names custom code, which is not copied."
         )
-    generation = model.assets.get(_GENERATION) or (base and base.assets.get(_GENERATION))
-    if generation and model.role != "critic":
-        files |= json_asset(_GENERATION, read_json(generation))
-    if model.role == "critic" and config.get("pad_token_id") is None:
-        config = config | {"pad_token_id": _padding(config, files)}
-    if config["model_type"].startswith("qwen") and "num_local_experts" in config:
-        config = config | {"num_experts": config["num_local_experts"]}  # its name in version 4
-    config = _with_dtype(_with_old_rope(config), model)
-    if not hf_files.is_hub_id(config.get("_name_or_path")):
-        config.pop("_name_or_path", None)
-    return replace(model, assets=files | json_asset(hf_files.CONFIG, config))
+    if quantization.CONFIG_KEY in config.values and not quantization.is_quantized(model.tensors):
+        config = config.without(quantization.CONFIG_KEY)
+        model = model.noted(f"removed {quantization.CONFIG_KEY}, since the weights are dense")
+    if not hf_files.is_hub_id(config.values.get("_name_or_path")):
+        config = config.without("_name_or_path")  # a path on the machine that trained it
+
+    files = belongings(model, base) | tokenizer_files
+    if model.role == "critic":
+        config = _with_padding(config, tokenizer_files)
+    else:
+        model, generation = _generation_config(model, config, base)
+        files |= generation
+    files[hf_files.CONFIG] = json_file(for_version_4(config).values)
+    return replace(model, assets=files)
 
 
-def tokenizer_files(model: Model, base: Base | None) -> dict[str, Source]:
-    """All from one place: two tokenizers' files don't mix."""
-    for assets in (model.assets, base.assets if base else {}):
-        files = {name: asset for name, asset in assets.items() if name not in _NOT_TOKENIZER}
-        if any("token" in name or "vocab" in name or "processor" in name for name in files):
-            files = {name: _sound(name, asset) for name, asset in files.items()}
-            if _TOKENIZER_CONFIG in files:
-                files |= json_asset(
-                    _TOKENIZER_CONFIG, _for_version_4(read_json(files[_TOKENIZER_CONFIG]))
-                )
-            return files
-    return {}
-
-
-def _sound(name: str, asset: Source) -> Source:
-    """Parsing a large tokenizer.json would take more memory than the conversion does."""
-    head = asset.read(0, 512)
-    if not name.endswith(".json"):
-        if head or not name.endswith((".txt", ".jinja")):
-            refuse_stand_in(asset.label, head)
-        return asset
-    if (
-        asset.size > _SMALL
-        and head.startswith(b"{")
-        and asset.read(asset.size - 8).rstrip().endswith(b"}")
-    ):
-        return asset
-    text = read_text(asset)
-    parse_json(text, asset.label)
-    return Memory(text.encode())  # without a byte-order mark, which transformers rejects
-
-
-def _for_version_4(config: dict[str, Any]) -> dict[str, Any]:
-    if config.get("tokenizer_class") == "TokenizersBackend":
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        config.setdefault("model_input_names", ["input_ids", "attention_mask"])
-    if isinstance(config.get("extra_special_tokens"), list):  # version 4 takes only a dict here
-        config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    return config
-
-
-def _padding(config: dict[str, Any], files: dict[str, Source]) -> int | None:
-    """A classifier scores the last token that isn't padding, so batches need this."""
-    tokenizer = read_json(files[_TOKENIZER_CONFIG]) if _TOKENIZER_CONFIG in files else {}
-    token = tokenizer.get("pad_token")
-    token = token.get("content") if isinstance(token, dict) else token
-    listed = tokenizer.get("added_tokens_decoder")
-    entries = (
-        [{**e, "id": n} for n, e in listed.items() if isinstance(e, dict)]
-        if isinstance(listed, dict)
-        else []
-    )
-    if token and not entries and "tokenizer.json" in files:
-        added = read_json(files["tokenizer.json"]).get("added_tokens")
-        entries = (
-            [entry for entry in added if isinstance(entry, dict)] if isinstance(added, list) else []
+def belongings(model: Model, base: Base | None) -> dict[str, Source]:
+    """The files that come along unchanged: the base's licence, and the rest of the model's own."""
+    of_the_base = base.assets if base else {}
+    files = {name: file for name, file in of_the_base.items() if hf_files.LICENCE.fullmatch(name)}
+    for name, file in model.assets.items():
+        is_rewritten = name in (*hf_files.CONFIGS, _GENERATION) or hf_files.is_of_the_tokenizer(
+            name
         )
-    for entry in entries:
-        if token and entry.get("content") == token and str(entry.get("id")).isdecimal():
-            return int(entry["id"])
-    end = config.get("eos_token_id")
-    end = end[0] if isinstance(end, list) and end else end
-    return end if isinstance(end, int) else None
+        if not is_rewritten:
+            files[name] = file
+    return files
 
 
-def _with_old_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """Version 4 ignores rope_parameters, and silently takes its default theta."""
-    config = {
-        k: _with_old_rope(v) if k == "text_config" and isinstance(v, dict) else v
-        for k, v in config.items()
-    }
-    rope = config.get("rope_parameters")
-    if not isinstance(rope, dict):
+def _with_padding(config: Config, tokenizer_files: Mapping[str, Source]) -> Config:
+    """A classifier scores the last token that isn't padding, so a batch needs to know which is."""
+    if config.values.get("pad_token_id") is not None:
         return config
-    old: dict[str, Any] = {}
-    if isinstance(local := rope.get("sliding_attention"), dict):  # Gemma 3 has a set for each kind
-        old["rope_local_base_freq"] = local.get("rope_theta")
-    if isinstance(rope.get("full_attention"), dict):
-        rope = rope["full_attention"]
-    old |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    if config.get("model_type") == "gpt_neox":
-        old |= {"rotary_emb_base": old["rope_theta"], "rotary_pct": old["partial_rotary_factor"]}
-    if rope.get("rope_type", "default") != "default":
-        old["rope_scaling"] = {key: value for key, value in rope.items() if key not in old}
-    return config | {key: value for key, value in old.items() if value is not None}
+    padding = tokenizer.id_of(
+        tokenizer.special_token(tokenizer_files, "pad_token"), tokenizer_files
+    )
+    if padding is None:
+        padding = next(iter(_as_ids(config.values.get(_END))), None)
+    return config.updated({"pad_token_id": padding})
 
 
-def _with_dtype(config: dict[str, Any], model: Model) -> dict[str, Any]:
-    """Version 5 loads in the config's dtype, whatever the files hold."""
+def _as_ids(value: object) -> list[int]:
+    values = value if isinstance(value, list) else [value]
+    return [one for one in values if isinstance(one, int)]
+
+
+def _generation_config(
+    model: Model, config: Config, base: Base | None
+) -> tuple[Model, dict[str, Source]]:
+    """The model's own settings for generating, or else the base's, made to suit its tokenizer."""
+    if _GENERATION in model.assets:
+        return model, {_GENERATION: json_file(read_json(model.assets[_GENERATION]))}
+    if not base or _GENERATION not in base.assets:
+        return model, {}
+
+    settings = read_json(base.assets[_GENERATION])
+    end = tokenizer.special_token(model.assets, "eos_token")
+    if end is not None and end != tokenizer.special_token(base.assets, "eos_token"):
+        stops = _as_ids(settings.get(_END, config.text.values.get(_END)))
+        end_id = tokenizer.id_of(end, model.assets)
+        if end_id is None:
+            model = model.warned(
+                f"{model.label} has its own end token, {end}, at which generation may not stop. "
+                f"Add its id to {_END} in {_GENERATION}."
+            )
+        elif end_id not in stops:
+            settings[_END] = [*stops, end_id]
+            settings.pop("_from_model_config", None)  # or version 4 would prefer the config's
+            model = model.noted(f"generation also stops at {end}, the tokenizer's own end token")
+    return model, {_GENERATION: json_file(settings)}
+
+
+def is_of_diffusers(model: Model) -> bool:
+    """Whether this is a part of a diffusers pipeline, whose weights have their own file name."""
+    config = model.assets.get(hf_files.CONFIG)
+    return config is not None and "_diffusers_version" in read_json(config)
+
+
+def with_final_config(model: Model) -> Model:
+    """Put into the config what is known only once the tensors have been cast."""
+    if hf_files.CONFIG not in model.assets:
+        return model
+    values = read_json(model.assets[hf_files.CONFIG])
+    if values.get("library_name") == _OURS:
+        values |= {"parameters": model.parameters, "dtypes": model.dtypes}
+    elif "model_type" in values:
+        values = _with_dtype(values, _main_dtype(model))
+    return replace(model, assets={**model.assets, hf_files.CONFIG: json_file(values)})
+
+
+def _main_dtype(model: Model) -> str | None:
     amounts: Counter[str] = Counter()
-    for tensor in model.distinct:
-        if tensor.dtype.is_floating and tensor.dtype.size > 1:
+    for name, tensor in model.tensors.items():
+        is_ordinary = tensor.dtype.is_floating and not quantization.is_float8(tensor)
+        if is_ordinary and name not in model.kept_in_float32:
             amounts[tensor.dtype.name] += tensor.numel
-    if not amounts:
-        return dict(config)
-    keys = dict.fromkeys(("dtype", "torch_dtype"), amounts.most_common(1)[0][0])
-    inner = {
-        k: v | keys
-        for k, v in config.items()
-        if k.endswith("_config") and isinstance(v, dict) and keys.keys() & v.keys()
+    return max(amounts, key=amounts.__getitem__, default=None)
+
+
+def _with_dtype(values: dict[str, Any], dtype: str | None) -> dict[str, Any]:
+    """Version 5 loads in the config's dtype, whatever the files hold."""
+    if dtype is None:
+        return values
+    updated = values | dict.fromkeys(_DTYPE_KEYS, dtype)
+    for key, part in values.items():
+        is_a_part = isinstance(part, dict) and key != quantization.CONFIG_KEY
+        if is_a_part and not part.keys().isdisjoint(_DTYPE_KEYS):
+            updated[key] = _with_dtype(part, dtype)
+    return updated
+
+
+def with_a_config_of_facts(model: Model) -> Model:
+    """For a model that transformers doesn't know. Another library's config is kept as it is."""
+    own = read_json(model.assets[hf_files.CONFIG]) if hf_files.CONFIG in model.assets else {}
+    if not own or own.get("library_name") == _OURS:
+        facts = {
+            "library_name": _OURS,
+            "step": model.step,
+            "parameters": model.parameters,
+            "dtypes": model.dtypes,
+            **_facts_of_a_policy(model),
+        }
+        own |= {key: value for key, value in facts.items() if value is not None}
+    return replace(model, assets=belongings(model, None) | {hf_files.CONFIG: json_file(own)})
+
+
+def _facts_of_a_policy(model: Model) -> dict[str, str | None]:
+    """A policy's algorithm and spaces, as far as they can be read."""
+    if model.agent is None:
+        return {}
+    try:
+        agent = model.agent()
+    except CkptconvError:
+        return {}
+    return {
+        "algorithm": agent.algorithm,
+        "observation_space": str(agent.observation_space) if agent.observation_space else None,
+        "action_space": str(agent.action_space) if agent.action_space else None,
     }
-    return config | inner | keys

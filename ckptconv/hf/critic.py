@@ -4,32 +4,27 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from ckptconv.core.left_out import expected
 from ckptconv.core.model import Model
 from ckptconv.errors import UnsupportedError
 from ckptconv.hf import files as hf_files
-from ckptconv.hf import ties
+from ckptconv.hf.blueprint import classes_of
+from ckptconv.hf.catalogue import ModelClass
+from ckptconv.hf.config import Config
+from ckptconv.hf.fitting import with_labels
 
 LANGUAGE_HEAD = re.compile(r"(lm_head|embed_out)\.(weight|bias)")
-_HEAD = re.compile(r"(score|value_head|v_head|v_head\.summary|reward_head|classifier)\.weight")
-_CLASS_SUFFIX = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
-# Their token classifiers don't call the head `score`.
-_SAYS_CLASSIFIER = (
-    "gpt2",
-    "gpt_neo",
-    "gpt_neox",
-    "gpt_bigcode",
-    "bloom",
-    "falcon",
-    "mpt",
-    "phi",
-    "phi3",
+_USUAL_HEAD = re.compile(
+    r"(score|value_head|v_head|v_head\.summary|reward_head|classifier)\.weight"
 )
+_TOP_LEVEL_LAYER = re.compile(r"(\w+)\.weight")
+_TASK_IN_A_CLASS_NAME = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
+_UNUSED = expected("not used by a critic")
 
 
 def has_value_head(model: Model) -> bool:
+    """Whether this is TRL's language model with a value head beside its own."""
     return hf_files.VALUE_HEAD_TENSORS[0] in model.tensors and model.role != "critic"
 
 
@@ -42,57 +37,68 @@ def split_value_head(model: Model) -> dict[str, Model]:
     return {role: replace(half, role=role) for role, half in halves.items()}
 
 
-def head_of(model: Model, config: dict[str, Any]) -> str | None:
-    """OpenRLHF lets the user name the head, so any lone layer with one output counts."""
-    named = [match[1] for name in model.tensors if (match := _HEAD.fullmatch(name))]
-    lone = [
-        name.removesuffix(".weight") for name in model.tensors if re.fullmatch(r"\w+\.weight", name)
-    ]
-    is_critic = model.role == "critic"
-    has_language_head = any(map(LANGUAGE_HEAD.fullmatch, model.tensors))
-    if not is_critic and (has_language_head or not ties.has_language_head(config)):
+def as_classifier(model: Model, config: Config) -> tuple[Model, Config]:
+    """Name a critic's head as its family's classifier does. Other models are left alone."""
+    head = _value_head_of(model, config)
+    if head is None:
+        is_a_classifier = config.architecture.endswith("Classification")
+        if model.role == "critic" and not is_a_classifier:
+            raise UnsupportedError(
+                f"{model.label} is a critic with no value head of one output. "
+                "Write its weights as they are with --to safetensors."
+            )
+        return model, config
+
+    class_name, new_head = _classifier_for(config, has_bias=f"{head}.bias" in model.tensors)
+    new_names = {f"{head}.{part}": f"{new_head}.{part}" for part in ("weight", "bias")}
+    model = model.without(filter(LANGUAGE_HEAD.fullmatch, model.tensors), _UNUSED)
+    model = model.renamed(lambda name: new_names.get(name, name))
+    # OpenRLHF finds the head by value_head_prefix.
+    config = with_labels(config, 1).updated({"value_head_prefix": new_head})
+    model = replace(model, role="critic", architecture=class_name)
+    return model, config.updated({"architectures": [class_name]})
+
+
+def _value_head_of(model: Model, config: Config) -> str | None:
+    """The module that gives one value for each token, in a model that is a critic."""
+    usual = [match[1] for match in map(_USUAL_HEAD.fullmatch, model.tensors) if match]
+    if model.role == "critic":  # OpenRLHF lets the user name the head
+        heads = usual + [m[1] for m in map(_TOP_LEVEL_LAYER.fullmatch, model.tensors) if m]
+    elif _has_lost_its_language_head(model, config):
+        heads = [head for head in usual if head != "v_head.summary"]
+    else:
         return None
-    for head in named + lone if is_critic else [n for n in named if n != "v_head.summary"]:
+    for head in heads:
         shape = model.tensors[f"{head}.weight"].shape
         if len(shape) == 2 and shape[0] == 1:
             return head
     return None
 
 
-def recognise(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
-    head = head_of(model, config)
-    if head is None:
-        if model.role == "critic":
-            raise UnsupportedError(
-                f"{model.label} is a critic with no value head of one output. "
-                "Write its weights as they are with --to safetensors."
-            )
-        return model, _as_classifier(model, config)
-    # Only transformers' token classifiers have a bias.
-    kind = "Token" if f"{head}.bias" in model.tensors else "Sequence"
-    name = "classifier" if kind == "Token" and config["model_type"] in _SAYS_CLASSIFIER else "score"
-    renames = {f"{head}.{part}": f"{name}.{part}" for part in ("weight", "bias")}
-    unused = filter(LANGUAGE_HEAD.fullmatch, model.tensors)
-    model = model.without(unused, expected("not used by a critic"))
-    model = model.renamed(lambda key: renames.get(key, key))
-    config = {key: value for key, value in config.items() if key != "num_labels"}
-    config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "value_head_prefix": name}
-    return replace(model, role="critic"), config | _class(config, kind)
+def _has_lost_its_language_head(model: Model, config: Config) -> bool:
+    was_a_language_model = config.architecture.endswith(("CausalLM", "LMHeadModel"))
+    return was_a_language_model and not any(map(LANGUAGE_HEAD.fullmatch, model.tensors))
 
 
-def _class(config: dict[str, Any], kind: str) -> dict[str, Any]:
-    family = _CLASS_SUFFIX.sub("", ties.architecture(config)) or config["model_type"].title()
-    return {"architectures": [f"{family}For{kind}Classification"]}
+def _classifier_for(config: Config, has_bias: bool) -> tuple[str, str]:
+    """The name of the family's class whose head is one such layer, and the name of that head."""
+    tasks = ["Token", "Sequence"] if has_bias else ["Sequence", "Token"]
+    autos = [f"AutoModelFor{task}Classification" for task in tasks]
+    classes = [one for auto in autos for one in classes_of(config) if auto in one.auto]
+    classes.sort(key=lambda model_class: model_class.name != config.architecture)
+    for model_class in classes:
+        head = _lone_head(model_class)
+        if head and has_bias == (f"{head}.bias" in (model_class.names or {})):
+            return model_class.name, head
+    # The catalogue has none, so follow the custom of decoder families.
+    family = _TASK_IN_A_CLASS_NAME.sub("", config.architecture) or config.model_type.title()
+    return f"{family}For{tasks[0]}Classification", "score"
 
 
-def _as_classifier(model: Model, config: dict[str, Any]) -> dict[str, Any]:
-    """A classifier of several labels, trained from a base that is a language model."""
-    score = model.tensors.get("score.weight")
-    is_replaced = ties.has_language_head(config) and not any(
-        map(LANGUAGE_HEAD.fullmatch, model.tensors)
-    )
-    if not is_replaced or not score or len(score.shape) != 2 or "score.bias" in model.tensors:
-        return config
-    labels = {f"LABEL_{index}": index for index in range(min(score.shape[0], 100_000))}
-    names = {"id2label": {str(index): label for label, index in labels.items()}, "label2id": labels}
-    return config | names | _class(config, "Sequence")
+def _lone_head(model_class: ModelClass) -> str | None:
+    """The top-level layer that has an output for each label."""
+    for name, entry in (model_class.names or {}).items():
+        layer = _TOP_LEVEL_LAYER.fullmatch(name)
+        if layer and isinstance(entry, str) and entry.startswith("num_labels,"):
+            return layer[1]
+    return None

@@ -1,37 +1,39 @@
 """The file names of the Hugging Face layout."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from ckptconv.errors import CkptconvError
-from ckptconv.formats.text import read_json
-from ckptconv.storage.sources import Source
-from ckptconv.storage.tree import Folder
+from ckptconv.formats.text import dump_json, read_json
+from ckptconv.hf import catalogue
+from ckptconv.storage.sources import Memory, Source
+from ckptconv.storage.tree import File, Folder
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+VERL_LORA = "lora_train_meta.json"  # what verl keeps of an adapter's config
+CONFIGS = (CONFIG, ADAPTER_CONFIG, VERL_LORA)
+MODEL_CARD = "README.md"
+DIFFUSERS_PIPELINE = "model_index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 VALUE_HEAD = "value_head.safetensors"
-VERL_LORA = "lora_train_meta.json"
+VALUE_HEAD_TENSORS = ("v_head.summary.weight", "v_head.summary.bias")
 
-# What from_pretrained reads beside the weights. Code is never copied.
-ASSET = re.compile(
-    r"(config|generation_config|adapter_config|tokenizer|tokenizer_config|special_tokens_map"
-    r"|added_tokens|vocab|chat_template|preprocessor_config|processor_config|normalizer|tekken"
-    r"|video_preprocessor_config)\.json|(merges|vocab)\.txt|chat_template\.jinja"
-    r"|(tokenizer|spiece|sentencepiece|sentencepiece\.bpe|spm)\.model|\w+\.(tiktoken|spm)"
-    r"|additional_chat_templates/[\w-]+\.jinja"
-)
+# A variant, such as fp16, is in the names model.fp16.bin and model.bin.index.fp16.json.
 WEIGHTS = re.compile(
     r"(?P<stem>model|pytorch_model|adapter_model|diffusion_pytorch_model|pytorch_model_fsdp)"
-    r"(-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6}))?\.(?P<suffix>safetensors|bin)"
-    r"(?P<index>\.index\.json)?"
+    r"(\.(?P<variant>\w+))?(-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6}))?"
+    r"\.(?P<suffix>safetensors|bin)(?P<index>\.index(\.(?P<indexed_variant>\w+))?\.json)?"
 )
 # The weights files that we or save_pretrained write, and those of them that a loader starts from.
+_SAVED_STEM = r"(pytorch_|adapter_|diffusion_pytorch_)?model"
 SAVED_WEIGHTS = re.compile(
-    r"((pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?|value_head)\.(safetensors|bin)(\.index\.json)?"
+    rf"({_SAVED_STEM}(-[0-9]+-of-[0-9]+)?|value_head)\.(safetensors|bin)(\.index\.json)?"
 )
-ENTRY_POINT = re.compile(r"(pytorch_|adapter_)?model\.(safetensors|bin)(\.index\.json)?")
+ENTRY_POINT = re.compile(rf"{_SAVED_STEM}\.(safetensors|bin)(\.index\.json)?")
 # The same model for another framework or in another container, where publishers and verl put it.
 OTHER_COPY = re.compile(
     rf"((actor|critic)/)?((model/)?huggingface/|lora_adapter/)?({WEIGHTS.pattern})"
@@ -39,14 +41,48 @@ OTHER_COPY = re.compile(
     r"|(onnx|openvino|coreml)/.*"
 )
 # What the Trainer and accelerate save for each process.
-PER_RANK_STATE = re.compile(
-    r"(rng_state_[0-9]+\.pth|random_states_[0-9]+\.pkl|optimizer_[0-9]+/.*)"
+PER_RANK_STATE = re.compile(r"rng_state_[0-9]+\.pth|random_states_[0-9]+\.pkl|optimizer_[0-9]+/.*")
+
+LICENCE = re.compile(r"(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)([-_.][\w.-]*)?", re.IGNORECASE)
+_TEMPLATES_FOLDER = "additional_chat_templates"
+# Beside these, each tokenizer has file names of its own, which the catalogue lists.
+_OF_ANY_TOKENIZER = re.compile(
+    r"(tokenizer_config|special_tokens_map|added_tokens|chat_template|tekken"
+    r"|(video_|audio_)?(pre)?processor_config)\.json"
+    rf"|({_TEMPLATES_FOLDER}/)?[\w-]+\.jinja|[\w-]+\.(tiktoken|spm)|(tiktoken|tokenizer)\.model(\.\w+)?"
 )
-VALUE_HEAD_TENSORS = ("v_head.summary.weight", "v_head.summary.bias")
+_SENTENCE_MODULES = "modules.json"
+# Code is never copied. The rest belongs to training, or is weights, which are accounted for apart.
+_STAYS_BEHIND = re.compile(
+    r"""
+      \..* | .*\.(py|pyc|ipynb|sh|log|so|index(\.\w+)?\.json) | events\.out\..*
+    | latest | (trainer_state|\w+_results|policy|watch)\.json
+    | .*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|tar|gz|xz|zst|onnx|onnx_data|gguf|h5|msgpack
+          |ot|tflite|npz|npy|pt2|distcp|dat)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_MOST_OTHER_BYTES = 50 << 20  # of a file that we don't know; a larger one may well be weights
 
 
 def is_hub_id(value: object) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value, re.ASCII))
+
+
+def json_file(value: Any) -> Source:
+    return Memory(dump_json(value).encode())
+
+
+def is_of_the_tokenizer(name: str) -> bool:
+    """Whether a tokenizer, or a processor of images or sound, is saved in a file of this name."""
+    return bool(_OF_ANY_TOKENIZER.fullmatch(name)) or name in catalogue.tokenizer_files()
+
+
+def is_asset(name: str) -> bool:
+    """Whether a file of this name belongs to a model, wherever it is found."""
+    if name in (*CONFIGS, "generation_config.json") or LICENCE.fullmatch(name):
+        return True
+    return not _STAYS_BEHIND.fullmatch(name) and is_of_the_tokenizer(name)
 
 
 def has_model_type(assets: Mapping[str, Source]) -> bool:
@@ -60,12 +96,36 @@ def has_model_type(assets: Mapping[str, Source]) -> bool:
 
 
 def assets_in(*folders: Folder | None) -> dict[str, Source]:
-    """Where two folders have a file, the earlier one wins."""
+    """The configs, tokenizer and licence in these folders. Of two with a file, the earlier wins."""
     assets: dict[str, Source] = {}
     for folder in filter(None, folders):
         files = dict(folder.files)
-        if templates := folder.folders.get("additional_chat_templates"):
-            files |= {f"{templates.name}/{name}": file for name, file in templates.files.items()}
-        wanted = {n: f for n, f in files.items() if ASSET.fullmatch(n) or n == VERL_LORA}
-        assets = wanted | assets
+        if templates := folder.folders.get(_TEMPLATES_FOLDER):
+            files |= {folder.relative(file): file for file in templates.files.values()}
+        assets = {name: file for name, file in files.items() if is_asset(name)} | assets
     return assets
+
+
+def everything_beside_the_weights(folder: Folder) -> dict[str, Source]:
+    """For a folder that is one model and nothing else: its assets, and its other small files."""
+    files = assets_in(folder)
+    if CONFIG not in files:
+        return files
+    for name, file in folder.files.items():
+        if not _STAYS_BEHIND.fullmatch(name) and _is_small(file):
+            files.setdefault(name, file)
+    for module in _sentence_modules(folder):
+        inside = [file for file in module.walk() if not file.name.endswith(".py")]
+        files |= {folder.relative(file): file for file in inside}
+    return files
+
+
+def _is_small(file: File) -> bool:
+    return file.store.listed_size(file.path) <= _MOST_OTHER_BYTES
+
+
+def _sentence_modules(folder: Folder) -> list[Folder]:
+    """The folders in which sentence-transformers keeps its pooling and its dense layers."""
+    if _SENTENCE_MODULES not in folder.files:
+        return []
+    return [inner for name, inner in folder.folders.items() if re.fullmatch(r"[0-9]+_\w+", name)]

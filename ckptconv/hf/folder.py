@@ -1,76 +1,196 @@
-"""The steps from a training state dict to a folder that loads with no missing or unexpected key."""
+"""The steps from a training state dict to what save_pretrained would have written."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
-from typing import Any
 
-from ckptconv.core.model import Base, Model
-from ckptconv.errors import CkptconvError, UsageError
-from ckptconv.formats.text import read_json
-from ckptconv.hf import assets, critic, disk_names, name_check, tying
+from ckptconv.core.left_out import Reason, expected
+from ckptconv.core.model import Base, Model, Preparation
+from ckptconv.errors import UsageError
+from ckptconv.hf import (
+    assets,
+    base_views,
+    catalogue,
+    critic,
+    fitting,
+    name_check,
+    precision,
+    quantization,
+    saved_folder,
+    spelling,
+    ties,
+)
 from ckptconv.hf import files as hf_files
-from ckptconv.hf.adapter import as_adapter
+from ckptconv.hf.config import Config, config_in, config_of
+from ckptconv.hf.fitting import Fit
+from ckptconv.hf.identify import Identity, identify, mismatch
+from ckptconv.hf.peft_folder import as_adapter
+
+_CONSTANTS = expected("constants that transformers computes")
+_OF_THE_WRAPPER = Reason("the wrapper's own, and no part of the model inside it")
+# Layers that predict further tokens. transformers ignores them, and vLLM and SGLang use them.
+_PREDICTS_AHEAD = re.compile(r"(.*\.)?(mtp|nextn)\w*\..*")
 
 
-def for_hf(model: Model, base: Base | None, lora_alpha: float | None) -> Model:
+def prepare(model: Model, preparation: Preparation) -> Model:
+    """The model with the names, config and other files that from_pretrained expects."""
+    base = preparation.base
     if model.kind == "adapter":
-        return as_adapter(model, base, lora_alpha)
-    config = _config(model, base)
-    if not config:
-        if model.kind == "transformers":
-            raise UsageError(
-                f"{model.label} has no config.json, which from_pretrained needs. Pass --base with "
-                "the folder or Hub id of the model that training started from, or write the "
-                "weights alone with --to safetensors."
-            )
-        return replace(model, assets=assets.json_asset(hf_files.CONFIG, _facts(model)))
-    model, config = critic.recognise(model, config)
-    model = disk_names.restore(model, config)
-    model, config = tying.drop_tied(model, config)
-    model, config = name_check.check(model, config, base)
-    if any(name in model.tensors for name in hf_files.VALUE_HEAD_TENSORS):
-        model = model.noted(
+        return as_adapter(model, base, preparation.lora_alpha)
+    config = config_of(model, base)
+    if config is None:
+        return _without_a_config(model)
+
+    model, config = critic.as_classifier(model, config)
+    value_head = {
+        name: t for name, t in model.tensors.items() if name in hf_files.VALUE_HEAD_TENSORS
+    }
+    if value_head:
+        rest = [name for name in model.tensors if name not in value_head]
+        model = model.split({"rest": rest, "head": value_head})["rest"].noted(
             f"the value head is in {hf_files.VALUE_HEAD}; --with-value makes a critic of it"
         )
-    return assets.with_assets(model, config, base)
+    model, config = _checked_and_respelt(model, config, preparation)
+    return assets.with_assets(model.with_tensors(value_head), config, base)
 
 
-def _config(model: Model, base: Base | None) -> dict[str, Any]:
-    """Empty unless transformers knows the model. The config of facts that we write has no type."""
-    for files in (model.assets, base.assets if base else {}):
-        config = read_json(files[hf_files.CONFIG]) if hf_files.CONFIG in files else {}
-        if isinstance(config.get("model_type"), str):
-            return config
-    return {}
+def _without_a_config(model: Model) -> Model:
+    if model.kind == "transformers":
+        raise UsageError(
+            f"{model.label} has no config.json, which from_pretrained needs. Pass --base with the "
+            "folder or Hub id of the model that training started from, or write the weights alone "
+            "with --to safetensors."
+        )
+    return assets.with_a_config_of_facts(model)
 
 
-def _facts(model: Model) -> dict[str, Any]:
-    """Another library's config, such as diffusers', is kept as it is."""
-    own = read_json(model.assets[hf_files.CONFIG]) if hf_files.CONFIG in model.assets else {}
-    if own and own.get("library_name") != "ckptconv":
-        return own
-    facts: dict[str, Any] = {
-        "library_name": "ckptconv",
-        "step": model.step,
-        "parameters": sum(tensor.numel for tensor in model.distinct),
-        "dtypes": sorted({tensor.dtype.name for tensor in model.distinct}),
+def _checked_and_respelt(
+    model: Model, config: Config, preparation: Preparation
+) -> tuple[Model, Config]:
+    if quantization.packed(model.tensors):
+        warning = f"{model.label} is quantized, so its names and shapes were not checked."
+        return _without_declared_ties(model, config).warned(warning), config
+    identity = identify(model, config, preparation.base)
+    if identity is None:
+        return _checked_without_the_catalogue(model, config, preparation.base), config
+
+    fit = identity.fit
+    model = _unwrapped(model, fit.wrapper).noted(*fit.corrections).warned(*identity.warnings)
+    if identity.note:
+        model = model.noted(identity.note)
+    config = fit.blueprint.config.updated({"architectures": [fit.blueprint.name]})
+    if quantization.is_quantized(model.tensors):  # no rule knows what to do with the scales
+        return _without_declared_ties(model, config), config
+    if fit.problems.serious and identity.note is None:  # so it stays as it was published
+        return _without_declared_ties(model, config), config
+
+    model, untied = ties.without_tied(_in_memory(model, fit), fit.blueprint)
+    model = _on_disk(model, identity, preparation)
+    config = untied.updated({"architectures": [fit.blueprint.name]})
+    return _with_ignored_layers(model, identity, preparation.base), config
+
+
+def _unwrapped(model: Model, wrapper: str) -> Model:
+    if not wrapper:
+        return model
+    outside = [name for name in model.tensors if not name.startswith(wrapper)]
+    model = model.without(outside, _OF_THE_WRAPPER).renamed(lambda name: name.removeprefix(wrapper))
+    return model.noted(f"removed {wrapper} from the names")
+
+
+def _in_memory(model: Model, fit: Fit) -> Model:
+    """The model as the class would hold it, less what save_pretrained never writes."""
+    blueprint = fit.blueprint
+    model = model.regrouped(fit.respelt.successors).with_tensors(fit.tensors)
+    computed = [name for name in model.tensors if name_check.CONSTANT.fullmatch(name)]
+    computed = [name for name in computed if not blueprint.has(name)]
+    unsaved = [name for name in blueprint.model_class.unsaved if name in model.tensors]
+    return model.without(computed + unsaved, _CONSTANTS)
+
+
+def _on_disk(model: Model, identity: Identity, preparation: Preparation) -> Model:
+    """Respell as save_pretrained does, if from_pretrained would undo that again."""
+    blueprint = identity.fit.blueprint
+    rules_used = set(identity.fit.respelt.rules_used)
+    if identity.base and blueprint.config.model_type == _type_of(preparation.base):
+        rules_used.update(identity.base.rules_used)
+    spared = precision.kept_in_float32(model.tensors, blueprint, preparation.dtype)
+
+    saved = spelling.on_disk(model.tensors, blueprint, rules_used)
+    loaded = spelling.in_memory(saved.tensors, blueprint)
+    if saved.misfits or loaded.tensors.keys() != model.tensors.keys():
+        return replace(model, kept_in_float32=frozenset(spared)).warned(
+            f"{model.label} keeps the names that transformers 5 has in memory, since its rules for "
+            "saving them cannot be undone here. Version 4 may not load it."
+        )
+    spared_on_disk = frozenset(name for old in spared for name in saved.successors[old])
+    if saved.tensors.keys() != model.tensors.keys() and not model.is_as_saved:
+        model = model.noted("gave the tensors the names that save_pretrained gives them")
+    return replace(model.regrouped(saved.successors), kept_in_float32=spared_on_disk)
+
+
+def _type_of(base: Base | None) -> str | None:
+    config = config_in(base.assets) if base else None
+    return config.model_type if config else None
+
+
+def _with_ignored_layers(model: Model, identity: Identity, base: Base | None) -> Model:
+    """Carry over the base's layers for predicting ahead, which training never saw."""
+    blueprint = identity.fit.blueprint
+    base_config = config_in(base.assets) if base else None
+    if not base or not base_config or base_config.architecture != blueprint.name:
+        return model
+    unused = identity.base.unused if identity.base else None
+    carried = {
+        name: tensor
+        for name, tensor in (unused or {}).items()
+        if _PREDICTS_AHEAD.fullmatch(name) or blueprint.is_past_the_last_layer(name)
+        if name not in model.tensors and blueprint.ignored.search(name)
     }
-    return own | {
-        key: value for key, value in (facts | _agent_facts(model)).items() if value is not None
-    }
+    if not carried:
+        return model
+    if quantization.is_quantized(carried):
+        return model.warned(
+            f"{base.label}: its layers for predicting ahead are quantized, so they stay behind."
+        )
+    note = f"carried over {len(carried):,} tensors of {base.label} that transformers ignores"
+    return model.with_tensors(carried).noted(note)
 
 
-def _agent_facts(model: Model) -> dict[str, str | None]:
-    """A policy's algorithm and spaces, as far as they can be read."""
-    if model.agent is None:
-        return {}
-    try:
-        agent = model.agent()
-    except CkptconvError:
-        return {}
-    return {
-        "algorithm": agent.algorithm,
-        "observation_space": str(agent.observation_space) if agent.observation_space else None,
-        "action_space": str(agent.action_space) if agent.action_space else None,
-    }
+def _without_declared_ties(model: Model, config: Config) -> Model:
+    """For a model that keeps its names: leave out the ties that reading it put back."""
+    blueprint = saved_folder.declared_by(config)
+    owners = saved_folder.ties_in_either_spelling(blueprint, model) if blueprint else {}
+    tensors = model.tensors
+    tied = [
+        name
+        for name, owner in owners.items()
+        if name in tensors and tensors[name] is tensors.get(owner)
+    ]
+    return model.without(tied, ties.TIED)
+
+
+def _checked_without_the_catalogue(model: Model, config: Config, base: Base | None) -> Model:
+    """Check a model of custom code, or of a type newer than the catalogue, against its base."""
+    if not base or not base.tensors() or _type_of(base) != config.model_type:
+        advice = "" if base and base.tensors() else " A --base with weights would be compared with."
+        unknown = config.architecture or config.model_type
+        return model.warned(
+            f"{model.label}: names were not checked, since {unknown} is not in the catalogue of "
+            f"transformers {catalogue.transformers_version()}.{advice}"
+        )
+    theirs = quantization.without_float8_scales(base.tensors())
+    for wrapper in fitting.wrappers_in(model.tensors):
+        is_only_wrapped = all(wrapper + name in model.tensors for name in theirs)
+        if is_only_wrapped and not any(name in model.tensors for name in theirs):
+            model = _unwrapped(model, wrapper)
+            break
+    own = quantization.without_float8_scales(model.tensors)
+    problems = name_check.between(own, base_views.aligned(theirs, own))
+    if model.role == "critic":  # whose head takes the place of the language model's
+        problems.missing = [n for n in problems.missing if not critic.LANGUAGE_HEAD.fullmatch(n)]
+        problems.unexpected = [n for n in problems.unexpected if not n.startswith("score.")]
+    if problems.serious:
+        raise mismatch(model, f"the weights of {base.label}", problems)
+    return model.noted(f"names and shapes match the weights of {base.label}")

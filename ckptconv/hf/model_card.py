@@ -5,51 +5,74 @@ from __future__ import annotations
 from ckptconv.core.model import Model, Provenance
 from ckptconv.formats import markdown
 from ckptconv.formats.text import read_json
+from ckptconv.hf import catalogue
 from ckptconv.hf import files as hf_files
-from ckptconv.hf import ties
+from ckptconv.hf.config import Config
+from ckptconv.storage.sources import Source
 
-_AUTO_CLASSES = {
-    "ForCausalLM": "AutoModelForCausalLM",
-    "LMHeadModel": "AutoModelForCausalLM",
-    "ForSequenceClassification": "AutoModelForSequenceClassification",
-    "ForTokenClassification": "AutoModelForTokenClassification",
-    "ForMaskedLM": "AutoModelForMaskedLM",
-}
+_LOAD_AN_ADAPTER = """\
+from peft import PeftModel
+
+model = PeftModel.from_pretrained(base_model, path)"""
+_LOAD_THE_TENSORS = """\
+from glob import glob
+
+from safetensors.torch import load_file
+
+files = glob(f"{path}/*.safetensors")
+state_dict = {name: t for file in files for name, t in load_file(file).items()}"""
+_TITLE_WITHIN_BYTES = 2048
+_TOO_GENERAL = ("AutoModelForPreTraining", "AutoModelForMultimodalLM")
 
 
 def write(model: Model, provenance: Provenance) -> str:
-    is_adapter = hf_files.ADAPTER_CONFIG in model.assets
-    config = read_json(model.assets[hf_files.ADAPTER_CONFIG if is_adapter else hf_files.CONFIG])
-    library = "peft" if is_adapter else "transformers" if "model_type" in config else "safetensors"
-    recorded = config.get("base_model_name_or_path" if is_adapter else "_name_or_path")
-    base = provenance.base_model or (recorded if hf_files.is_hub_id(recorded) else None)
+    if model.kind == "adapter":
+        library = "peft"
+        recorded_base = read_json(model.assets[hf_files.ADAPTER_CONFIG]).get(
+            "base_model_name_or_path"
+        )
+        snippet = _LOAD_AN_ADAPTER
+    else:
+        config = Config(read_json(model.assets[hf_files.CONFIG]))
+        library = "transformers" if config.model_type else "safetensors"
+        recorded_base = config.values.get("_name_or_path")
+        snippet = _load_with_transformers(model, config) if config.model_type else _LOAD_THE_TENSORS
+
+    base = provenance.base_model or (recorded_base if hf_files.is_hub_id(recorded_base) else None)
     tags = ["ckptconv", provenance.format, *filter(None, [model.role])]
-    facts = {
-        "parameters": f"{sum(tensor.numel for tensor in model.distinct):,}",
-        "dtypes": ", ".join(sorted({tensor.dtype.name for tensor in model.distinct})),
-        **provenance.as_dict(),
-    }
-    return "\n".join([
+    facts = {"parameters": f"{model.parameters:,}", "dtypes": ", ".join(model.dtypes)}
+    rows = [(key, markdown.code(value)) for key, value in (facts | provenance.as_dict()).items()]
+    sections = [
         markdown.front_matter(library, tags, base),
         f"# {(model.role or 'model').capitalize()} converted by ckptconv\n",
-        markdown.table(["fact", "value"], [(key, markdown.code(v)) for key, v in facts.items()]),
+        markdown.table(["fact", "value"], rows),
         "Load it from this folder, or give its repository's name for `path`:\n",
-        f'```python\npath = "."\n\n{_snippet(library, ties.architecture(config), model)}\n```\n',
-    ])  # fmt: skip
+        f'```python\npath = "."\n\n{snippet}\n```\n',
+    ]
+    return "\n".join(sections)
 
 
-def _snippet(library: str, architecture: str, model: Model) -> str:
-    if library == "peft":
-        return "from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base_model, path)"
-    if library == "safetensors":
-        return (
-            "from glob import glob\n\nfrom safetensors.torch import load_file\n\n"
-            'files = glob(f"{path}/*.safetensors")\n'
-            "state_dict = {name: t for file in files for name, t in load_file(file).items()}"
-        )
-    auto = next((c for end, c in _AUTO_CLASSES.items() if architecture.endswith(end)), "AutoModel")
-    lines = [f"from transformers import {auto}", "", f"model = {auto}.from_pretrained(path)"]
-    if "tokenizer_config.json" in model.assets:
-        lines[0] += ", AutoTokenizer"
-        lines.append("tokenizer = AutoTokenizer.from_pretrained(path)")
-    return "\n".join(lines)
+def is_ours(card: Source) -> bool:
+    """Whether a model card is one that an earlier conversion wrote, rather than its author's."""
+    return b" converted by ckptconv\n" in card.read(0, _TITLE_WITHIN_BYTES)
+
+
+def _load_with_transformers(model: Model, config: Config) -> str:
+    loader = _class_to_load_with(config)
+    if "tokenizer_config.json" not in model.assets:
+        return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained(path)"
+    return (
+        f"from transformers import {loader}, AutoTokenizer\n\n"
+        f"model = {loader}.from_pretrained(path)\n"
+        "tokenizer = AutoTokenizer.from_pretrained(path)"
+    )
+
+
+def _class_to_load_with(config: Config) -> str:
+    """A name from the catalogue, and so never text from a checkpoint."""
+    model_class = catalogue.model_class(config.architecture)
+    if model_class is None:
+        is_causal = config.architecture.endswith("ForCausalLM")
+        return "AutoModelForCausalLM" if is_causal else "AutoModel"
+    specific = [auto for auto in model_class.auto if auto not in _TOO_GENERAL]
+    return specific[0] if specific else model_class.name

@@ -3,129 +3,189 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from ckptconv.core.left_out import expected as known
-from ckptconv.core.model import Base, Model
-from ckptconv.errors import UsageError, listing
-from ckptconv.formats.text import read_json
-from ckptconv.hf import families, ties
-from ckptconv.hf import files as hf_files
-from ckptconv.hf.critic import LANGUAGE_HEAD
-from ckptconv.hf.families import Shapes
-from ckptconv.hf.prefixes import aligned
+from ckptconv import limits
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import listing
+from ckptconv.hf import ties
+from ckptconv.hf.blueprint import LAYER_NUMBER, Blueprint, Slot, template_of
 
-# Older releases saved these constants, and newer ones compute them.
-_CONSTANT = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)")
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings|shared)\.weight")
-_PREFIXES = ("model.", "transformer.", "gpt_neox.")
+# Older releases saved these, and newer ones compute them.
+CONSTANT = re.compile(
+    r"(.*\.)?((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)"
+)
+RESIZABLE = re.compile(r"([\w.]*\.)?\w*(vocab_size|num_labels)")  # fields that training may change
 
 
-def check(model: Model, config: dict[str, Any], base: Base | None) -> tuple[Model, dict[str, Any]]:
-    model, config = _with_true_vocabulary(model, config)
-    from_base = _from_base(model, config, base) if base else None
-    expected = from_base or _from_table(model, config)
-    if not expected:
-        kind = ties.architecture(config) or config["model_type"]
-        advice = "pass --base with its weights to check them"
-        return model.noted(
-            f"names were not checked, since {kind} is not in the table; {advice}"
-        ), config
-    constants = filter(_CONSTANT.fullmatch, model.tensors)
-    model = model.without(constants, known("constants that transformers computes"))
-    shapes = {n: t.shape for n, t in model.tensors.items() if n not in hf_files.VALUE_HEAD_TENSORS}
-    if model.role == "critic":  # its head has been checked
-        expected = {
-            name: shape for name, shape in expected.items() if not LANGUAGE_HEAD.fullmatch(name)
+@dataclass
+class Problems:
+    """How some tensors differ from what a class expects."""
+
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    misshapen: list[str] = field(default_factory=list)  # each a name, and what is wrong with it
+    # These are unknown too, but lie inside the model, where a rare setting may have put them.
+    unfamiliar: list[str] = field(default_factory=list)
+
+    @property
+    def serious(self) -> int:
+        return len(self.missing) + len(self.unexpected) + len(self.misshapen)
+
+    def __str__(self) -> str:
+        kinds = {
+            "missing": self.missing,
+            "unexpected": self.unexpected + self.unfamiliar,
+            "of another shape": self.misshapen,
         }
-        expected |= {
-            n: s for n, s in shapes.items() if n.startswith(f"{config['value_head_prefix']}.")
-        }
-    against = f"the weights of {base.label}" if base and from_base else "its config"
-    _require_same(model.label, shapes, expected, against)
-    return model.noted(f"names and shapes match {against}"), config
+        return "; ".join(f"{kind}: {listing(names, 3)}" for kind, names in kinds.items() if names)
 
 
-def _with_true_vocabulary(model: Model, config: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
-    sizes = {
-        t.shape[0]
-        for n, t in model.tensors.items()
-        if _EMBEDDING.fullmatch(n) and len(t.shape) == 2
+def against_the_class(tensors: Mapping[str, Tensor], blueprint: Blueprint) -> Problems:
+    """Compare tensors, under the names of memory, with what the config implies."""
+    problems = Problems(missing=_missing(tensors, blueprint))
+    modules = _modules_of(blueprint)
+    for name, tensor in tensors.items():
+        if blueprint.has(name):
+            slot = blueprint.slot(name)
+            if slot and not slot.admits(tensor.shape):
+                problems.misshapen.append(_misshapen(name, tensor, slot.shape or ()))
+        elif is_passed_over(name, blueprint):
+            continue
+        elif _grandparent(name) in modules and not blueprint.is_past_the_last_layer(name):
+            problems.unfamiliar.append(name)
+        else:
+            problems.unexpected.append(name)
+    return problems
+
+
+def is_passed_over(name: str, blueprint: Blueprint) -> bool:
+    """Whether transformers would load a file with this name in it, and never mention the name."""
+    return bool(blueprint.ignored.search(name) or CONSTANT.fullmatch(name))
+
+
+def against_the_base(
+    tensors: Mapping[str, Tensor], base: Mapping[str, Tensor], blueprint: Blueprint
+) -> Problems:
+    """Compare tensors with a base's, which settle whatever the config leaves open.
+
+    Both have the names of memory. A new head, which no base has, is judged by the class alone.
+    """
+    by_class = against_the_class(tensors, blueprint)
+    lacking_in_both = set(_missing(base, blueprint))
+    new_modules = {_top_module(name) for name in tensors} - {_top_module(name) for name in base}
+    problems = Problems()
+    for name in by_class.missing:
+        is_in_the_backbone = _top_module(name) in _backbone_modules(blueprint)
+        if name not in lacking_in_both or not is_in_the_backbone:
+            problems.missing.append(name)
+    problems.missing += [
+        name for name in _lost(tensors, base, blueprint) if name not in by_class.missing
+    ]
+    problems.unexpected = [
+        name for name in by_class.unexpected + by_class.unfamiliar if name not in base
+    ]
+    for name, tensor in tensors.items():
+        slot = blueprint.slot(name)
+        is_new = name not in base or _top_module(name) in new_modules
+        if is_new or (slot and _is_resizable(slot)):
+            if slot and not slot.admits(tensor.shape):
+                problems.misshapen.append(_misshapen(name, tensor, slot.shape or ()))
+        elif tensor.shape != base[name].shape:
+            problems.misshapen.append(_misshapen(name, tensor, base[name].shape))
+    return problems
+
+
+def between(tensors: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> Problems:
+    """Compare tensors with a base's, where nothing else is known of the class."""
+    problems = Problems()
+    problems.missing = [n for n in base if n not in tensors and not CONSTANT.fullmatch(n)]
+    in_the_base = {tensor for name, tensor in tensors.items() if name in base}
+    for name, tensor in tensors.items():
+        if name in base:
+            if tensor.shape != base[name].shape:
+                problems.misshapen.append(_misshapen(name, tensor, base[name].shape))
+        elif tensor not in in_the_base and not CONSTANT.fullmatch(name):  # or else it is a tie
+            problems.unexpected.append(name)
+    return problems
+
+
+def _lost(tensors: Collection[str], base: Collection[str], blueprint: Blueprint) -> Iterator[str]:
+    """The base's tensors that the class would load, and that the model doesn't have."""
+    for name in base:
+        if name not in tensors and blueprint.has(name) and not _may_be_absent(name, blueprint):
+            slot = blueprint.slot(name)
+            if not (slot and slot.is_an_extra):
+                yield name
+
+
+def _is_resizable(slot: Slot) -> bool:
+    return any(map(RESIZABLE.search, slot.fields or ()))
+
+
+def _top_module(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _backbone_modules(blueprint: Blueprint) -> set[str]:
+    """The top-level modules that are not a head."""
+    tops = {_top_module(template) for template in blueprint.slots}
+    return {blueprint.backbone} if blueprint.backbone in tops else tops
+
+
+def _misshapen(name: str, tensor: Tensor, expected: Collection[int | None]) -> str:
+    sizes = ", ".join("any" if size is None else str(size) for size in expected)
+    return f"{name} {list(tensor.shape)}, not [{sizes}]"
+
+
+def _grandparent(name: str) -> str:
+    return template_of(".".join(name.split(".")[:-2]))
+
+
+def _modules_of(blueprint: Blueprint) -> set[str]:
+    """The template of every module that has a tensor somewhere below it."""
+    return {
+        template[: dot.start()]
+        for template in blueprint.slots
+        for dot in re.finditer(r"\.", template)
     }
-    if len(sizes) != 1 or config.get("vocab_size", *sizes) in sizes:
-        return model, config
-    (size,) = sizes
-    note = f"corrected vocab_size from {config['vocab_size']} to {size}, the embedding's size"
-    return model.noted(note), config | {"vocab_size": size}
 
 
-def _from_base(model: Model, config: dict[str, Any], base: Base) -> Shapes | None:
-    theirs = read_json(base.assets[hf_files.CONFIG]) if hf_files.CONFIG in base.assets else {}
-    is_same = ties.architecture(theirs) == ties.architecture(config)
-    is_its_critic = model.role == "critic" and ties.architecture(theirs).endswith(
-        ("CausalLM", "LMHeadModel")
-    )
-    if theirs.get("model_type") != config["model_type"] or not (is_same or is_its_critic):
-        return None
-    tied = ties.tied_names(config)
-    shapes = {}
-    for name, tensor in aligned(base.tensors(), model.tensors).items():
-        name = re.sub(
-            r"(?<=LayerNorm\.)(gamma|beta)$", lambda m: "bias" if m[0] == "beta" else "weight", name
-        )
-        is_resized = _EMBEDDING.fullmatch(name) or name.startswith(
-            ("lm_head.", "embed_out.", "cls.predictions.")
-        )
-        if is_resized and tensor.shape[:1] == (theirs.get("vocab_size"),):
-            shapes[name] = (config.get("vocab_size", tensor.shape[0]), *tensor.shape[1:])
-        elif not _CONSTANT.fullmatch(name):
-            shapes[name] = tensor.shape
-    if not shapes or (
-        not ties.architecture(config).endswith(("CausalLM", "LMHeadModel", "Classification"))
-        and shapes.keys() > model.tensors.keys()
-        and hf_files.CONFIG in model.assets
-    ):
-        return (
-            None  # a published encoder often carries pretraining heads that its class doesn't load
-        )
-    if tied is None:  # so a tie is a tensor that the model has under two names
-        known = {model.tensors[name] for name in shapes if name in model.tensors}
-        return shapes | {
-            n: t.shape for n, t in model.tensors.items() if t in known and n not in shapes
-        }
-    shapes = {name: shape for name, shape in shapes.items() if name not in tied}
-    untied = (ties.tied_names(theirs) or {}).keys() - tied.keys()
-    return shapes | {name: model.tensors[name].shape for name in untied if name in model.tensors}
+def _missing(names: Collection[str], blueprint: Blueprint) -> list[str]:
+    numbers_seen: dict[str, set[int]] = defaultdict(set)  # by the path of their list
+    for name in names:
+        for number in LAYER_NUMBER.finditer(name):
+            numbers_seen[name[: number.start()]].add(int(number[0]))
+
+    missing = []
+    for template, slot in blueprint.slots.items():
+        if slot.is_required:
+            missing += [
+                name for name in _names_for(template, blueprint, numbers_seen) if name not in names
+            ]
+    for template, count in blueprint.counts.items():  # whole layers, whatever kind each is
+        if "#" not in template and numbers_seen[f"{template}."]:
+            absent = set(range(min(count, limits.TENSORS))) - numbers_seen[f"{template}."]
+            missing += [f"{template}.{number}" for number in sorted(absent)]
+    return [name for name in missing if not _may_be_absent(name, blueprint)]
 
 
-def _from_table(model: Model, config: dict[str, Any]) -> Shapes | None:
-    shapes, architecture = families.backbone(config), ties.architecture(config)
-    if not shapes:
-        return None
-    embedding = next(iter(shapes.values()))
-    if not any(name.startswith(_PREFIXES) for name in model.tensors):  # transformers adds it
-        shapes = {name.partition(".")[2]: shape for name, shape in shapes.items()}
-    if architecture.endswith(("CausalLM", "LMHeadModel")) or not architecture:
-        head = "embed_out.weight" if config["model_type"] == "gpt_neox" else "lm_head.weight"
-        return shapes if head in (ties.tied_names(config) or {}) else shapes | {head: embedding}
-    if architecture.endswith("ForSequenceClassification") and model.role != "critic":
-        labels = config.get("id2label")
-        count = len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
-        return shapes | {"score.weight": (count, embedding[1])}
-    is_bare = architecture.endswith("Model") and "Heads" not in architecture
-    return shapes if is_bare or model.role == "critic" else None
+def _names_for(template: str, blueprint: Blueprint, seen: Mapping[str, set[int]]) -> list[str]:
+    """A name for each layer: as many as the config says, or else those that have any tensor."""
+    first, *rest = template.split("#")
+    names = [first]
+    for tail in rest:
+        longer: list[str] = []
+        for path in names:
+            count = blueprint.counts.get(template_of(path.rstrip(".")))
+            numbers = sorted(seen.get(path, ())) if count is None else range(count)
+            limits.check("the config", "tensors", len(longer) + len(numbers), limits.TENSORS)
+            longer += [f"{path}{number}{tail}" for number in numbers]
+        names = longer
+    return names
 
 
-def _require_same(label: str, shapes: Shapes, expected: Shapes, against: str) -> None:
-    wrong = [n for n in shapes if n in expected and shapes[n] != expected[n]]
-    problems = {
-        "missing": [name for name in expected if name not in shapes],
-        "unexpected": [name for name in shapes if name not in expected],
-        "of another shape": [f"{n} {list(shapes[n])}, not {list(expected[n])}" for n in wrong],
-    }
-    if found := [f"{kind}: {listing(names, 3)}" for kind, names in problems.items() if names]:
-        raise UsageError(
-            f"{label} doesn't match {against}, so from_pretrained would load it wrongly "
-            f"({'; '.join(found)}). Check --base, mend the names with --rename or --exclude, or "
-            "write the weights as they are with --to safetensors."
-        )
+def _may_be_absent(name: str, blueprint: Blueprint) -> bool:
+    return bool(blueprint.optional.search(name)) or ties.may_be_shared(name, blueprint)

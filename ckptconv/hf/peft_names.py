@@ -1,4 +1,12 @@
-"""PEFT's tensor names, as they are in memory and in an adapter's file."""
+"""PEFT's tensor names, as they are in memory and in an adapter's file.
+
+In memory each of the adapter's own tensors has the adapter's name, usually `default`, in it:
+
+    base_model.model.<module>.base_layer.weight              the frozen weight
+    base_model.model.<module>.lora_A.default.weight          in a file: <module>.lora_A.weight
+    base_model.model.<module>.modules_to_save.default.weight in a file: <module>.weight
+    base_model.model.<module>.original_module.weight         what that trained copy started as
+"""
 
 from __future__ import annotations
 
@@ -6,12 +14,16 @@ import re
 from collections.abc import Iterable
 
 PREFIX = "base_model.model."
+_ADAPTER = r"(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?"
 FACTOR = re.compile(
-    r"(?P<module>.*)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])"
-    r"(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?(?:\.weight)?"
+    rf"(?P<module>.*)\.lora_(?P<embedding>embedding_)?(?P<side>[AB]){_ADAPTER}(?:\.weight)?"
 )
+MAGNITUDE = re.compile(rf"(?P<module>.*)\.lora_magnitude_vector{_ADAPTER}(?:\.weight)?")  # DoRA's
+TOKEN_ROWS = re.compile(rf"(?P<module>.*)\.token_adapter\.trainable_tokens_delta{_ADAPTER}")
+SAVED_COPY = re.compile(r"\.modules_to_save(\.[^.]+)?(?=\.)")
 ORIGINAL = ".original_module."
-SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
+BASE_LAYER = ".base_layer"
+_WRAPPER_SEGMENT = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
 
 
 def has_lora(names: Iterable[str]) -> bool:
@@ -22,7 +34,29 @@ def is_peft(names: Iterable[str]) -> bool:
     return any(name.startswith(PREFIX) for name in names) or has_lora(names)
 
 
+def of_the_adapter(name: str) -> re.Match[str] | None:
+    """The match for a tensor that the model without PEFT doesn't have."""
+    return FACTOR.fullmatch(name) or MAGNITUDE.fullmatch(name) or TOKEN_ROWS.fullmatch(name)
+
+
 def plain_name(name: str) -> str:
-    """The name that a tensor has in the model without PEFT."""
-    name = name.removeprefix(PREFIX).replace(".base_layer.", ".").replace(ORIGINAL, ".")
-    return SAVED_COPY.sub("", name)
+    """The name that a tensor or a module has in the model without PEFT."""
+    return _WRAPPER_SEGMENT.sub("", SAVED_COPY.sub("", name.removeprefix(PREFIX)))
+
+
+def name_in_a_file(name: str) -> str:
+    """What PEFT saves a tensor as: its name in memory, less the adapter's."""
+    match = of_the_adapter(name)
+    if match is None:
+        return SAVED_COPY.sub("", name)
+    if not match["adapter"]:
+        return name
+    start, end = match.span("adapter")
+    saved = name[: start - 1] + name[end:]
+    return saved.removesuffix(".weight") if match.re is MAGNITUDE else saved
+
+
+def wrapper_of(names: Iterable[str]) -> str:
+    """The prefix of a module, such as Lightning's, that holds a PEFT model and nothing else."""
+    wrappers = {name.partition(PREFIX)[0] if PREFIX in name else "" for name in names}
+    return wrappers.pop() if len(wrappers) == 1 else ""

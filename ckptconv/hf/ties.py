@@ -1,87 +1,156 @@
-"""Which names common transformers architectures tie, and so leave out of their files."""
+"""Tied weights. A Hugging Face folder leaves the tied names out, and its config says so."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from ckptconv.core.left_out import expected
+from ckptconv.core.model import Model
+from ckptconv.core.tensor import Tensor
+from ckptconv.hf.blueprint import Blueprint, Part, template_of
+from ckptconv.hf.config import ABSENT, Config
+from ckptconv.storage.sources import CHUNK
+
+TIED = expected("tied; from_pretrained restores them")
+_FLAG = "tie_word_embeddings"
+_BYTES_AT_A_TIME = 4 * CHUNK
 
 
-class Ties(NamedTuple):
-    by_default: bool  # version 4 omits tie_word_embeddings from the config when it is the default
-    head: Mapping[str, str]  # a tied name: its owner, when the config ties the output layer
-    always: Mapping[str, str] = {}
+class Tie(NamedTuple):
+    """A name that shares its owner's tensor, if the config of the part that declares it says so."""
+
+    name: str
+    owner: str
+    part: Part
 
 
-def _causal(embedding: str, by_default: bool, head: str = "lm_head.weight") -> Ties:
-    return Ties(by_default, {head: f"{embedding}.weight"})
+def ties_of(blueprint: Blueprint) -> list[Tie]:
+    """The ties that are in force under the config. No owner is itself a tied name."""
+    ties = {}
+    for part in blueprint.parts:
+        if not _may_tie(part.config):
+            continue
+        for name, owner in part.model_class.ties.items():
+            if blueprint.has(part.prefix + name) and blueprint.has(part.prefix + owner):
+                ties[part.prefix + name] = Tie(part.prefix + name, part.prefix + owner, part)
+    return [tie._replace(owner=_last_owner(tie, ties)) for tie in ties.values()]
 
 
-def _masked(backbone: str, head: str) -> Ties:
-    decoder = {f"{head}.decoder.weight": f"{backbone}.embeddings.word_embeddings.weight"}
-    return Ties(True, decoder | {f"{head}.decoder.bias": f"{head}.bias"})
+def _last_owner(tie: Tie, ties: Mapping[str, Tie]) -> str:
+    owner = tie.owner
+    for _ in ties:
+        if owner not in ties:
+            break
+        owner = ties[owner].owner
+    return owner
 
 
-def _seq2seq(prefix: str) -> Ties:
-    shared = f"{prefix}shared.weight"
-    stacks = {f"{prefix}{stack}.embed_tokens.weight": shared for stack in ("encoder", "decoder")}
-    return Ties(True, {"lm_head.weight": shared}, stacks)
+def _may_tie(config: Config) -> bool:
+    family = config.family
+    if family and family.always_tied:
+        return True
+    flag, flag_of_text = config.get(_FLAG), config.text.get(_FLAG)
+    if flag is not ABSENT:
+        return bool(flag)
+    # Version 4 omitted the flag when it was true, and kept a multimodal model's in its text part.
+    if flag_of_text is not ABSENT:
+        return bool(flag_of_text)
+    return family is not None and family.tied
 
 
-_LLAMA_KIN = (
-    "llama mistral mixtral qwen2 qwen3 qwen2_moe qwen3_moe phi phi3 olmo olmo2 granite stablelm"
-)
-_TABLE = {
-    **dict.fromkeys(_LLAMA_KIN.split(), _causal("model.embed_tokens", False)),
-    **dict.fromkeys(
-        ["gemma", "gemma2", "gemma3_text", "cohere", "smollm3", "starcoder2"],
-        _causal("model.embed_tokens", True),
-    ),
-    **dict.fromkeys(["gpt2", "gpt_neo", "gpt_bigcode", "mpt"], _causal("transformer.wte", True)),
-    **dict.fromkeys(["bloom", "falcon"], _causal("transformer.word_embeddings", True)),
-    **dict.fromkeys(["t5", "mt5"], _seq2seq("")),
-    **dict.fromkeys(["bart", "mbart", "pegasus"], _seq2seq("model.")),
-    **dict.fromkeys(["roberta", "xlm-roberta"], _masked("roberta", "lm_head")),
-    "bert": _masked("bert", "cls.predictions"),
-    "distilbert": _causal("distilbert.embeddings.word_embeddings", True, "vocab_projector.weight"),
-    "gptj": _causal("transformer.wte", False),
-    "gpt_neox": _causal("gpt_neox.embed_in", False, "embed_out.weight"),
-    "opt": _causal("model.decoder.embed_tokens", True),
-    "whisper": _causal("model.decoder.embed_tokens", True, "proj_out.weight"),
-}
-_WITH_LANGUAGE_HEAD = (
-    "CausalLM",
-    "LMHeadModel",
-    "MaskedLM",
-    "ConditionalGeneration",
-    "PreTraining",
-    "WithLMHead",
-)
+def may_be_shared(name: str, blueprint: Blueprint) -> bool:
+    """Whether a name is in a list of layers that can all be one, as DETR's prediction heads can."""
+    template = template_of(name)
+    return any(
+        template.removeprefix(part.prefix) in part.model_class.shared
+        for part in blueprint.parts
+        if template.startswith(part.prefix) and _may_tie(part.config)
+    )
 
 
-def architecture(config: Mapping[str, Any]) -> str:
-    names = config.get("architectures")
-    return names[0] if isinstance(names, list) and names and isinstance(names[0], str) else ""
+def restored(tensors: Mapping[str, Tensor], ties: Mapping[str, str]) -> dict[str, Tensor]:
+    """The names that are missing and tied to one that is there, each with that one's tensor."""
+    added: dict[str, Tensor] = {}
+    for name, owner in ties.items():
+        if name in tensors and owner not in tensors:
+            added.setdefault(owner, tensors[name])
+    for name, owner in ties.items():
+        shared = tensors.get(owner) or added.get(owner)
+        if shared and name not in tensors:
+            added[name] = shared
+    return added
 
 
-def has_language_head(config: Mapping[str, Any]) -> bool:
-    return architecture(config).endswith(_WITH_LANGUAGE_HEAD)
+def owners(blueprint: Blueprint) -> dict[str, str]:
+    return {tie.name: tie.owner for tie in ties_of(blueprint)}
 
 
-def tied_names(config: Mapping[str, Any]) -> dict[str, str] | None:
-    """{tied name: owner} for this config, or None if its architecture isn't in the table."""
-    ties = _TABLE.get(str(config.get("model_type")))
-    if ties is None:
-        return None
-    has_head = has_language_head(config) or not architecture(config)
-    is_tied = has_head and config.get("tie_word_embeddings", ties.by_default)
-    always = ties.always
-    if architecture(config).endswith("EncoderModel"):
-        always = {name: owner for name, owner in always.items() if "decoder" not in name}
-    return {**always, **(ties.head if is_tied else {})}
+def without_tied(model: Model, blueprint: Blueprint) -> tuple[Model, Config]:
+    """Leave out the tied names. Where a tie's two sides were trained apart, undo it in the config.
+
+    The model has the names of memory, and both sides of each tie.
+    """
+    tensors, config = model.tensors, blueprint.config
+    ties = [tie for tie in ties_of(blueprint) if tie.name in tensors and tie.owner in tensors]
+    broken = [tie for tie in ties if not _are_equal(tensors[tie.name], tensors[tie.owner])]
+    untied_parts = set()
+    for tie in broken:
+        family = tie.part.config.family
+        if family and family.always_tied:
+            model = model.warned(*_warnings_for_version_4(model, tie))
+        else:
+            config = _untied(config, tie.part)
+            untied_parts.add(tie.part.config_prefix)
+            model = model.noted(f"{tie.name} differs from {tie.owner}, so the config unties them")
+
+    intact = [
+        tie for tie in ties if tie not in broken and tie.part.config_prefix not in untied_parts
+    ]
+    names = [tie.name for tie in intact] + _shared_layers(model, blueprint, config)
+    return model.without(names, TIED), config
 
 
-def looks_like_transformers(names: Any) -> bool:
-    marks = (".embed_tokens.", ".self_attn.q_proj.", ".self_attn.o_proj.", ".wte.", ".attn.c_attn.",
-             ".embed_in.", ".word_embeddings.", ".attention.query_key_value.", ".SelfAttention.",
-             ".attention.self.query.", ".attention.attention.query.")  # fmt: skip
-    return any(mark in f".{name}" for name in names for mark in marks)
+def _untied(config: Config, part: Part) -> Config:
+    config = config.with_field(part.config_prefix + _FLAG, False)
+    if part.config.text is not part.config and part.config.text.get(_FLAG) is True:
+        config = config.with_field(f"{part.config_prefix}text_config.{_FLAG}", False)
+    return config
+
+
+def _warnings_for_version_4(model: Model, tie: Tie) -> list[str]:
+    if tie.part.config.get(_FLAG) is False:
+        return []
+    return [
+        f"{model.label}: {tie.name} differs from {tie.owner}, which this family's config cannot "
+        "say. transformers 5 keeps them apart, but version 4 would tie them."
+    ]
+
+
+def _shared_layers(model: Model, blueprint: Blueprint, config: Config) -> list[str]:
+    """The names in lists of layers whose tensor is another name's too. One name of each stays."""
+    if config != blueprint.config:
+        return []  # nothing is tied any more
+    shareable = [name for name in model.tensors if may_be_shared(name, blueprint)]
+    others = model.tensors.keys() - set(shareable)
+    seen = {model.tensors[name] for name in others} if shareable else set()
+    repeated = []
+    for name in shareable:
+        if model.tensors[name] in seen:
+            repeated.append(name)
+        seen.add(model.tensors[name])
+    return repeated
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """FSDP and safetensors save a tie as two copies, so this may have to read both."""
+    if first is second:
+        return True
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    step = _BYTES_AT_A_TIME // first.dtype.size
+    for start in range(0, first.numel, step):
+        count = min(step, first.numel - start)
+        if first.read(start, count, None) != second.read(start, count, None):
+            return False
+    return True

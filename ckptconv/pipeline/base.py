@@ -11,6 +11,7 @@ from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UsageError
 from ckptconv.hf import files as hf_files
 from ckptconv.readers import detect, huggingface
+from ckptconv.readers.fsdp import hf_shards
 from ckptconv.readers.reader import Opener
 from ckptconv.storage.locate import PathLike, is_url
 from ckptconv.storage.session import ReadSession
@@ -54,7 +55,7 @@ def _hub_id(address: str) -> str | None:
 
 def _opener_of_weights(place: File | Folder, folder: Folder) -> Opener | None:
     if isinstance(place, Folder) or place.name.endswith(hf_files.CONFIG):
-        return huggingface.find(folder)
+        return huggingface.find(folder) or hf_shards.find(folder)
     if opener := huggingface.find(place):
         return opener
     return partial(detect.read, place) if detect.may_be_a_model(place) else None

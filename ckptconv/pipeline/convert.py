@@ -7,18 +7,20 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ckptconv.core.left_out import Reason, all_of, expected
-from ckptconv.core.model import Base, Model, Provenance
+from ckptconv.core.model import Base, Model, Preparation, Provenance
 from ckptconv.core.plan import FilePlan
-from ckptconv.errors import UsageError, listing, no_effect
-from ckptconv.hf import critic, peft_names
+from ckptconv.errors import UnsupportedError, UsageError, listing, no_effect
+from ckptconv.hf import critic, peft_names, quantization
 from ckptconv.hf import files as hf_files
+from ckptconv.hf.config import config_of
 from ckptconv.hf.kinds import with_its_kind
 from ckptconv.pipeline import idle_flags
 from ckptconv.pipeline.base import open_base
 from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, Loaded
 from ckptconv.pipeline.output import Output, folder_names
 from ckptconv.pipeline.recipe import Layout, Recipe
-from ckptconv.transforms import completeness, lora, names
+from ckptconv.storage.tree import Folder
+from ckptconv.transforms import completeness, float8, lora, names
 from ckptconv.transforms.cast import cast
 from ckptconv.writers.formats import HF
 
@@ -29,6 +31,8 @@ def plan_models(
     source: Input, wanted: str | None, recipe: Recipe, folders: Mapping[str, str] | None = None
 ) -> Output:
     """Plan the files of the `wanted` model, or of all. `folders` renames their sub-folders."""
+    if recipe.layout.format is HF and wanted is None:
+        _refuse_a_pipeline(source)
     models, warnings = _chosen_models(source, wanted, recipe)
     if recipe.layout.is_one_file and len(models) > 1:
         raise _several_models(source, list(models))
@@ -46,6 +50,14 @@ def plan_models(
     output.source_warnings += idle_flags.of_the_base(base, recipe, source.session)
     output.account_for_the_rest()
     return output
+
+
+def _refuse_a_pipeline(source: Input) -> None:
+    if isinstance(source.place, Folder) and hf_files.DIFFUSERS_PIPELINE in source.place.files:
+        raise UnsupportedError(
+            f"{source.label} is a diffusers pipeline, which is more than its models. Convert the "
+            "folder of each component, such as unet, or write their weights with --to safetensors."
+        )
 
 
 def _chosen_models(source: Input, wanted: str | None, recipe: Recipe) -> Loaded:
@@ -90,26 +102,26 @@ def _several_models(source: Input, model_names: list[str]) -> UsageError:
 def transformed(model: Model, recipe: Recipe, base: Base | None, source: Input) -> Model:
     """The model as it will be written. Its tensors are still only described."""
     naming, format = recipe.naming, recipe.layout.format
+    dtype = recipe.dtype
     if recipe.merge_lora:
-        model = _merged(model, recipe, base)
+        model, dtype = _merged(model, recipe, base)
     else:
         model = _selected(model, naming.include, naming.exclude, base)
         model = _unwrapped_if_needed(model, recipe, base)
         completeness.require_readable(model)
 
-    if format is HF and model.kind == "adapter":
-        model = replace(model, absent={}, lacks_frozen=False)  # an adapter needs nothing frozen
+    if format is HF and model.kind == "adapter":  # which needs nothing that was frozen
+        model = replace(model, absent={}, lacks_frozen=False, may_lack_frozen=False)
     model = completeness.fill_from(model, base)
     model = completeness.require_whole(model, source.shards_beside, bool(naming.include))
     if naming.rename:
         model = with_its_kind(names.rename(model, naming.rename))
-    if recipe.dtype:
-        model = cast(model, recipe.dtype)
     if not format.keeps_metadata:
         model = without_metadata(model)
-    if format.prepare:
-        model = format.prepare(model, base, recipe.lora_alpha)
-    return model
+    if dtype and any(map(quantization.is_float8, model.tensors.values())):
+        model = float8.dequantized(model, config_of(model, base))
+    model = format.prepare(model, Preparation(base, recipe.lora_alpha, dtype))
+    return cast(model, dtype) if dtype else model
 
 
 def without_metadata(model: Model) -> Model:
@@ -117,7 +129,7 @@ def without_metadata(model: Model) -> Model:
     return replace(model, metadata={}).leaving_out(all_of(model.metadata, "entry", _NO_PLACE))
 
 
-def _merged(model: Model, recipe: Recipe, base: Base | None) -> Model:
+def _merged(model: Model, recipe: Recipe, base: Base | None) -> lora.Merged:
     """Merge a LoRA adapter. A glob means the merged tensors, unless it excludes an adapter."""
     naming = recipe.naming
     other_adapters = [glob for glob in naming.exclude if _names_an_adapter(glob, model)]
@@ -125,8 +137,9 @@ def _merged(model: Model, recipe: Recipe, base: Base | None) -> Model:
     model = _selected(model, include=(), exclude=other_adapters, base=base)
     model = _unwrapped_if_needed(model, recipe, base)
     completeness.require_readable(model)
-    model = lora.merge(model, base, recipe.lora_alpha, recipe.dtype)
-    return _selected(model, naming.include, other_tensors, base)
+    preparation = Preparation(base, recipe.lora_alpha, recipe.dtype)
+    model, dtype = lora.merge(model, preparation, recipe.layout.format is not HF)
+    return lora.Merged(_selected(model, naming.include, other_tensors, base), dtype)
 
 
 def _names_an_adapter(glob: str, model: Model) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ckptconv.core.agent import Agent
@@ -13,6 +14,7 @@ from ckptconv.engine.statistics import Statistics
 from ckptconv.errors import CkptconvError, listing
 from ckptconv.hf import files as hf_files
 from ckptconv.hf import peft_names
+from ckptconv.hf.peft_settings import recorded_base
 from ckptconv.pipeline.accounting import Omission, account_for
 from ckptconv.pipeline.opening import Input
 from ckptconv.runs.choose import Choice
@@ -202,9 +204,16 @@ def _flags_for_a_whole_model(model: Model) -> list[str]:
     has_lora = peft_names.has_lora(model.tensors)
     flags = []
     if has_lora or model.absent or hf_files.CONFIG not in model.assets:
-        flags += ["--base", "BASE_MODEL"]
+        flags += ["--base", _base_to_suggest(model)]
     if has_lora:
         flags.append("--merge-lora")
         if model.assets.keys().isdisjoint([hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA]):
             flags += ["--lora-alpha", "ALPHA"]
     return flags
+
+
+def _base_to_suggest(model: Model) -> str:
+    with suppress(CkptconvError):
+        if hf_files.is_hub_id(recorded := recorded_base(model)):
+            return str(recorded)
+    return "BASE_MODEL"

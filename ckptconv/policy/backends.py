@@ -80,5 +80,5 @@ def _any_of(*names: str) -> re.Pattern[str]:
 POLICY_FILES = FileSet(
     weights=_any_of(MANIFEST, WEIGHTS),
     entry_points=_any_of(MANIFEST),
-    companions=_any_of(RUNTIME, README, *BACKEND_FILES),
+    is_a_companion=lambda name: name in (RUNTIME, README, *BACKEND_FILES),
 )

@@ -16,8 +16,10 @@ from ckptconv.formats.safetensors_file import SOURCE_KEY, read_safetensors
 from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import read_json
 from ckptconv.hf import files as hf_files
-from ckptconv.hf import tying
+from ckptconv.hf.name_check import CONSTANT
+from ckptconv.hf.saved_folder import with_tied_names
 from ckptconv.hf.trainer_state import trainer_step
+from ckptconv.readers import ranks
 from ckptconv.readers.reader import Opener, Reader
 from ckptconv.readers.rllib.bare import bare_agent
 from ckptconv.readers.single_file import read_state_dict, safetensors_model
@@ -29,6 +31,7 @@ _ADAPTER_STEM = "adapter_model"
 class _Copy(NamedTuple):
     """One copy of a model in a folder that may have several. The best sorts first."""
 
+    variant: str  # such as fp16; the model itself has none
     is_pickled: bool
     is_of_fsdp: bool
     is_one_file: bool
@@ -49,6 +52,7 @@ class _WeightsFile:
     @property
     def copy(self) -> _Copy:
         return _Copy(
+            variant=self.name["variant"] or self.name["indexed_variant"] or "",
             is_pickled=self.name["suffix"] != "safetensors",
             is_of_fsdp="fsdp" in self.name["stem"],
             is_one_file=not self.name["number"] and not self.is_index,
@@ -110,10 +114,11 @@ def _model(folder: Folder, files: list[_WeightsFile]) -> Model:
     model = replace(
         model,
         step=trainer_step(folder),
-        assets=hf_files.assets_in(folder),
+        assets=hf_files.everything_beside_the_weights(folder),
+        is_as_saved=not best.is_of_fsdp,
         agent=bare_agent(model.tensors),
     )
-    return model if best.stem == _ADAPTER_STEM else tying.with_tied_names(model)
+    return model if best.stem == _ADAPTER_STEM else with_tied_names(model)
 
 
 def _joined(parts: Sequence[Model], label: str) -> Model:
@@ -141,7 +146,7 @@ def _warnings_of_stale_files(read: _Copy, files: list[_WeightsFile]) -> list[str
         f"{one.file.label} lies beside shards, and from_pretrained would load it instead of them. "
         "The shards were read; to read that file, pass its path."
         for one in files
-        if one.copy.is_one_file and one.copy.is_pickled == read.is_pickled
+        if one.copy == read._replace(is_one_file=True)
     ]
 
 
@@ -156,12 +161,22 @@ def _read_shards(folder: Folder, files: list[_WeightsFile]) -> list[Model]:
     shard_files = _require_files(folder, sorted(set(weight_map.values())), named_in=index)
     shards = _read_one_save(shard_files)
     for shard_name, shard in shards.items():
-        if misplaced := [name for name in shard.tensors if weight_map.get(name) != shard_name]:
+        listed = [name for name in shard.tensors if name in weight_map]
+        if misplaced := [name for name in listed if weight_map[name] != shard_name]:
             raise _mismatch(shard.label, index.label, misplaced)
+        shards[shard_name] = _with_unlisted_named(shard, weight_map, index)
     lacking = [name for name, shard in weight_map.items() if name not in shards[shard].tensors]
     if lacking:
         raise _mismatch(shards[weight_map[lacking[0]]].label, index.label, lacking)
     return list(shards.values())
+
+
+def _with_unlisted_named(shard: Model, weight_map: dict[str, str], index: File) -> Model:
+    """transformers loads all that a shard holds, whether or not the index lists it."""
+    unlisted = [name for name in shard.tensors if name not in weight_map]
+    if surprising := [name for name in unlisted if not CONSTANT.fullmatch(name)]:
+        return shard.warned(f"{shard.label} holds {listing(surprising)}, which {index.name} omits.")
+    return shard
 
 
 def _require_files(folder: Folder, names: list[str], named_in: File) -> dict[str, File]:
@@ -206,11 +221,9 @@ def _weight_map(index: File) -> dict[str, str]:
 def _numbered_shards(files: list[_WeightsFile]) -> list[str]:
     """The names that a lost index would have had."""
     if len({one.name["count"] for one in files}) > 1:
-        raise DamagedError(
-            f"{files[0].file.parent.label} has shards of different saves and no index: "
-            f"{listing(one.file.name for one in files)}. Remove the stale ones."
-        )
-    stem, number, count, suffix = files[0].name.group("stem", "number", "count", "suffix")
+        raise ranks.two_saves(files[0].file.parent, [one.file.name for one in files])
+    number, count, suffix = files[0].name.group("number", "count", "suffix")
+    stem = files[0].file.name[: files[0].name.start("number") - 1]  # with its variant
     first = min(int(number), 1)  # some tools count from 0
     numbers = range(first, first + int(count))
     return [f"{stem}-{n:0{len(number)}}-of-{count}.{suffix}" for n in numbers]

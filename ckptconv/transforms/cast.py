@@ -7,11 +7,19 @@ from typing import Any
 from ckptconv.core import dtypes
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
-from ckptconv.errors import UnsupportedError, UsageError
+from ckptconv.errors import UnsupportedError, UsageError, listing
+from ckptconv.hf import quantization
 from ckptconv.storage.ledger import Ledger
 
-_ALIASES = {"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32",
-            "fp16": "float16", "half": "float16", "bf16": "bfloat16"}  # fmt: skip
+_ALIASES = {
+    "fp64": "float64",
+    "double": "float64",
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+}
 _TARGETS = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT64)
 # The least magnitude that rounds to infinity.
 _OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119}
@@ -30,20 +38,39 @@ def parse_dtype(text: object) -> dtypes.DType | None:
 
 
 def cast(model: Model, dtype: dtypes.DType) -> Model:
-    is_float8 = any(t.dtype.is_floating and t.dtype.size == 1 for t in model.tensors.values())
-    if is_float8 and (scale := next((n for n in model.tensors if "scale" in n), None)):
-        raise UnsupportedError(
-            f"{model.label} is quantized to float8 with scales ({scale}), which a cast would not "
-            "apply. Leave out --dtype, or dequantize it first."
-        )
-    done: dict[Tensor, Tensor] = {}  # so that ties stay ties
+    """Cast the floating tensors, but for a quantized weight's parts and those kept in float32."""
+    packed = quantization.packed(model.tensors)
+    spared = set(packed)
+    casts: dict[Tensor, Tensor] = {}  # so that ties stay ties
     for name, tensor in model.tensors.items():
-        if tensor.dtype.is_floating and tensor.dtype != dtype and tensor not in done:
-            done[tensor] = Cast(tensor, dtype, f"{model.label}: {name}")
-    return model.with_tensors({name: done.get(t, t) for name, t in model.tensors.items()})
+        if not tensor.dtype.is_floating or name in spared:
+            continue
+        target = _target(tensor, dtype, is_kept=name in model.kept_in_float32)
+        if target != tensor.dtype:
+            casts.setdefault(tensor, Cast(tensor, target, f"{model.label}: {name}"))
+
+    result = model.with_tensors({name: casts.get(t, t) for name, t in model.tensors.items()})
+    kept = [name for name in model.tensors if name in model.kept_in_float32]
+    if kept := [name for name in kept if result.tensors[name].dtype == dtypes.FLOAT32]:
+        result = result.noted(f"left {listing(kept, 2)} in float32, as transformers does")
+    if packed:
+        result = result.warned(
+            f"{model.label} is quantized, and --dtype leaves its codes and their scales as they "
+            f"are ({listing(packed, 3)})."
+        )
+    return result
+
+
+def _target(tensor: Tensor, dtype: dtypes.DType, is_kept: bool) -> dtypes.DType:
+    """One that is kept in float32 and was saved in fewer bits gains nothing by being widened."""
+    if not is_kept:
+        return dtype
+    return tensor.dtype if tensor.dtype in (dtypes.BFLOAT16, dtypes.FLOAT16) else dtypes.FLOAT32
 
 
 class Cast(Tensor):
+    """Another tensor in another floating dtype. `label` names it if a value overflows."""
+
     __slots__ = ("base", "label")
 
     def __init__(self, base: Tensor, dtype: dtypes.DType, label: str) -> None:
@@ -78,7 +105,8 @@ class Cast(Tensor):
         limit = _OVERFLOWS_AT[name]
         if -limit < block.min() and block.max() < limit:  # false for NaN, which numkong can lose
             return memoryview(numkong.astype(block, name)).cast("B")
-        if (np.isfinite(block) & (abs(block) >= limit)).any():
+        finite = block[np.isfinite(block)]
+        if (abs(finite) >= limit).any():
             raise self._overflow(block)
         narrow = _to_bfloat16(block) if name == "bfloat16" else self._with_numpy(block, name)
         return narrow.view(np.uint8).data

@@ -1,151 +1,161 @@
-"""Merging a LoRA adapter into its base: W + scale * B @ A."""
+"""Merging a LoRA adapter into its base: W + scale * B @ A, and whatever else it trained."""
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from ckptconv.core import dtypes
-from ckptconv.core.model import Base, Model
+from ckptconv.core import dtypes, stacking, views
+from ckptconv.core.model import Model, Preparation
 from ckptconv.core.tensor import Tensor
-from ckptconv.errors import UsageError, damaged, listing
-from ckptconv.formats.text import read_json
+from ckptconv.errors import UsageError, damaged
 from ckptconv.hf import files as hf_files
-from ckptconv.hf import peft_names
+from ckptconv.hf import spelling
 from ckptconv.hf.kinds import with_its_kind
-from ckptconv.hf.peft_lora import Factors, factors_of, is_number, settings_of, unsupported_variant
-from ckptconv.hf.peft_names import FACTOR, plain_name
-from ckptconv.hf.prefixes import aligned
+from ckptconv.hf.peft_adapter import Adapter, adapter_in
+from ckptconv.hf.peft_folder import without_its_wrapper
+from ckptconv.hf.peft_settings import LoraSettings, settings_of, unsupported_variant
+from ckptconv.hf.peft_targets import Target, Targets
+from ckptconv.transforms import dora
 from ckptconv.transforms.cast import Cast
+from ckptconv.transforms.lora_base import Unmerged, unmerged_weights
 from ckptconv.transforms.lora_sum import LoraSum
 
-_VARIANTS = re.compile(
-    r"use_(?!rslora)\w+|lora_bias|target_parameters|layer_replication|trainable_token_indices"
-    r"|alora_invocation_tokens|megatron_config|(?!loftq|eva|corda|lora_ga)\w+_config"
-)
-# These start from a changed base, which the adapter's file doesn't hold.
-_CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga")
-_SIMPLE_PATTERN = re.compile(r"[\w.^$|\\\[\]()+*?:-]{1,500}")
-_NESTED_REPEAT = re.compile(r"\)[+*]")
+
+class Merged(NamedTuple):
+    """A merged model, and the dtype that it has yet to be cast to, if any."""
+
+    model: Model
+    dtype: dtypes.DType | None
 
 
-def merge(
-    model: Model, base: Base | None, alpha: float | None, dtype: dtypes.DType | None
-) -> Model:
+def merge(model: Model, preparation: Preparation, keeps_the_bases_names: bool) -> Merged:
+    """The model that computes what the live PEFT model did.
+
+    Its names are those of memory. With `keeps_the_bases_names` they are those of the base's files
+    wherever the adapter's are too.
+    """
     if model.kind != "adapter":
-        return model.warned(f"{model.label} holds no LoRA weights, so there is nothing to merge.")
-    settings, factors = settings_of(model, alpha), factors_of(model)
-    _refuse_variants(model, settings)
-    tensors = _without_adapter(model, base, factors, settings)
-    missing = [plain for name in model.absent if (plain := plain_name(name)) not in tensors]
-    if missing := missing + [f"{m}.weight" for m in factors if f"{m}.weight" not in tensors]:
-        lacks = f"{base.label} lacks" if base else f"{model.label} doesn't hold"
+        warning = f"{model.label} holds no LoRA weights, so there is nothing to merge."
+        return Merged(model.warned(warning), preparation.dtype)
+    model = without_its_wrapper(model)
+    settings = settings_of(model, preparation.lora_alpha)
+    settings.require_plain_lora()
+    adapter = adapter_in(model)
+    if not adapter.factors:
+        raise unsupported_variant(model.label, "it has no LoRA factors")
+    if settings.values.get("use_dora") and not any(pair.magnitude for pair in adapter.factors):
+        raise unsupported_variant(model.label, "use_dora is set, and it has no magnitudes")
+
+    unmerged = unmerged_weights(model, adapter, settings, preparation.base)
+    dtype = preparation.dtype or unmerged.dense_dtype
+    tensors = unmerged.tensors | _with_trained_tokens(unmerged, adapter, settings)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    targets = Targets(adapter.factors, shapes, settings, unmerged.blueprint)
+    for target in targets.all:
+        label = f"{model.label}: {target.name}"
+        tensors[target.name] = _changed(tensors[target.name], target, targets, label, dtype)
+    if keeps_the_bases_names and unmerged.blueprint and unmerged.is_spelt_as_the_base:
+        tensors = spelling.on_disk(tensors, unmerged.blueprint, unmerged.rules_used).tensors
+
+    note = f"merged LoRA into {len(targets.all):,} weights, with alpha {settings.alpha:g}"
+    return Merged(_as_a_whole_model(unmerged, tensors).noted(note), dtype)
+
+
+def _as_a_whole_model(unmerged: Unmerged, tensors: Mapping[str, Tensor]) -> Model:
+    model = unmerged.model
+    of_the_adapter = (hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA)
+    merged = replace(
+        model.regrouped(dict.fromkeys(model.tensors, tensors)),
+        assets={name: file for name, file in model.assets.items() if name not in of_the_adapter},
+        architecture=unmerged.architecture,
+        absent={},
+        trained=None,
+        lacks_frozen=False,
+        may_lack_frozen=False,
+        is_as_saved=False,
+    )
+    return with_its_kind(merged)
+
+
+def _changed(
+    weight: Tensor, target: Target, targets: Targets, label: str, dtype: dtypes.DType | None
+) -> Tensor:
+    """The weight with its change added. It stays in float32 if a cast to `dtype` is to follow."""
+    if not weight.dtype.is_floating or weight.dtype.size < 2:
+        raise unsupported_variant(label, f"a quantized base, of {weight.dtype}")
+    factors = target.factors
+    scale, transposed = targets.scale(target), targets.is_transposed(target)
+
+    def added(matrix: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        total: Tensor = LoraSum(matrix, a, b, scale, transposed)
+        if factors.magnitude:
+            if factors.magnitude.numel != b.shape[0]:
+                raise damaged(label, "its DoRA magnitudes don't fit its factors")
+            total = dora.with_magnitudes(total, factors.magnitude, by_column=transposed)
+        return total if dtype or weight.dtype == total.dtype else Cast(total, weight.dtype, label)
+
+    outputs, inputs = target.change_shape
+    rank = target.rank
+    if not target.experts:
+        matrix = stacking.reshaped(weight, target.matrix_shape)
+        a = stacking.reshaped(factors.a, (rank, inputs))
+        b = stacking.reshaped(factors.b, (outputs, rank))
+        return stacking.reshaped(added(matrix, a, b), weight.shape)
+
+    # Each expert has a block of A's rows, and every so-manyth of B's columns.
+    count = target.experts
+    experts = []
+    for expert in range(count):
+        a = stacking.sliced(factors.a, 0, expert * rank, rank)
+        b = views.view(factors.b, expert, (outputs, rank), (rank * count, count))
+        experts.append(added(stacking.row(weight, expert), a, b))
+    return stacking.stacked(experts)
+
+
+def _with_trained_tokens(
+    unmerged: Unmerged, adapter: Adapter, settings: LoraSettings
+) -> dict[str, Tensor]:
+    """The embeddings that had some rows trained, and the tensors that are tied to them."""
+    changed: dict[str, Tensor] = {}
+    for module, rows in adapter.token_rows.items():
+        name = f"{module}.weight"
+        indices = settings.token_indices(module) or _indices_of_a_tied_module(
+            name, unmerged, settings
+        )
+        if indices is None:
+            raise settings.tokens_not_recorded(module)
+        embedding = _with_rows(unmerged.tensors[name], indices, rows, f"{settings.label}: {name}")
+        changed |= dict.fromkeys([name, *unmerged.tied_to(name)], embedding)
+    return changed
+
+
+def _indices_of_a_tied_module(
+    name: str, unmerged: Unmerged, settings: LoraSettings
+) -> list[int] | None:
+    for other in unmerged.tied_to(name):
+        if indices := settings.token_indices(other.removesuffix(".weight")):
+            return indices
+    return None
+
+
+def _with_rows(matrix: Tensor, indices: list[int], rows: Tensor, label: str) -> Tensor:
+    """The matrix with `rows` in the places that `indices` names."""
+    fits = len(matrix.shape) == 2 and rows.shape == (len(indices), matrix.shape[1])
+    if not fits or not all(0 <= index < matrix.shape[0] for index in indices):
         raise UsageError(
-            f"{lacks} the weights that the adapter changes ({listing(missing, 3)}). "
+            f"{label} has the shape {list(matrix.shape)}, which its trained tokens don't fit. "
             "Pass --base with the model that training started from."
         )
-    any_transposed = any(
-        not pair.is_embedding
-        and tensors[f"{module}.weight"].shape == pair.shape[::-1] != pair.shape
-        for module, pair in factors.items()
-    )
-    config = model.assets.get(hf_files.CONFIG) or (
-        base.assets.get(hf_files.CONFIG) if base else None
-    )
-    is_gpt2 = config is not None and read_json(config).get("model_type") == "gpt2"
-    for module, pair in factors.items():
-        name, weight = f"{module}.weight", tensors[f"{module}.weight"]
-        # GPT-2's Conv1D stores [in, out]. Only a square weight leaves any doubt.
-        is_conv1d = (is_gpt2 or any_transposed) and module.rpartition(".")[2].startswith("c_")
-        transposed = pair.is_embedding or (
-            is_conv1d or settings.get("fan_in_fan_out") is True
-            if weight.shape == pair.shape == pair.shape[::-1]
-            else weight.shape != pair.shape
-        )
-        _check_fit(model, name, weight, pair, transposed)
-        total = LoraSum(weight, pair.a, pair.b, _scale(model, module, pair, settings), transposed)
-        target = dtype or weight.dtype
-        tensors[name] = (
-            total if target == total.dtype else Cast(total, target, f"{model.label}: {name}")
-        )
-    assets = {
-        n: a
-        for n, a in model.assets.items()
-        if n not in (hf_files.ADAPTER_CONFIG, hf_files.VERL_LORA)
-    }
-    successors = {name: _successor(name, tensors) for name in model.tensors}
-    merged = model.regrouped(successors).with_tensors(tensors)
-    merged = replace(merged, assets=assets, absent={}, trained=None, lacks_frozen=False)
-    return with_its_kind(merged).noted(
-        f"merged LoRA into {len(factors):,} weights, with alpha {settings['lora_alpha']:g}"
-    )
-
-
-def _successor(name: str, merged: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensor of the merged model that one of the adapter's has gone into."""
-    factor = FACTOR.fullmatch(name)
-    target = plain_name(f"{factor['module']}.weight" if factor else name)
-    return {target: merged[target]}
-
-
-def _without_adapter(
-    model: Model, base: Base | None, factors: Mapping[str, Factors], settings: Mapping[str, Any]
-) -> dict[str, Tensor]:
-    """Every other tensor of an adapter replaces the base's."""
-    names = sorted(model.tensors, key=lambda name: peft_names.ORIGINAL not in name)
-    own = {plain_name(name): model.tensors[name] for name in names if not FACTOR.fullmatch(name)}
-    targets = [f"{module}.weight" for module in factors]
-    if all(name in own for name in targets) and not model.absent and not model.lacks_frozen:
-        return own
-    if _CHANGES_THE_BASE.fullmatch(start := str(settings.get("init_lora_weights"))):
-        raise unsupported_variant(model, f"init_lora_weights={start}")
-    theirs = aligned(base.tensors(), targets) if base else {}
-    if model.role == "critic" or "score.weight" in own:
-        theirs = {
-            n: t for n, t in theirs.items() if n not in ("lm_head.weight", "embed_out.weight")
-        }
-    return theirs | own
-
-
-def _refuse_variants(model: Model, settings: Mapping[str, Any]) -> None:
-    if settings.get("peft_type", "LORA") != "LORA" or not peft_names.has_lora(model.tensors):
-        raise unsupported_variant(model, f"peft_type {settings.get('peft_type')}")
-    for key, value in settings.items():
-        if value and _VARIANTS.fullmatch(key):
-            raise unsupported_variant(model, key)
-
-
-def _check_fit(model: Model, name: str, weight: Tensor, pair: Factors, transposed: bool) -> None:
-    if len(pair.a.shape) != 2 or len(pair.b.shape) != 2:
-        raise unsupported_variant(model, f"a convolution, {name}")
-    if not weight.dtype.is_floating or weight.dtype.size < 2:
-        raise unsupported_variant(model, f"a quantized base, {name} being {weight.dtype}")
-    if weight.shape != (pair.shape[::-1] if transposed else pair.shape):
-        raise UsageError(
-            f"{model.label}: the adapter for {name} has the shape {list(pair.shape)}, and the base "
-            f"{list(weight.shape)}. Pass --base with the model that training started from."
-        )
-
-
-def _scale(model: Model, module: str, pair: Factors, settings: Mapping[str, Any]) -> float:
-    patterns = settings.get("alpha_pattern") or {}
-    if not isinstance(patterns, dict) or not all(map(is_number, patterns.values())):
-        raise damaged(model.label, "the alpha_pattern of its adapter_config.json is malformed")
-    matching = (alpha for key, alpha in patterns.items() if _matches(model, key, module))
-    alpha: float = next(matching, settings["lora_alpha"])
-    return alpha / (math.sqrt(pair.rank) if settings.get("use_rslora") else pair.rank)
-
-
-def _matches(model: Model, pattern: str, module: str) -> bool:
-    """PEFT takes the key for a regular expression. One that could run for long is refused."""
-    repeats, choices = len(re.findall(r"[+*]", pattern)), len(re.findall(r"[?|]", pattern))
-    is_simple = _SIMPLE_PATTERN.fullmatch(pattern) and not _NESTED_REPEAT.search(pattern)
-    try:
-        if is_simple and repeats <= 3 and choices <= 10:
-            return re.match(rf"(.*\.)?({pattern})$", module[-200:]) is not None
-    except re.error:
-        pass
-    raise unsupported_variant(model, f"the alpha_pattern {pattern[:80]}")
+    if rows.dtype != matrix.dtype:
+        rows = Cast(rows, matrix.dtype, label)
+    row_at = {index: number for number, index in enumerate(indices)}
+    pieces = []
+    done = 0
+    for index in sorted(row_at):
+        pieces.append(stacking.sliced(matrix, 0, done, index - done))
+        pieces.append(stacking.sliced(rows, 0, row_at[index], 1))
+        done = index + 1
+    pieces.append(stacking.sliced(matrix, 0, done, matrix.shape[0] - done))
+    return stacking.concatenated([piece for piece in pieces if piece.numel], axis=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -30,6 +31,8 @@ def select(model: Model, include: Sequence[str], exclude: Sequence[str]) -> Mode
             f"--include and --exclude leave nothing of {model.label}. They match whole names, "
             f"such as {listing(names, 3)}."
         )
+    if len(chosen.tensors) < len(model.tensors):
+        chosen = replace(chosen, is_as_saved=False)
     idle = [glob for glob, matched in matches.items() if not matched]
     return chosen.warned(*(f"no tensor of {model.label} matches {glob}." for glob in idle))
 
@@ -45,7 +48,7 @@ def rename(model: Model, replacements: Mapping[str, str]) -> Model:
         if not any(old in name for name in model.tensors):
             model = model.warned(f"no tensor of {model.label} has {old} in its name.")
         model = model.renamed(partial(_with_first_replaced, old=old, new=new))
-    return model
+    return replace(model, is_as_saved=False)
 
 
 def _with_first_replaced(name: str, old: str, new: str) -> str:

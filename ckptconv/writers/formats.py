@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ckptconv.core.file_set import FileSet
-from ckptconv.core.model import Base, Model, Provenance
+from ckptconv.core.model import Model, Preparation, Provenance
 from ckptconv.core.plan import FilePlan
 from ckptconv.hf import files as hf_files
 from ckptconv.hf import folder as hf_folder_rules
+from ckptconv.hf import precision
 from ckptconv.writers import hf_folder, shards
 
 
@@ -27,8 +27,8 @@ class OutputFormat:
     suffixes: tuple[str, ...] = ()
     plan_file: Callable[[Model, Provenance], FilePlan] | None = None
     keeps_metadata: bool = True
-    # Makes the model into what this format's loader expects, given --base and --lora-alpha.
-    prepare: Callable[[Model, Base | None, float | None], Model] | None = None
+    # Makes the model into what this format's loader expects. Any cast comes after it.
+    prepare: Callable[[Model, Preparation], Model] = precision.mark_what_is_kept
 
 
 PT = OutputFormat(
@@ -51,9 +51,9 @@ HF = OutputFormat(
     files=FileSet(
         weights=hf_files.SAVED_WEIGHTS,
         entry_points=hf_files.ENTRY_POINT,
-        companions=re.compile(rf"README\.md|{hf_files.ASSET.pattern}|[\w-]+\.jinja"),
+        is_a_companion=lambda name: name == hf_files.MODEL_CARD or hf_files.is_asset(name),
     ),
     plan_folder=hf_folder.plan,
-    prepare=hf_folder_rules.for_hf,
+    prepare=hf_folder_rules.prepare,
 )
 FORMATS = {row.name: row for row in (PT, SAFETENSORS, HF)}

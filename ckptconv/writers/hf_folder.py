@@ -6,14 +6,21 @@ from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan, copied_file, text_file
 from ckptconv.hf import files as hf_files
 from ckptconv.hf import model_card
+from ckptconv.hf.assets import is_of_diffusers, with_final_config
 from ckptconv.writers import safetensors_file, shards
 
 
 def plan(model: Model, provenance: Provenance, most_bytes: int) -> list[FilePlan]:
     """The config and tokenizer, a model card, and the weights in shards of up to `most_bytes`."""
-    assets = [copied_file(name, asset) for name, asset in sorted(model.assets.items())]
-    card = text_file("README.md", model_card.write(model, provenance))
-    return [*assets, card, *_weights(model, provenance, most_bytes)]
+    model = with_final_config(model)
+    files = dict(model.assets)
+    its_authors = files.pop(hf_files.MODEL_CARD, None)
+    if its_authors and not model_card.is_ours(its_authors):
+        card = copied_file(hf_files.MODEL_CARD, its_authors)
+    else:
+        card = text_file(hf_files.MODEL_CARD, model_card.write(model, provenance))
+    copies = [copied_file(name, file) for name, file in sorted(files.items())]
+    return [*copies, card, *_weights(model, provenance, most_bytes)]
 
 
 def _weights(model: Model, provenance: Provenance, most_bytes: int) -> list[FilePlan]:
@@ -21,6 +28,9 @@ def _weights(model: Model, provenance: Provenance, most_bytes: int) -> list[File
     if model.kind == "adapter":  # PEFT reads no shards
         name = hf_files.ADAPTER_WEIGHTS
         return [safetensors_file.plan(name, model.tensors, source, model.metadata)]
+
+    if is_of_diffusers(model):
+        return shards.DIFFUSERS.plan_folder(model, provenance, most_bytes)
 
     head = [name for name in model.tensors if name in hf_files.VALUE_HEAD_TENSORS]
     if not head:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckptconv.core.file_set import FileSet
 from ckptconv.core.model import Model, Provenance
@@ -88,3 +88,4 @@ def _plan_torch_file(
 
 TORCH = Container("pytorch_model", "bin", _plan_torch_file, shares_ties=True)
 SAFETENSORS = Container("model", "safetensors", safetensors_file.plan, shares_ties=False)
+DIFFUSERS = replace(SAFETENSORS, stem="diffusion_pytorch_model")

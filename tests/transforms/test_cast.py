@@ -77,9 +77,3 @@ def test_integers_are_untouched_and_the_config_follows(cli):
     config = json.loads(Path("out/config.json").read_text())
     assert config["dtype"] == config["torch_dtype"] == "float16"
     cli("convert", "out.pt", "other.pt", "--dtype", "int8", exits=2)
-
-
-def test_float8_with_scales_is_not_cast(cli):
-    weight = torch.ones(2).to(torch.float8_e4m3fn)
-    torch.save({"a.weight": weight, "a.weight_scale_inv": torch.ones(1)}, "in.pt")
-    assert "quantized" in cli("convert", "in.pt", "out.pt", "--dtype", "bf16", exits=3).err

@@ -21,7 +21,7 @@ from ckptconv.formats.records import dig
 from ckptconv.formats.safetensors_file import SafetensorsFile, read_safetensors
 from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import read_json
-from ckptconv.hf import tying
+from ckptconv.hf import saved_folder
 from ckptconv.hf.files import CONFIG, assets_in
 from ckptconv.hf.trainer_state import trainer_step
 from ckptconv.readers import ranks
@@ -73,7 +73,7 @@ def _read(folder: Folder) -> Checkpoint:
     model = _checked_for_last_ranks(model, tiles)
     return single(
         "huggingface-distributed",
-        tying.with_tied_names(model),
+        saved_folder.with_tied_names(model),
         producer="torch.distributed.checkpoint",
     )
 

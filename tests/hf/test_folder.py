@@ -87,13 +87,6 @@ def test_the_wrong_base_is_refused(cli):
     assert "of another shape" in cli("convert", "in.pt", "out", "--base", "other", exits=2).err
 
 
-def test_another_family_is_said_to_be_unchecked(cli):
-    model = tiny("bloom")
-    as_training_leaves_it(model)
-    assert "names were not checked" in cli("convert", "in.pt", "out", "--base", "base").out
-    assert torch.equal(logits(loaded("out")), logits(model))
-
-
 def test_wrappers_are_removed_and_an_extra_tensor_is_never_dropped(cli):
     model = tiny()
     as_training_leaves_it(model)

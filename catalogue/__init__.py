@@ -1,0 +1,1 @@
+"""`make catalogue`: watches transformers build each of its models, and writes down what it sees."""

@@ -1,0 +1,172 @@
+"""Joining, cutting and reordering tensors lazily.
+
+Cutting what was joined gives the parts back, and long runs are only copied. So experts that are
+fused on the way in and split on the way out are read as if neither had happened.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ckptconv.core import views
+from ckptconv.core.tensor import Segment, Shape, Stored, Tensor
+from ckptconv.storage.ledger import Ledger
+from ckptconv.storage.sources import Memory
+
+_SHORTEST_RUN = 4096  # bytes; shorter runs are gathered with NumPy, and not read one by one
+
+
+class Concatenated(Tensor):
+    """Tensors side by side along an axis. In C order, the parts take turns to give a run."""
+
+    __slots__ = ("axis", "parts", "run_starts")
+
+    def __init__(self, parts: Sequence[Tensor], axis: int) -> None:
+        length = sum(part.shape[axis] for part in parts)
+        super().__init__(parts[0].dtype, _resized(parts[0].shape, axis, length))
+        self.parts = parts
+        self.axis = axis
+        self.run_starts = [0, *accumulate(_run(part.shape, axis) for part in parts)]
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+        size = self.dtype.size
+        while len(out):
+            turn, position = divmod(start, self.run_starts[-1])
+            index = bisect_right(self.run_starts, position) - 1
+            run_start, run_stop = self.run_starts[index : index + 2]
+            count = min(run_stop - position, len(out) // size)
+            start_in_part = turn * (run_stop - run_start) + position - run_start
+            self.parts[index].read_into(start_in_part, out[: count * size], ledger)
+            start += count
+            out = out[count * size :]
+
+
+class Sliced(Tensor):
+    """`length` places from `first` on, along one axis of another tensor."""
+
+    __slots__ = ("axis", "base", "first")
+
+    def __init__(self, base: Tensor, axis: int, first: int, length: int) -> None:
+        super().__init__(base.dtype, _resized(base.shape, axis, length))
+        self.base = base
+        self.axis = axis
+        self.first = first
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+        size = self.dtype.size
+        run = _run(self.shape, self.axis)
+        run_of_base = _run(self.base.shape, self.axis)
+        skipped = self.first * _run(self.shape, self.axis + 1)
+        while len(out):
+            turn, position = divmod(start, run)
+            count = min(run - position, len(out) // size)
+            self.base.read_into(
+                turn * run_of_base + skipped + position, out[: count * size], ledger
+            )
+            start += count
+            out = out[count * size :]
+
+
+def _resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _run(shape: Shape, axis: int) -> int:
+    """How many elements lie together before an earlier axis than this one takes a step."""
+    return math.prod(shape[axis:])
+
+
+def _has_short_runs(tensor: Tensor, shape: Shape, axis: int) -> bool:
+    has_many_runs = math.prod(shape[:axis]) > 1
+    return has_many_runs and 0 < _run(shape, axis) * tensor.dtype.size < _SHORTEST_RUN
+
+
+def can_concatenate(parts: Sequence[Tensor], axis: int) -> bool:
+    if not parts or any(len(part.shape) <= axis for part in parts):
+        return False
+    return len({(part.dtype, _resized(part.shape, axis, 0)) for part in parts}) == 1
+
+
+def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The caller has checked that the parts agree in dtype and on every other axis."""
+    if len(parts) == 1:
+        return parts[0]
+    if any(_has_short_runs(part, part.shape, axis) for part in parts):
+        return views.concatenate(parts, axis)
+    return Concatenated(parts, axis)
+
+
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    """Tensors of one shape along a new first axis."""
+    return concatenated([reshaped(part, (1, *part.shape)) for part in parts], axis=0)
+
+
+def sliced(tensor: Tensor, axis: int, first: int, length: int) -> Tensor:
+    shape = _resized(tensor.shape, axis, length)
+    if shape == tensor.shape:
+        return tensor
+    if isinstance(tensor, Concatenated) and tensor.axis == axis:
+        index, within = _part_at(tensor, first)
+        if within + length <= tensor.parts[index].shape[axis]:
+            return sliced(tensor.parts[index], axis, within, length)
+    if axis == 0:
+        return Segment(tensor, first * _run(shape, 1), shape)
+    if _has_short_runs(tensor, shape, axis):
+        return views.narrow(tensor, axis, first, length)
+    return Sliced(tensor, axis, first, length)
+
+
+def row(tensor: Tensor, index: int) -> Tensor:
+    """What torch writes as tensor[index]."""
+    if isinstance(tensor, Concatenated):
+        if tensor.axis > 0:
+            return concatenated([row(part, index) for part in tensor.parts], tensor.axis - 1)
+        part, within = _part_at(tensor, index)
+        return row(tensor.parts[part], within)
+    if isinstance(tensor, Sliced):
+        length = tensor.shape[tensor.axis]
+        return sliced(row(tensor.base, index), tensor.axis - 1, tensor.first, length)
+    if tensor.shape[0] == 1:
+        return reshaped(tensor, tensor.shape[1:])
+    return Segment(tensor, index * _run(tensor.shape, 1), tensor.shape[1:])
+
+
+def _part_at(tensor: Concatenated, place: int) -> tuple[int, int]:
+    """Which part has this place on the axis, and which place of that part it is."""
+    step = _run(tensor.shape, tensor.axis + 1) or 1
+    index = min(bisect_right(tensor.run_starts, place * step), len(tensor.parts)) - 1
+    return index, place - tensor.run_starts[index] // step
+
+
+def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
+    """The same elements in another shape, which has as many."""
+    if isinstance(tensor, Segment) and tensor.base.numel == tensor.numel:
+        tensor = tensor.base
+    return tensor if tensor.shape == shape else Segment(tensor, 0, shape)
+
+
+def transposed(tensor: Tensor, first_axis: int, second_axis: int) -> Tensor:
+    order = list(range(len(tensor.shape)))
+    order[first_axis], order[second_axis] = second_axis, first_axis
+    strides = views.contiguous_strides(tensor.shape)
+    new_shape = tuple(tensor.shape[axis] for axis in order)
+    return views.view(tensor, 0, new_shape, tuple(strides[axis] for axis in order))
+
+
+def regridded(tensor: Tensor, axis: int, grids: int, rows: int) -> Tensor:
+    """Take an axis for so many grids of so many rows, and read each grid column by column.
+
+    One grid of three rows turns a a' b b' c c' into a b c a' b' c', and one of two turns it back.
+    """
+    before, after = tensor.shape[:axis], tensor.shape[axis + 1 :]
+    columns = tensor.shape[axis] // (grids * rows)
+    as_grids = reshaped(tensor, (*before, grids, rows, columns, *after))
+    return reshaped(transposed(as_grids, axis + 1, axis + 2), tensor.shape)
+
+
+def zeros_like(tensor: Tensor, shape: Shape) -> Tensor:
+    zero = Stored(tensor.dtype, (1,), Memory(bytes(tensor.dtype.size)))
+    return views.view(zero, 0, shape, (0,) * len(shape))

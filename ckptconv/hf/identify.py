@@ -1,0 +1,191 @@
+"""Deciding which class a model is, and making sure that it would load whole as that class."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ckptconv.core.model import Base, Model
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import UsageError, listing
+from ckptconv.hf import base_views, fitting, name_check, quantization
+from ckptconv.hf.base_views import BaseView
+from ckptconv.hf.blueprint import Blueprint
+from ckptconv.hf.config import Config, config_in
+from ckptconv.hf.fitting import Fit
+from ckptconv.hf.name_check import Problems
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The class that a model was found to be, and what to tell the user about that."""
+
+    fit: Fit
+    base: BaseView | None  # the base's weights, if the model was checked against them
+    note: str | None
+    warnings: list[str]
+
+
+def identify(model: Model, config: Config, base: Base | None) -> Identity | None:
+    """None if the catalogue doesn't have the class. Raises if the model would load wrongly."""
+    blueprints = fitting.candidates(config, [model.architecture] if model.architecture else [])
+    if not blueprints:
+        return None
+    tensors = quantization.without_float8_scales(model.tensors)
+    fits = _fits(model, tensors, blueprints)
+    fit = fits[0]
+
+    view = _view_to_check_against(base, config, fit.blueprint)
+    problems = fit.problems
+    against = "its config"
+    if view and base:
+        problems = name_check.against_the_base(
+            fit.tensors, view.tensors | dict(view.unused or {}), fit.blueprint
+        )
+        problems.misshapen += fit.respelt.misfits
+        against = f"the weights of {base.label}"
+    if problems.serious and "auto_map" in config.values:
+        return None  # it is custom code under the name of a type that transformers has too
+
+    is_as_published = model.is_as_saved and config.is_own
+    if is_as_published:
+        problems = _without_other_heads(problems, blueprints)
+    if problems.serious and not is_as_published:
+        raise mismatch(model, against, problems)
+    warnings = _warnings(model, fits, problems, config)
+    note = None if str(problems) else f"names and shapes match {against}"
+    return Identity(fit, view, note, warnings)
+
+
+def mismatch(model: Model, against: str, problems: Problems) -> UsageError:
+    return UsageError(
+        f"{model.label} doesn't match {against}, so from_pretrained would load it wrongly "
+        f"({problems}). Check --base, mend the names with --rename or --exclude, or write the "
+        "weights as they are with --to safetensors."
+    )
+
+
+def _fits(model: Model, tensors: Mapping[str, Tensor], blueprints: list[Blueprint]) -> list[Fit]:
+    """The ways to take the model, best first."""
+    likeliest = fitting.fit(tensors, blueprints[0], model.is_as_saved)
+    is_declared = likeliest.blueprint.name in (
+        model.architecture,
+        likeliest.blueprint.config.architecture,
+    )
+    if is_declared and _is_settled(likeliest, model):
+        return [likeliest]
+
+    fits = fitting.fits_by_class(tensors, blueprints, model.is_as_saved)
+    if not fits[0].problems.serious:
+        return fits
+    return _fits_under_a_wrapper(model, tensors, blueprints) or _nearest_first(fits, likeliest)
+
+
+def _is_settled(fit: Fit, model: Model) -> bool:
+    """Whether a declared class fits well enough that no other needs trying."""
+    if model.is_as_saved and fit.blueprint.config.is_own:
+        return not fit.problems.missing and not fit.problems.misshapen
+    return fit.cost == (0, 0) and not fit.respelt.changed_prefix
+
+
+def _nearest_first(fits: list[Fit], likeliest: Fit) -> list[Fit]:
+    """A model that has lost its head is still that model, and not a bare backbone."""
+    is_bare = fits[0].respelt.changed_prefix and not likeliest.respelt.changed_prefix
+    return [likeliest] if is_bare else fits
+
+
+def _fits_under_a_wrapper(
+    model: Model, tensors: Mapping[str, Tensor], blueprints: list[Blueprint]
+) -> list[Fit]:
+    """The fits under the one prefix, such as Lightning's `model.`, that has a whole model."""
+    found: dict[str, list[Fit]] = {}
+    for wrapper in fitting.wrappers_in(tensors):
+        # Under its own backbone's prefix, a model that has lost its head would pass for whole.
+        is_a_backbone = wrapper == f"{blueprints[0].backbone}."
+        if wrapper.startswith(tuple(found)):
+            continue
+        fits = fitting.fits_by_class(tensors, blueprints, model.is_as_saved, wrapper)
+        fits = [fit for fit in fits if not fit.problems.serious]
+        if is_a_backbone:
+            fits = [fit for fit in fits if _has_a_backbone_inside(fit)]
+        if fits:
+            found[wrapper] = fits
+    if len(found) > 1:
+        raise UsageError(
+            f"{model.label} holds a whole model under each of {listing(found)}. "
+            f"Choose one, as in --include '{next(iter(found))}*'."
+        )
+    return next(iter(found.values()), [])
+
+
+def _has_a_backbone_inside(fit: Fit) -> bool:
+    backbone = f"{fit.blueprint.backbone}."
+    return not fit.respelt.changed_prefix and any(name.startswith(backbone) for name in fit.tensors)
+
+
+def _view_to_check_against(
+    base: Base | None, config: Config, blueprint: Blueprint
+) -> BaseView | None:
+    """The base's weights, if it has any and they are of this family."""
+    base_config = config_in(base.assets) if base else None
+    if not base or not base_config:
+        return None
+    if config.model_type not in (base_config.model_type, base_config.text.model_type):
+        return None
+    if not base.tensors() or quantization.packed(base.tensors()):
+        return None
+    return base_views.as_loaded_by(blueprint, quantization.without_float8_scales(base.tensors()))
+
+
+def _without_other_heads(problems: Problems, blueprints: list[Blueprint]) -> Problems:
+    """A published encoder often has the heads that it was pretrained with, which are harmless."""
+
+    def is_of_no_class(name: str) -> bool:
+        return not any(blueprint.has(name) for blueprint in blueprints)
+
+    return replace(
+        problems,
+        unexpected=list(filter(is_of_no_class, problems.unexpected)),
+        unfamiliar=list(filter(is_of_no_class, problems.unfamiliar)),
+    )
+
+
+def _warnings(model: Model, fits: list[Fit], problems: Problems, config: Config) -> list[str]:
+    fit = fits[0]
+    name = fit.blueprint.name
+    warnings = []
+    if problems.serious:
+        warnings.append(f"{model.label} doesn't match its own config, as {name} ({problems}).")
+    elif problems.unfamiliar:
+        warnings.append(
+            f"{model.label}: {name} is not known to have {listing(problems.unfamiliar, 3)}. "
+            "They are written, but from_pretrained may pass over them."
+        )
+    if fit.blueprint.unknown_parts:
+        warnings.append(
+            f"{model.label}: names under {listing(fit.blueprint.unknown_parts)} were not checked, "
+            "since the catalogue doesn't have that part's class."
+        )
+    if rival := _rival(fits, model, config):
+        warnings.append(
+            f"{model.label} is written as {name}, but has the tensors of {rival} too. "
+            "If it is that, load it with that class."
+        )
+    return warnings
+
+
+def _rival(fits: list[Fit], model: Model, config: Config) -> str | None:
+    """Another class that fits as well, where nothing but custom has chosen between them."""
+    best, *others = fits
+    known_as = {best.blueprint.name, *best.blueprint.model_class.auto}
+    if not known_as.isdisjoint([model.architecture, config.architecture]):
+        return None
+    for other in others:
+        is_as_good = other.rank == best.rank
+        labels_tokens = "AutoModelForTokenClassification" in other.blueprint.model_class.auto
+        slots = other.blueprint.slots
+        has_the_same_names = slots.keys() == best.blueprint.slots.keys()
+        has_extras = any(slot.is_an_extra for slot in slots.values())
+        if is_as_good and labels_tokens and has_the_same_names and not has_extras:
+            return other.blueprint.name
+    return None

@@ -1,0 +1,161 @@
+"""adapter_config.json, or what a trainer keeps of it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptconv.core.model import Model
+from ckptconv.errors import UnsupportedError, UsageError, damaged
+from ckptconv.formats.text import read_json
+from ckptconv.hf import files as hf_files
+
+# Any setting of these forms, if it is set, asks for more than we do. Those excepted only choose
+# the starting values, or are implemented.
+_VARIANT = re.compile(
+    r"use_(?!rslora|dora)\w+|lora_bias|layer_replication|alora_invocation_tokens|megatron_config"
+    r"|(?!loftq|eva|corda|lora_ga|astra)\w+_config"
+)
+# Any other start, such as PiSSA's or OLoRA's, changes the base, and the adapter doesn't say how.
+_STARTS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal")
+_AUTO_CLASS_BY_TASK = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+# PEFT takes a pattern's keys for regular expressions. One that could run for long is refused.
+_PLAIN_PATTERN = re.compile(r"([\w.^$|\\\[\]()+*?:-]|\{[0-9]{1,2}(,[0-9]{0,2})?\}){1,500}")
+_NESTED_REPEAT = re.compile(r"\)[+*{]")
+_MOST_REPEATS = 3
+_MOST_CHOICES = 10
+_MOST_NAME_LENGTH = 200
+
+
+def unsupported_variant(label: str, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{label} is a kind of adapter that ckptconv cannot merge or rewrite ({what}). "
+        "Use PEFT's merge_and_unload(), or convert it as it is with --to safetensors."
+    )
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    """What is recorded of how an adapter was made. `label` names the adapter in messages."""
+
+    values: Mapping[str, Any]
+    label: str
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether PEFT wrote them. verl records only the rank and alpha, and OpenRLHF nothing."""
+        return "peft_type" in self.values
+
+    @property
+    def alpha(self) -> float:
+        return float(self.values["lora_alpha"])
+
+    @property
+    def preferred_class(self) -> str | None:
+        """The class that was adapted, or the Auto class of its task."""
+        recorded = self.mapping("auto_mapping").get("base_model_class")
+        if isinstance(recorded, str):
+            return recorded
+        return _AUTO_CLASS_BY_TASK.get(str(self.values.get("task_type")))
+
+    def mapping(self, key: str) -> Mapping[str, Any]:
+        value = self.values.get(key)
+        return value if isinstance(value, dict) else {}
+
+    def names(self, key: str) -> list[str]:
+        value = self.values.get(key)
+        return [name for name in value if isinstance(name, str)] if isinstance(value, list) else []
+
+    def lists(self, key: str, path: str) -> bool:
+        """Whether a list such as modules_to_save has this path, or its last segments."""
+        return any(f".{path}".endswith(f".{name}") for name in self.names(key))
+
+    def require_plain_lora(self) -> None:
+        if self.values.get("peft_type", "LORA") != "LORA":
+            raise unsupported_variant(self.label, f"peft_type {self.values['peft_type']}")
+        for key, value in self.values.items():
+            if value and _VARIANT.fullmatch(key):
+                raise unsupported_variant(self.label, key)
+
+    def require_an_unchanged_base(self) -> None:
+        start = str(self.values.get("init_lora_weights"))
+        if start.lower() not in _STARTS_THAT_KEEP_THE_BASE:
+            raise unsupported_variant(self.label, f"init_lora_weights={start}")
+
+    def alpha_for(self, path: str) -> float | None:
+        """The alpha that alpha_pattern gives a module or a parameter, if it gives one."""
+        patterns = self.values.get("alpha_pattern") or {}
+        if not isinstance(patterns, dict) or not all(map(_is_a_number, patterns.values())):
+            raise damaged(self.label, "the alpha_pattern of its adapter_config.json is malformed")
+        for pattern, alpha in patterns.items():
+            if self._compiled(pattern).match(path[-_MOST_NAME_LENGTH:]):
+                return float(alpha)
+        return None
+
+    def scale(self, alpha: float, rank: int) -> float:
+        return alpha / (math.sqrt(rank) if self.values.get("use_rslora") else rank)
+
+    def token_indices(self, module: str) -> list[int] | None:
+        """Which rows of an embedding were trained. A plain list is for the input embedding."""
+        indices = self.values.get("trainable_token_indices")
+        if isinstance(indices, dict):
+            matching = [rows for name, rows in indices.items() if module.endswith(name)]
+            indices = matching[0] if matching else None
+        is_valid = isinstance(indices, list) and all(type(index) is int for index in indices)
+        return indices if is_valid else None
+
+    def tokens_not_recorded(self, module: str) -> UsageError:
+        return UsageError(
+            f"{self.label} has trained some tokens of {module}, and which they are is recorded "
+            "nowhere. Put the adapter_config.json that lists its trainable_token_indices beside "
+            "the weights."
+        )
+
+    def _compiled(self, pattern: str) -> re.Pattern[str]:
+        repeats = len(re.findall(r"[+*{]", pattern))
+        choices = len(re.findall(r"[?|]", pattern))
+        is_plain = _PLAIN_PATTERN.fullmatch(pattern) and not _NESTED_REPEAT.search(pattern)
+        if is_plain and repeats <= _MOST_REPEATS and choices <= _MOST_CHOICES:
+            try:
+                return re.compile(rf"(.*\.)?({pattern})$")
+            except re.error:
+                pass
+        raise unsupported_variant(self.label, f"the alpha_pattern {pattern[:80]}")
+
+
+def settings_of(model: Model, alpha: float | None) -> LoraSettings:
+    """The model's recorded settings. `alpha`, from --lora-alpha, overrides every recorded one."""
+    file = model.assets.get(hf_files.ADAPTER_CONFIG) or model.assets.get(hf_files.VERL_LORA)
+    values = read_json(file) if file else {}
+    if alpha is not None:
+        if not _is_a_number(alpha):
+            raise UsageError(f"--lora-alpha {alpha} is not a number that alpha can be.")
+        values |= {"lora_alpha": alpha, "alpha_pattern": None}
+    elif values.get("peft_type", "LORA") == "LORA" and not _is_a_number(values.get("lora_alpha")):
+        raise UsageError(
+            f"{model.label} holds LoRA weights, and their alpha is recorded nowhere. Pass the one "
+            "that training used with --lora-alpha (OpenRLHF's default is 16)."
+        )
+    return LoraSettings(values, model.label)
+
+
+def recorded_base(model: Model) -> str | None:
+    """The base that adapter_config.json names: a Hub id, or a path on the machine that trained."""
+    file = model.assets.get(hf_files.ADAPTER_CONFIG)
+    name = read_json(file).get("base_model_name_or_path") if file else None
+    return name[:_MOST_NAME_LENGTH] if name and isinstance(name, str) else None
+
+
+def _is_a_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30

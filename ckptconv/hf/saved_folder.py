@@ -1,0 +1,75 @@
+"""Completing a model that was read from a Hugging Face folder, whose files lack the tied names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ckptconv.core.model import Model
+from ckptconv.hf import catalogue, kinds, spelling, ties
+from ckptconv.hf import files as hf_files
+from ckptconv.hf.blueprint import Blueprint, classes_of, lay_out
+from ckptconv.hf.config import Config, config_in
+
+_OUTPUT_LAYERS = ("lm_head.weight", "embed_out.weight", "score.weight")
+_WITH_A_LANGUAGE_HEAD = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration")
+
+
+def with_tied_names(model: Model) -> Model:
+    """Put back the names that save_pretrained left out, spelt as the files spell the others."""
+    if hf_files.CONFIG not in model.assets:
+        if kinds.has_transformers_names(model.tensors) and not _has_an_output_layer(model.tensors):
+            return model.warned(
+                f"{model.label} has no config.json, so tied weights cannot be restored."
+            )
+        return model
+    config = config_in(model.assets)
+    if config is None:
+        return model
+    blueprint = declared_by(config)
+    if blueprint is None:
+        return model.warned(*_warnings_of_unknown_ties(model, config))
+    return model.with_tensors(
+        ties.restored(model.tensors, ties_in_either_spelling(blueprint, model))
+    )
+
+
+def declared_by(config: Config) -> Blueprint | None:
+    """The class that the config names or, if it names none, its family's causal language model."""
+    declared = catalogue.model_class(config.architecture)
+    if not config.architecture:
+        causal = [one for one in classes_of(config) if "AutoModelForCausalLM" in one.auto]
+        declared = causal[0] if causal else None
+    if declared is None or declared.names is None or config.family is None:
+        return None
+    return lay_out(declared, config)
+
+
+def ties_in_either_spelling(blueprint: Blueprint, model: Model) -> dict[str, str]:
+    """Each tied name with its owner: as in memory if the model has those names, else as on disk."""
+    in_memory = ties.owners(blueprint)
+    names = [*in_memory, *in_memory.values()]
+    if not names or not model.tensors:
+        return {}
+    any_tensor = next(iter(model.tensors.values()))  # only the names matter here
+    saved = spelling.on_disk(dict.fromkeys(names, any_tensor), blueprint).successors
+    on_disk = {min(saved[name]): min(saved[owner]) for name, owner in in_memory.items()}
+
+    def names_found(spelt: dict[str, str]) -> int:
+        return sum(name in model.tensors for name in {*spelt, *spelt.values()})
+
+    return max(on_disk, in_memory, key=names_found)
+
+
+def _warnings_of_unknown_ties(model: Model, config: Config) -> list[str]:
+    has_a_head = config.architecture.endswith(_WITH_A_LANGUAGE_HEAD)
+    may_tie = has_a_head and config.values.get("tie_word_embeddings", True)
+    if not may_tie or _has_an_output_layer(model.tensors):
+        return []
+    return [
+        f"{model.label}: the tied weights of {config.architecture} are not known, so they are not "
+        "restored. Call tie_weights() after loading with strict=False."
+    ]
+
+
+def _has_an_output_layer(names: Iterable[str]) -> bool:
+    return any(name.endswith(_OUTPUT_LAYERS) for name in names)

@@ -1,0 +1,86 @@
+"""A tokenizer's files, and the ids of its special tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckptconv.core.model import Base, Model
+from ckptconv.formats.sniff import refuse_stand_in
+from ckptconv.formats.text import parse_json, read_json, read_text
+from ckptconv.hf import files as hf_files
+from ckptconv.hf.old_keys import tokenizer_config_for_version_4
+from ckptconv.storage.sources import Memory, Source
+
+_CONFIG = "tokenizer_config.json"
+_FAST_TOKENIZER = "tokenizer.json"
+_HEAD_BYTES = 512
+_MOST_PARSED_BYTES = 4 << 20  # parsing more would take more memory than the conversion does
+_MAY_BE_EMPTY = (".txt", ".jinja")
+
+
+def has_a_tokenizer(assets: Mapping[str, Source]) -> bool:
+    """A chat template alone is not one. An image or audio processor counts as one."""
+    names = filter(hf_files.is_of_the_tokenizer, assets)
+    return any("chat_template" not in name for name in names)
+
+
+def files_for(model: Model, base: Base | None) -> dict[str, Source]:
+    """The model's own tokenizer, or else the base's. Two tokenizers' files don't mix."""
+    assets = model.assets
+    if not has_a_tokenizer(assets):
+        assets = base.assets if base and has_a_tokenizer(base.assets) else {}
+    names = filter(hf_files.is_of_the_tokenizer, assets)
+    files = {name: _checked(name, assets[name]) for name in names}
+    if _CONFIG in files:
+        files[_CONFIG] = hf_files.json_file(
+            tokenizer_config_for_version_4(read_json(files[_CONFIG]))
+        )
+    return files
+
+
+def _checked(name: str, file: Source) -> Source:
+    """The file as it should be copied. Raises if it is damaged, or a Git LFS pointer."""
+    head = file.read(0, _HEAD_BYTES)
+    if not name.endswith(".json"):
+        if head or not name.endswith(_MAY_BE_EMPTY):
+            refuse_stand_in(file.label, head)
+        return file
+    if file.size > _MOST_PARSED_BYTES:
+        tail = file.read(file.size - _HEAD_BYTES)
+        if head.startswith(b"{") and tail.rstrip().endswith(b"}"):
+            return file
+    text = read_text(file)
+    parse_json(text, file.label)
+    return Memory(text.encode())  # without a byte-order mark, which transformers rejects
+
+
+def special_token(files: Mapping[str, Source], role: str) -> str | None:
+    """The text of a token such as "pad_token" or "eos_token"."""
+    token = read_json(files[_CONFIG]).get(role) if _CONFIG in files else None
+    if isinstance(token, dict):
+        token = token.get("content")
+    return token if isinstance(token, str) else None
+
+
+def id_of(token: str | None, files: Mapping[str, Source]) -> int | None:
+    """The id of a special token, if the files list it."""
+    if token is None:
+        return None
+    for entry in _added_tokens(files):
+        if entry.get("content") == token and str(entry.get("id")).isdecimal():
+            return int(entry["id"])
+    return None
+
+
+def _added_tokens(files: Mapping[str, Source]) -> list[dict[str, Any]]:
+    """Version 4 lists them in the small config. Version 5 has them only in tokenizer.json."""
+    by_id = read_json(files[_CONFIG]).get("added_tokens_decoder") if _CONFIG in files else None
+    if by_id and isinstance(by_id, dict):
+        return [{**entry, "id": key} for key, entry in by_id.items() if isinstance(entry, dict)]
+    if _FAST_TOKENIZER not in files:
+        return []
+    listed = read_json(files[_FAST_TOKENIZER]).get("added_tokens")
+    return (
+        [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
+    )

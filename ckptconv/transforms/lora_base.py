@@ -1,0 +1,163 @@
+"""The weights that an adapter's factors are added to: its checkpoint's own, and the base's."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from ckptconv.core import dtypes
+from ckptconv.core.left_out import all_of, expected
+from ckptconv.core.model import Base, Model
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import UsageError, listing
+from ckptconv.hf import base_views, peft_names, quantization, ties
+from ckptconv.hf.base_views import BaseView
+from ckptconv.hf.blueprint import Blueprint
+from ckptconv.hf.config import Config, config_in, config_of
+from ckptconv.hf.critic import LANGUAGE_HEAD
+from ckptconv.hf.peft_adapter import Adapter
+from ckptconv.hf.peft_names import plain_name
+from ckptconv.hf.peft_settings import LoraSettings, recorded_base, unsupported_variant
+from ckptconv.hf.rules import Rule
+from ckptconv.transforms import float8
+
+_QUANTIZED = expected("quantized; the base's dense weights are used instead")
+_SUPERSEDED = expected("replaced by their trained copies")
+_UNUSED_OF_THE_BASE = expected("in the base, but no part of the model that was adapted")
+
+
+@dataclass(frozen=True)
+class Unmerged:
+    """A whole model under its names without PEFT, before the adapter's changes are added."""
+
+    model: Model  # the adapter's own, with a record of what turned out not to be needed
+    tensors: dict[str, Tensor]
+    blueprint: Blueprint | None
+    architecture: str | None  # the class that was adapted, or the Auto class of its task
+    is_spelt_as_the_base: bool  # the base's files have the adapter's names for its modules
+    rules_used: Collection[Rule]
+    dense_dtype: dtypes.DType | None  # what it should be cast to, if it was dequantized
+
+    def tied_to(self, name: str) -> list[str]:
+        return _tied_to(name, self.tensors, self.blueprint)
+
+
+def unmerged_weights(
+    model: Model, adapter: Adapter, settings: LoraSettings, base: Base | None
+) -> Unmerged:
+    config = config_of(model, base)
+    codes = quantization.packed(model.tensors)  # QLoRA's, which only approximate the base
+    codes = [name for name in codes if not peft_names.of_the_adapter(name)]
+    was_float8 = bool(quantization.float8_scales(model.tensors))
+    model = float8.dequantized(_without_originals(model.without(codes, _QUANTIZED)), config)
+    own = {plain_name(n): t for n, t in model.tensors.items() if not peft_names.of_the_adapter(n)}
+
+    is_whole = adapter.is_in_memory and not (codes or model.absent or model.lacks_frozen)
+    theirs: Mapping[str, Tensor] = {}
+    if not is_whole or not base_views.has_every_module(own, adapter.modules):
+        settings.require_an_unchanged_base()
+        theirs = _dense_weights(base, model, adapter)
+        was_float8 |= base is not None and bool(quantization.float8_scales(base.tensors()))
+    view = _view(theirs, own, model, adapter, settings, config)
+    _require_all(view.tensors | own, model, adapter, base)
+
+    tensors = view.tensors | _shared_with_ties(_untrained(own, model, settings), view) | own
+    blueprint = view.blueprint
+    is_certain = blueprint is not None and all(map(blueprint.has, own))
+    return Unmerged(
+        model=model.leaving_out(all_of(view.unused or (), "tensor", _UNUSED_OF_THE_BASE)),
+        tensors=tensors,
+        blueprint=blueprint,
+        architecture=settings.preferred_class if is_certain else None,
+        is_spelt_as_the_base=base_views.has_every_module(theirs, adapter.modules),
+        rules_used=view.rules_used,
+        dense_dtype=float8.dense_dtype(config) if was_float8 else None,
+    )
+
+
+def _without_originals(model: Model) -> Model:
+    """Leave out what each of modules_to_save was before it was trained."""
+    copies = {plain_name(name) for name in model.tensors if peft_names.SAVED_COPY.search(name)}
+    originals = [name for name in model.tensors if peft_names.ORIGINAL in name]
+    return model.without([name for name in originals if plain_name(name) in copies], _SUPERSEDED)
+
+
+def _dense_weights(base: Base | None, model: Model, adapter: Adapter) -> Mapping[str, Tensor]:
+    if base is None or not base.tensors():
+        raise _needs_a_base(model, base, [f"{module}.weight" for module in adapter.modules])
+    if codes := quantization.packed(base.tensors()):
+        raise unsupported_variant(model.label, f"a quantized base, which has {codes[0]}")
+    return float8.dequantized(Model(base.tensors(), base.label), config_in(base.assets)).tensors
+
+
+def _view(
+    theirs: Mapping[str, Tensor],
+    own: Mapping[str, Tensor],
+    model: Model,
+    adapter: Adapter,
+    settings: LoraSettings,
+    config: Config | None,
+) -> BaseView:
+    preferred = [settings.preferred_class] if settings.preferred_class else []
+    view = base_views.best_view(theirs, config, own, adapter.modules, preferred)
+    has_its_own_head = model.role == "critic" or (view.blueprint is None and "score.weight" in own)
+    if has_its_own_head:
+        for name in list(filter(LANGUAGE_HEAD.fullmatch, view.tensors)):
+            del view.tensors[name]
+    return view
+
+
+def _require_all(
+    tensors: Collection[str], model: Model, adapter: Adapter, base: Base | None
+) -> None:
+    modules = {name.rpartition(".")[0] for name in tensors}
+    missing = [f"{module}.weight" for module in adapter.modules if module not in modules]
+    unsaved = [plain_name(name) for name in model.absent]
+    if missing := missing + [name for name in unsaved if name not in tensors]:
+        raise _needs_a_base(model, base, missing)
+
+
+def _needs_a_base(model: Model, base: Base | None, missing: list[str]) -> UsageError:
+    lacks = f"{base.label} lacks" if base else f"{model.label} doesn't hold"
+    advice = "Pass --base with the model that training started from."
+    if recorded := recorded_base(model):
+        advice += f" Its adapter_config.json suggests --base {shlex.quote(recorded)}."
+    return UsageError(
+        f"{lacks} the weights that the adapter changes ({listing(missing, 3)}). {advice}"
+    )
+
+
+def _untrained(
+    own: Mapping[str, Tensor], model: Model, settings: LoraSettings
+) -> dict[str, Tensor]:
+    """The tensors that are not of modules_to_save, which PEFT copies and so parts from any tie."""
+    copies = {plain_name(name) for name in model.tensors if peft_names.SAVED_COPY.search(name)}
+    return {
+        name: tensor
+        for name, tensor in own.items()
+        if name not in copies and not settings.lists("modules_to_save", name.rpartition(".")[0])
+    }
+
+
+def _shared_with_ties(untrained: Mapping[str, Tensor], view: BaseView) -> dict[str, Tensor]:
+    """A resized embedding that the adapter brings along takes the place of its tied head too."""
+    if view.blueprint is None:
+        return {}
+    shared = {}
+    for name, owner in ties.owners(view.blueprint).items():
+        if owner in untrained:
+            shared[name] = untrained[owner]
+        elif name in untrained:
+            shared[owner] = untrained[name]
+    return shared
+
+
+def _tied_to(name: str, tensors: Mapping[str, Tensor], blueprint: Blueprint | None) -> list[str]:
+    """The other names of this tensor: by the class's ties, or else by what the base shares."""
+    if blueprint is None:
+        return [other for other in tensors if other != name and tensors[other] is tensors[name]]
+    owners = ties.owners(blueprint)
+    owner = owners.get(name, name)
+    group = [owner, *(other for other in owners if owners[other] == owner)]
+    return [other for other in group if other != name and other in tensors]
