@@ -3,9 +3,10 @@ BIN := .venv/bin
 OTHERS := .venv/others
 TORCH := torch==2.13.0
 DEMO := fixtures/checkpoints/rllib-new-cartpole-solved-2.42/input
+VERSION_4 := $(OTHERS)/configs-4.51.3 $(OTHERS)/configs-4.57.6
 FUZZ_SECONDS ?= 600
 
-.PHONY: demo test lint slow bench fuzz clean
+.PHONY: demo test lint slow bench fuzz catalogue published clean
 
 demo: .venv/demo.done
 	$(BIN)/ckptconv inspect $(DEMO)
@@ -22,7 +23,7 @@ lint: .venv/dev.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-slow: .venv/tools.done $(foreach name,ray210 ray261 hf4 ds,$(OTHERS)/$(name)/done)
+slow: .venv/tools.done $(foreach name,ray210 ray261 hf4 ds,$(OTHERS)/$(name)/done) $(VERSION_4:%=%/done)
 	$(BIN)/pytest -q -m slow
 
 bench: .venv/dev.done $(OTHERS)/ray261/done $(OTHERS)/ds/done
@@ -30,6 +31,12 @@ bench: .venv/dev.done $(OTHERS)/ray261/done $(OTHERS)/ds/done
 
 fuzz: .venv/tools.done
 	$(BIN)/python -m tests.fuzz $(FUZZ_SECONDS) $(ONLY)
+
+catalogue: .venv/dev.done $(VERSION_4:%=%/done)
+	$(BIN)/python -m catalogue --version-4 $(VERSION_4:%=%/bin/python) $(if $(ONLY),--only $(ONLY))
+
+published: .venv/dev.done
+	$(BIN)/python -m tests.published_models $(ONLY)
 
 clean:
 	rm -rf .venv build
@@ -55,6 +62,12 @@ ray210 := 'ray[rllib]==2.10.0' 'numpy<2' 'pandas<3' 'pyarrow<18' 'setuptools<80'
 ray261 := 'ray[rllib]==2.61.*' pillow onnxscript onnxruntime
 hf4 := transformers==4.51.3 peft==0.15.2
 ds := deepspeed==0.20.3 transformers accelerate
+
+# Reading a config needs no torch.
+$(OTHERS)/configs-%/done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q transformers==$*
+	touch $@
 
 $(OTHERS)/%/done:
 	$(PYTHON) -m venv $(@D)

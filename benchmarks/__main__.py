@@ -1,4 +1,4 @@
-"""python -m benchmarks [cp] [speed] [startup] [memory] [scale] [limits] [bucket] [huge]
+"""python -m benchmarks [cp] [experts] [speed] [startup] [memory] [scale] [limits] [bucket] [huge]
 
 With no names, all but `huge`, which needs 65 GB of disk. BENCH_DIR says where the files go.
 """
@@ -13,6 +13,7 @@ from tests.support.cases import ROOT
 
 GROUPS = {
     "cp": speed.against_cp,
+    "experts": speed.experts,
     "speed": speed.conversions,
     "startup": speed.startup,
     "memory": scale.memory,

@@ -124,6 +124,24 @@ def lora(folder, layers):
     save_file(factors, f"{folder}/adapter/adapter_model.safetensors")
 
 
+def fused_experts(folder, layers):
+    """A Mixtral's state dict as transformers 5 holds it, and its config. A layer has 128 MB."""
+    import transformers
+
+    config = transformers.MixtralConfig(
+        vocab_size=1000,
+        hidden_size=WIDTH,
+        intermediate_size=1280,
+        num_hidden_layers=layers,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+    )
+    config.save_pretrained(f"{folder}/base")
+    with torch.device("meta"):
+        outline = transformers.MixtralForCausalLM(config).state_dict()
+    torch.save({name: torch.randn(t.shape) for name, t in outline.items()}, f"{folder}/fused.pt")
+
+
 def tune_run(folder, trials, iterations):
     """One trial of a fixture, many times over, with its records and with longer logs."""
     from tests.support.cases import case

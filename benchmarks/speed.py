@@ -60,6 +60,13 @@ def against_cp():
         show_ratio(f"ZeRO-{stage} to fp32, both synced", *medians(*synced))
 
 
+def experts():
+    build("fused_experts", ".", 8)
+    ours = convert("fused.pt", "split", "--base", "base")
+    copy = ["cp", "--reflink=never", "fused.pt", "copy"]
+    show_ratio("splitting fused experts", *medians(ours, (copy, "copy"), repeats=3 * REPEATS))
+
+
 def conversions():
     for stage in (2, 3):
         remove("zero")

@@ -1,16 +1,17 @@
-"""Write the catalogue.  python -m catalogue PYTHON... [--only TYPE...]
-
-Each PYTHON has a release of transformers 4, whose configs are compared with those of version 5.
-"""
+"""Write the catalogue, or check it against the transformers that is installed."""
 
 import argparse
 import json
 import multiprocessing
+import sys
 from functools import partial
 
 import torch
 import transformers
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.configuration_auto import (
+    CONFIG_MAPPING_NAMES,
+    model_type_to_module_name,
+)
 
 from catalogue import rows, rules
 from catalogue.building import watching_transformers
@@ -24,8 +25,28 @@ def _rows_of(old_defaults, model_type):
     return rows.type_rows(model_type, _classes, old_defaults)
 
 
+def _observed_rows(model_types, pythons):
+    """The rows of these types or, if none is named, the whole catalogue."""
+    rows.quieten()
+    torch.set_num_threads(1)
+    packages = set(map(model_type_to_module_name, model_types)) or rows.all_packages()
+    _classes.update(rows.classes_in(sorted(packages)))
+
+    observed = {
+        "about transformers": transformers.__version__,
+        "rules legacy": rules.rules_named("legacy"),
+    }
+    if not model_types:
+        observed["about tokenizers"] = rows.tokenizer_files()
+    observe = partial(_rows_of, defaults_in(pythons))
+    with watching_transformers(), multiprocessing.get_context("fork").Pool() as pool:
+        for found in pool.imap(observe, model_types or CONFIG_MAPPING_NAMES):
+            observed |= found
+    return json.loads(json.dumps(observed))
+
+
 def _lines(catalogue):
-    """A line for each row. Names that an earlier class has too are given as that class's name."""
+    """A line for each row. Names that an earlier class has too are given as that class's key."""
     first_with = {}
     for key, row in sorted(catalogue.items()):
         if key.startswith("class ") and "names" in row:
@@ -35,38 +56,58 @@ def _lines(catalogue):
         yield f"{key}\t{json.dumps(row, separators=(',', ':'))}\n"
 
 
-def _existing_rows():
-    rows = {}
+def _written_rows():
+    written = {}
     with open(FILE) as file:
         for key, _, text in (line.partition("\t") for line in file):
-            row = rows[key] = json.loads(text)
+            row = written[key] = json.loads(text)
             if key.startswith("class ") and isinstance(row.get("names"), str):
-                row["names"] = rows[f"class {row['names']}"]["names"]
-    return rows
+                row["names"] = written[f"class {row['names']}"]["names"]
+    return written
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pythons", nargs="+", metavar="PYTHON")
-    parser.add_argument("--only", nargs="+", metavar="TYPE", help="keep the other types' rows")
-    options = parser.parse_args()
-    rows.quieten()
-    torch.set_num_threads(1)
-    _classes.update(rows.classes_in(rows.all_packages()))
-
-    catalogue = _existing_rows() if options.only else {}
-    catalogue["about transformers"] = transformers.__version__
-    catalogue["about tokenizers"] = rows.tokenizer_files()
-    catalogue["rules legacy"] = rules.rules_named("legacy")
-    observe = partial(_rows_of, defaults_in(options.pythons))
-    with watching_transformers(), multiprocessing.get_context("fork").Pool() as pool:
-        for found in pool.imap(observe, options.only or CONFIG_MAPPING_NAMES):
-            catalogue |= found
+def _write(catalogue):
     with open(FILE, "w") as file:
         file.writelines(_lines(catalogue))
     classes = [row for key, row in catalogue.items() if key.startswith("class ")]
     built = sum("names" in row for row in classes)
     print(f"{len(CONFIG_MAPPING_NAMES)} model types; {built} of their {len(classes)} classes build")
+
+
+def _check(observed, options):
+    written = _written_rows()
+    if not options.version_4:  # which alone can say what its keys are
+        for key, row in written.items():
+            if key.startswith("type "):
+                row.pop("old_keys", None)
+    keys = observed.keys() if options.only else observed.keys() | written.keys()
+    if stale := sorted(key for key in keys if observed.get(key) != written.get(key)):
+        sys.exit(f"Run `make catalogue`. These rows differ: {', '.join(stale)}")
+    print(f"{len(keys)} rows agree with transformers {transformers.__version__}")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m catalogue", description=__doc__)
+    parser.add_argument(
+        "--version-4",
+        nargs="+",
+        default=[],
+        metavar="PYTHON",
+        help="interpreters with transformers 4, whose configs are compared with those of 5",
+    )
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="TYPE", help="leave other types be"
+    )
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if stale")
+    options = parser.parse_args()
+    if not options.check and not options.version_4:
+        parser.error("writing needs --version-4")
+
+    observed = _observed_rows(options.only, options.version_4)
+    if options.check:
+        _check(observed, options)
+    else:
+        _write(_written_rows() | observed if options.only else observed)
 
 
 if __name__ == "__main__":

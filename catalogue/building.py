@@ -67,7 +67,8 @@ def is_a_model(value):
     """Whether this is a class to catalogue, and not the abstract base of a family's classes."""
     if not isinstance(value, type) or not issubclass(value, PreTrainedModel):
         return False
-    return "pretrained" not in value.__name__.lower() and bool(value.config_class)
+    is_abstract = "pretrained" in value.__name__.lower() and "forward" not in vars(value)
+    return not is_abstract and bool(value.config_class)
 
 
 def sub_configs(config):

@@ -174,13 +174,20 @@ class Observer:
                 fitting = {formula for formula, count in lengths if count == length}
                 template = template_of(path)
                 candidates[template] = candidates.get(template, fitting) & fitting
-        shortened = self._few_layers.keys()
+        shortened = set(filter(self._is_saved_as_it_is, self._few_layers))
         return {
             template: formula
             for template, formulas in candidates.items()
             for formula in formulas
             if len(formulas) == 1 and formula in shortened  # or the length may be a coincidence
         }
+
+    def _is_saved_as_it_is(self, path):
+        """Dory's config.json has twice as many layers as its config has in memory."""
+        with suppress(KeyError):
+            owner, field = owner_of(self.config, path)
+            return owner.to_dict()[field] == vars(owner)[field]
+        return False
 
     def _own_uses(self, kind):
         """The fields and details that the class's own code used in this way, and not its parts."""
@@ -243,8 +250,10 @@ class Observer:
             return [None]
         if isinstance(default, int):
             is_tested = (field, None) in self._own_uses("tested")
-            numbers = sorted({0, 1, 2, default + 1} - {default}) if is_tested else []
-            return numbers + ([None] if _may_be_none(owner, last) else [])
+            numbers = {other for name, other in self._own_uses("equated") if name == field}
+            if is_tested or numbers:
+                numbers |= {0, 1, 2, default + 1}
+            return sorted(numbers - {default}) + ([None] if _may_be_none(owner, last) else [])
         if isinstance(default, str):
             return [word for word in words if word != default] + ["other"] * bool(words)
         if not isinstance(default, list | tuple):

@@ -65,36 +65,41 @@ def _names_files(variable):
 
 
 @cache
+def _auto_mappings():
+    """For each Auto class, in the order of their definition: its classes' names by model type."""
+    return {
+        name: auto._model_mapping._model_mapping
+        for name, auto in vars(modeling_auto).items()
+        if name.startswith("Auto") and getattr(auto, "_model_mapping", None) is not None
+    }
+
+
+@cache
 def _auto_classes():
-    """The Auto classes that give each class, in the order in which transformers defines them."""
+    """The Auto classes that give each class."""
     found = defaultdict(list)
-    for name, auto in vars(modeling_auto).items():
-        mapping = getattr(auto, "_model_mapping", None)
-        if not name.startswith("Auto") or mapping is None:
-            continue
-        for classes in mapping._model_mapping.values():
+    for auto, mapping in _auto_mappings().items():
+        for classes in mapping.values():
             for class_name in [classes] if isinstance(classes, str) else classes:
-                if name not in found[class_name]:
-                    found[class_name].append(name)
+                if auto not in found[class_name]:
+                    found[class_name].append(auto)
     return found
 
 
 def type_rows(model_type, classes_by_config, old_defaults):
     """The row of a model type, and those of its classes and their rules, each by its key."""
     config_class = getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
-    classes = sorted(classes_by_config.get(config_class, ()), key=lambda one: one.__name__)
+    own = sorted(classes_by_config.get(config_class, ()), key=lambda one: one.__name__)
+    classes = {model_class.__name__: model_class for model_class in own} or _borrowed_by(model_type)
     try:
         config = default_config(model_type)
     except Exception:
         config = None
     rows = {}
-    for model_class in classes:
-        rows |= _class_rows(model_class, config)
+    for key, model_class in classes.items():
+        rows |= _class_rows(key, model_class, config)
 
-    row = {
-        "classes": _class_names(model_type, classes),
-        "aliases": dict(config_class.attribute_map),
-    }
+    row = {"classes": list(classes), "aliases": dict(config_class.attribute_map)}
     if config is not None:
         row |= {
             "parts": {field: part.model_type for field, part in sub_configs(config).items()},
@@ -105,12 +110,17 @@ def type_rows(model_type, classes_by_config, old_defaults):
     return rows | {f"type {model_type}": _without_empty(row)}
 
 
-def _class_names(model_type, classes):
-    """A type's own classes. One with none may borrow another's, as gpt-sw3 does GPT-2's."""
-    if classes:
-        return [model_class.__name__ for model_class in classes]
-    borrowed = modeling_auto.MODEL_MAPPING_NAMES.get(model_type, ())
-    return [borrowed] if isinstance(borrowed, str) else list(borrowed)
+def _borrowed_by(model_type):
+    """The classes that a type with none of its own is loaded as, each by the key of its row.
+
+    They have rows apart, since the type may have other rules than the class's own has.
+    """
+    names = set()
+    for mapping in _auto_mappings().values():
+        found = mapping.get(model_type, ())
+        names.update([found] if isinstance(found, str) else found)
+    classes = {name: getattr(transformers, name, None) for name in sorted(names)}
+    return {f"{name} for {model_type}": one for name, one in classes.items() if is_a_model(one)}
 
 
 def _ignores_untying(config_class):
@@ -120,7 +130,7 @@ def _ignores_untying(config_class):
     return False
 
 
-def _class_rows(model_class, config):
+def _class_rows(key, model_class, config):
     name = model_class.__name__
     row = {
         "type": model_class.config_class.model_type,
@@ -145,7 +155,7 @@ def _class_rows(model_class, config):
         "kept_from_16_bits": sorted(model._keep_in_fp32_modules_strict or ()),
     }
     rows = {f"rules {rules.name_of(found)}": found for _, found in scoped if found}
-    return rows | {f"class {name}": _without_empty(row)}
+    return rows | {f"class {key}": _without_empty(row)}
 
 
 def _without_empty(row):

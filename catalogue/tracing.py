@@ -60,6 +60,19 @@ def _test(function):
     return method
 
 
+def _equality(function):
+    """A size that is compared with another may call for other layers when the two are equal."""
+    tested = _test(function)
+
+    def method(self, other):
+        if isinstance(other, Size):
+            notes.add("equated", self.formula, int(other))
+            notes.add("equated", other.formula, int(self))
+        return tested(self, other)
+
+    return method
+
+
 def formula_of(number):
     return number.formula if isinstance(number, Size) else str(int(number))
 
@@ -92,8 +105,8 @@ class Size(int):
 
     __hash__ = int.__hash__
     __bool__ = _test(int.__bool__)
-    __eq__ = _test(int.__eq__)
-    __ne__ = _test(int.__ne__)
+    __eq__ = _equality(int.__eq__)
+    __ne__ = _equality(int.__ne__)
     __lt__ = _test(int.__lt__)
     __le__ = _test(int.__le__)
     __gt__ = _test(int.__gt__)

@@ -25,7 +25,7 @@ class Family:
     """One model type, such as "llama": its classes, and how its config behaves."""
 
     model_type: str
-    classes: Sequence[str] = ()
+    classes: Sequence[str] = ()  # keys such as "LlamaModel", or "LlamaModel for exaone" if borrowed
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names of the config's fields
     parts: Mapping[str, str] = field(default_factory=dict)  # the usual type of each inner config
     tied: bool = False  # the default of tie_word_embeddings
@@ -78,13 +78,13 @@ def family(model_type: str) -> Family | None:
 
 
 @cache
-def model_class(name: str) -> ModelClass | None:
-    row = _row(f"class {name}")
+def model_class(key: str) -> ModelClass | None:
+    row = _row(f"class {key}")
     if row is None:
         return None
     if isinstance(row.get("names"), str):  # they are the same as that class's
         row["names"] = _row(f"class {row['names']}")["names"]
-    return ModelClass(name, **row)
+    return ModelClass(name=key.partition(" for ")[0], **row)
 
 
 def rule_rows(key: str) -> list[dict[str, Any]]:

@@ -79,10 +79,10 @@ def _checked_and_respelt(
     model = _unwrapped(model, fit.wrapper).noted(*fit.corrections).warned(*identity.warnings)
     if identity.note:
         model = model.noted(identity.note)
-    config = fit.blueprint.config.updated({"architectures": [fit.blueprint.name]})
-    if quantization.is_quantized(model.tensors):  # no rule knows what to do with the scales
-        return _without_declared_ties(model, config), config
     if fit.problems.serious and identity.note is None:  # so it stays as it was published
+        return _without_declared_ties(model, config), config
+    if quantization.is_quantized(model.tensors):  # no rule knows what to do with the scales
+        config = fit.blueprint.config.updated({"architectures": [fit.blueprint.name]})
         return _without_declared_ties(model, config), config
 
     model, untied = ties.without_tied(_in_memory(model, fit), fit.blueprint)

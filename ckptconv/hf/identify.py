@@ -10,7 +10,7 @@ from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UsageError, listing
 from ckptconv.hf import base_views, fitting, name_check, quantization
 from ckptconv.hf.base_views import BaseView
-from ckptconv.hf.blueprint import Blueprint
+from ckptconv.hf.blueprint import Blueprint, classes_of
 from ckptconv.hf.config import Config, config_in
 from ckptconv.hf.fitting import Fit
 from ckptconv.hf.name_check import Problems
@@ -46,6 +46,8 @@ def identify(model: Model, config: Config, base: Base | None) -> Identity | None
         against = f"the weights of {base.label}"
     if problems.serious and "auto_map" in config.values:
         return None  # it is custom code under the name of a type that transformers has too
+    if _is_of_an_unbuilt_class(config) and (problems.serious or fit.wrapper):
+        return None
 
     is_as_published = model.is_as_saved and config.is_own
     if is_as_published:
@@ -63,6 +65,11 @@ def mismatch(model: Model, against: str, problems: Problems) -> UsageError:
         f"({problems}). Check --base, mend the names with --rename or --exclude, or write the "
         "weights as they are with --to safetensors."
     )
+
+
+def _is_of_an_unbuilt_class(config: Config) -> bool:
+    """Whether the config declares one of the few classes whose names the catalogue lacks."""
+    return any(one.name == config.architecture and one.names is None for one in classes_of(config))
 
 
 def _fits(model: Model, tensors: Mapping[str, Tensor], blueprints: list[Blueprint]) -> list[Fit]:
@@ -104,6 +111,8 @@ def _fits_under_a_wrapper(
         is_a_backbone = wrapper == f"{blueprints[0].backbone}."
         if wrapper.startswith(tuple(found)):
             continue
+        if any(blueprints[0].has(name) for name in tensors if not name.startswith(wrapper)):
+            continue  # a multimodal model that has a fault is not a wrapper of its text model
         fits = fitting.fits_by_class(tensors, blueprints, model.is_as_saved, wrapper)
         fits = [fit for fit in fits if not fit.problems.serious]
         if is_a_backbone:

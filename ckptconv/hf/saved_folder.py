@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ckptconv.core.model import Model
-from ckptconv.hf import catalogue, kinds, spelling, ties
 from ckptconv.hf import files as hf_files
+from ckptconv.hf import kinds, spelling, ties
 from ckptconv.hf.blueprint import Blueprint, classes_of, lay_out
 from ckptconv.hf.config import Config, config_in
 
@@ -35,13 +35,12 @@ def with_tied_names(model: Model) -> Model:
 
 def declared_by(config: Config) -> Blueprint | None:
     """The class that the config names or, if it names none, its family's causal language model."""
-    declared = catalogue.model_class(config.architecture)
-    if not config.architecture:
-        causal = [one for one in classes_of(config) if "AutoModelForCausalLM" in one.auto]
-        declared = causal[0] if causal else None
-    if declared is None or declared.names is None or config.family is None:
-        return None
-    return lay_out(declared, config)
+    for model_class in classes_of(config):
+        is_causal = "AutoModelForCausalLM" in model_class.auto
+        is_meant = model_class.name == config.architecture if config.architecture else is_causal
+        if is_meant and model_class.names is not None:
+            return lay_out(model_class, config)
+    return None
 
 
 def ties_in_either_spelling(blueprint: Blueprint, model: Model) -> dict[str, str]:

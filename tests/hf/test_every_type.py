@@ -23,7 +23,7 @@ QUICK = {
     "stack and concatenate": ["mixtral", "deepseek_v3"],
     "chunk": ["dinov2", "jina_embeddings_v3"],
     "split": ["molmo2_text"],
-    "transpose": ["qwen3_vl_moe", "ernie4_5_vl_moe"],
+    "transpose": ["qwen3_vl_moe", "ergo"],
     "interleave": ["inkling2_text", "inkling2_loop_text"],
     "permute": ["step3p5_vision", "kimi_k25"],
 }
@@ -45,12 +45,12 @@ def assert_same_tensors(got, wanted):
 
 
 def settings_of(config, prefix=""):
-    """Every setting by its dotted path, but for the folder that it was read from."""
+    """Every setting by its dotted path, but for its folder and its parts' dtypes, which vary."""
     settings = {}
     for key, value in config.items():
         if isinstance(value, dict):
             settings |= settings_of(value, f"{prefix}{key}.")
-        elif key != "_name_or_path":
+        elif key != "_name_or_path" and not (prefix and key == "dtype"):
             settings[f"{prefix}{key}"] = value
     return settings
 

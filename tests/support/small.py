@@ -6,10 +6,12 @@ import re
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from catalogue.defaults import default_config
+from catalogue.rows import classes_in
 
-MOST_PARAMETERS = 12_000_000
+MOST_PARAMETERS = 45_000_000
 
 # The first Auto class that knows a type gives its model.
 _TASKS = [
@@ -36,8 +38,8 @@ _SIZES = {
 }
 
 
-class TooLarge(Exception):
-    pass
+class Unsuitable(Exception):
+    """The smaller sizes leave a model large, or leave one of its tensors empty."""
 
 
 def class_for(model_type):
@@ -45,8 +47,11 @@ def class_for(model_type):
         mapping = getattr(transformers, f"AutoModelFor{task}")._model_mapping._model_mapping
         if model_type in mapping:
             return getattr(transformers, mapping[model_type])
-    names = modeling_auto.MODEL_MAPPING_NAMES[model_type]
-    return getattr(transformers, names if isinstance(names, str) else names[0])
+    names = modeling_auto.MODEL_MAPPING_NAMES.get(model_type)
+    if isinstance(names, str):
+        return getattr(transformers, names)
+    package = model_type_to_module_name(model_type)
+    return classes_in([package])[transformers.CONFIG_MAPPING[model_type]][-1]
 
 
 def _shrunk_fields(config, sizes):
@@ -97,8 +102,10 @@ def small_model(model_type, model_class=None):
         try:
             config = _shrunk(default_config(model_type), sizes)
             with torch.device("meta"):
-                if model_class(copy.deepcopy(config)).num_parameters() > MOST_PARAMETERS:
-                    raise TooLarge(model_type)
+                outline = model_class(copy.deepcopy(config))
+            sizes = [parameter.numel() for parameter in outline.parameters()]
+            if sum(sizes) > MOST_PARAMETERS or 0 in sizes:
+                raise Unsuitable(f"{sum(sizes):,} parameters, of which the least has {min(sizes)}")
             torch.manual_seed(0)
             return _randomized(model_class(config))
         except Exception as error:

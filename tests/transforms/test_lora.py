@@ -12,22 +12,29 @@ import ckptconv
 from tests.support import cases, models, zero
 from tests.support.cases import case
 from tests.support.models import loaded, logits, tiny
+from tests.support.small import small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def adapted(kind="llama", base=(), **options):
-    model = tiny(kind, **dict(base))
-    model.save_pretrained("base")
-    targets = ["c_attn", "c_proj"] if kind == "gpt2" else ["q_proj", "down_proj"]
-    model = peft.get_peft_model(
-        model, peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": targets, **options})
-    )
+def trained(model, **options):
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 6, **options}))
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained("adapter")
     return model.eval()
+
+
+def adapted(kind="llama", base=(), **options):
+    """A trained PEFT model, which is also saved as the folders `base` and `adapter`."""
+    model = tiny(kind, **dict(base))
+    model.save_pretrained("base")
+    targets = {"gpt2": ["c_attn", "c_proj"], "mixtral": ["q_proj"]}.get(
+        kind, ["q_proj", "down_proj"]
+    )
+    model = trained(model, **{"target_modules": targets, **options})
+    model.save_pretrained("adapter")
+    return model
 
 
 def assert_same(folder_or_model, model):
@@ -59,6 +66,15 @@ def test_recorded_merges(name):
         {"target_modules": ["embed_tokens", "v_proj"]},
         {"modules_to_save": ["lm_head"], "base": {"tie_word_embeddings": True}},
         {"bias": "all", "base": {"attention_bias": True}},
+        {"use_dora": True},
+        {"use_dora": True, "kind": "gpt2"},
+        {"use_dora": True, "target_modules": ["embed_tokens"]},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"], "base": {"tie_word_embeddings": True}},
+        {"trainable_token_indices": [30, 5]},
+        {"trainable_token_indices": [30, 5], "base": {"tie_word_embeddings": True}},
+        {"target_modules": "all-linear", "kind": "qwen3_moe"},
+        {"target_parameters": ["experts.down_proj"], "kind": "mixtral"},
     ],
     ids=str,
 )
@@ -67,6 +83,38 @@ def test_a_merge_computes_what_the_adapted_model_does(cli, options):
     cli("convert", "adapter", "out", "--base", "base", "--merge-lora")
     assert_same("out", model)
     assert not any(name.startswith("base_model") for name in load_file("out/model.safetensors"))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_added_tokens_merge(cli, tied):
+    model = tiny(tie_word_embeddings=tied)
+    model.save_pretrained("base")
+    model.resize_token_embeddings(48, mean_resizing=False)
+    model = trained(model, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    model.save_pretrained("adapter", save_embedding_layers=True)
+    cli("convert", "adapter", "out", "--base", "base", "--merge-lora")
+    assert_same("out", model)
+
+
+def test_a_qlora_state_dict_merges_into_the_dense_base(cli):
+    model = adapted()
+    state = model.state_dict()
+    for name in [name for name in state if ".base_layer." in name]:
+        state[f"{name}.absmax"] = torch.rand(6)
+        state[name] = torch.zeros(state[name].numel() // 2, 1, dtype=torch.uint8)
+    torch.save(state, "in.pt")
+    cli("convert", "in.pt", "out", "--base", "base", "--merge-lora", "--lora-alpha", 6)
+    assert_same("out", model)
+
+
+def test_an_adapter_on_the_text_model_merges_into_its_multimodal_base(cli):
+    model = small_model("qwen3_5")
+    model.config.text_config.layer_types[-1] = "full_attention"
+    type(model)(model.config).save_pretrained("base")
+    model = trained(loaded("base"), target_modules=["up_proj"], task_type="CAUSAL_LM")
+    model.save_pretrained("adapter")
+    cli("convert", "adapter", "out", "--base", "base", "--merge-lora")
+    assert_same("out", model)
 
 
 def test_the_sum_is_formed_in_float32_and_cast_once(cli):
@@ -94,8 +142,8 @@ def test_the_sum_is_formed_in_float32_and_cast_once(cli):
 )
 def test_a_lora_run_gives_an_adapter_that_peft_opens_or_a_merged_model(cli, options):
     model = adapted(**options)
-    trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
-    zero.write("run", trained, stage=2, module=model.state_dict())
+    factors = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+    zero.write("run", factors, stage=2, module=model.state_dict())
     assert "--lora-alpha" in cli("convert", "run", "out", exits=2).err
     cli("convert", "run", "out", "--lora-alpha", 6)
     assert (
@@ -155,7 +203,9 @@ def test_a_variant_that_is_not_implemented_is_refused(cli, change):
 
 def test_a_merge_without_the_base_asks_for_it(cli):
     adapted()
-    assert "--base" in cli("convert", "adapter", "out.pt", "--merge-lora", exits=2).err
+    path = Path("adapter/adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": "a/b"}))
+    assert "--base a/b" in cli("convert", "adapter", "out.pt", "--merge-lora", exits=2).err
 
 
 def test_in_a_merge_globs_choose_among_the_merged_tensors(cli):

@@ -1,0 +1,124 @@
+"""The catalogue is what the pinned transformers gives, and configs mean the same in version 4."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from catalogue.defaults import default_config
+from ckptconv.hf import catalogue
+from ckptconv.hf.config import Config
+from ckptconv.hf.old_keys import for_version_4
+from tests.support.cases import ROOT
+from tests.support.environments import offline, python_of
+
+OLD_RELEASES = ["configs-4.51.3", "configs-4.57.6"]
+UNUSUAL_BASE = 77777.0
+
+# Prints, for each folder whose type this release has, what it takes the config to say.
+READ_CONFIGS = """
+import json, logging, pathlib, sys, transformers
+logging.disable(logging.ERROR)
+found = {}
+for folder in pathlib.Path(sys.argv[1]).iterdir():
+    if folder.name in transformers.CONFIG_MAPPING:
+        try:
+            found[folder.name] = transformers.AutoConfig.from_pretrained(folder).to_dict()
+        except Exception as error:
+            found[folder.name] = repr(error)
+print(json.dumps(found, default=str))
+"""
+
+
+def check(*flags):
+    return offline(sys.executable, "-m", "catalogue", "--check", *flags, cwd=ROOT)
+
+
+def test_it_was_made_from_the_pinned_release():
+    assert catalogue.transformers_version() == transformers.__version__
+    assert [name for name in CONFIG_MAPPING_NAMES if catalogue.family(name) is None] == []
+
+
+def test_some_rows_are_what_transformers_gives():
+    assert "rows agree" in check("--only", "mixtral", "gpt_neox", "exaone")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_every_row_is_what_transformers_gives():
+    assert "rows agree" in check("--version-4", *map(python_of, OLD_RELEASES))
+
+
+@pytest.mark.parametrize("text", ["", "llama\t{}", "llama\ntype gpt2", "lläma", "\ud800"])
+def test_a_config_cannot_name_a_row_that_is_not_its_own(text):
+    assert catalogue.family(text) is None
+
+
+def with_an_unusual_rope_base(values):
+    if not isinstance(values, dict):
+        return values
+    changed = {key: with_an_unusual_rope_base(value) for key, value in values.items()}
+    return changed | {"rope_theta": UNUSUAL_BASE} if "rope_theta" in changed else changed
+
+
+def write_every_config():
+    """As version 5 writes it under theirs/, and as we do under ours/."""
+    for model_type in CONFIG_MAPPING_NAMES:
+        try:
+            saved = json.loads(default_config(model_type).to_json_string())
+        except Exception:
+            continue  # it has no default
+        theirs = with_an_unusual_rope_base(saved)
+        for side, values in [("theirs", theirs), ("ours", for_version_4(Config(theirs)).values)]:
+            Path(side, model_type).mkdir(parents=True)
+            Path(side, model_type, "config.json").write_text(json.dumps(values))
+
+
+def read_by(python, side):
+    return json.loads(offline(python, "-c", READ_CONFIGS, side))
+
+
+def differences(first, second, prefix=""):
+    """The paths of the first config's values that the second doesn't have."""
+    for key, value in first.items():
+        if isinstance(value, dict) and isinstance(second.get(key), dict):
+            yield from differences(value, second[key], f"{prefix}{key}.")
+        elif key != "_name_or_path" and json.dumps(second.get(key)) != json.dumps(value):
+            yield prefix + key
+
+
+@pytest.mark.slow
+def test_the_keys_that_are_added_change_nothing_in_version_5():
+    write_every_config()
+    theirs, ours = read_by(sys.executable, "theirs"), read_by(sys.executable, "ours")
+    loadable = [name for name, config in theirs.items() if isinstance(config, dict)]
+    assert len(loadable) > 800
+    assert {name: ours[name] for name in loadable if isinstance(ours[name], str)} == {}
+    changed = {name: list(differences(theirs[name], ours[name])) for name in loadable}
+    assert {name: paths for name, paths in changed.items() if paths} == {}
+
+
+def rope_bases(config):
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from rope_bases(value)
+        elif key.endswith("rope_theta") or key in ("rotary_emb_base", "rope_local_base_freq"):
+            yield value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", OLD_RELEASES)
+def test_version_4_reads_what_version_5_meant(release):
+    write_every_config()
+    theirs, ours = read_by(python_of(release), "theirs"), read_by(python_of(release), "ours")
+    loadable = [name for name, config in theirs.items() if isinstance(config, dict)]
+    assert len(loadable) > 250
+    assert {name: ours[name] for name in loadable if isinstance(ours[name], str)} == {}
+    with_rope = [
+        name for name in loadable if "rope_theta" in Path("theirs", name, "config.json").read_text()
+    ]
+    wrong = {name: set(rope_bases(ours[name])) - {UNUSUAL_BASE} for name in with_rope}
+    assert {name: bases for name, bases in wrong.items() if bases} == {}
