@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ckptconv.engine.progress import Progress
 
 _QUOTED_COMMAND = r"`[^`]*`"
+_WIDTH_FOR_DETAILS = 76  # columns; on fewer, the bar's line would wrap
 _BAR_WIDTH = 20
 _ROOM_FOR_ANYTHING = 100_000  # columns; lets rich lay out a table without cutting a cell short
 
@@ -143,14 +144,15 @@ def _rendered(drawing: RenderableType, console: Console) -> list[str]:
 @contextmanager
 def progress_bar(verb: str, stays: bool) -> Iterator[Progress]:
     """A bar that appears at the first call of the function, and unless it `stays` is wiped."""
+    console = Console(stderr=True)
+    details = [rich.progress.DownloadColumn(), rich.progress.TransferSpeedColumn()]
     bar = rich.progress.Progress(
         verb,
-        rich.progress.BarColumn(_BAR_WIDTH),
+        rich.progress.BarColumn(min(_BAR_WIDTH, console.width // 4)),
         rich.progress.TaskProgressColumn(),
-        rich.progress.DownloadColumn(),
-        rich.progress.TransferSpeedColumn(),
+        *(details if console.width >= _WIDTH_FOR_DETAILS else []),
         rich.progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
+        console=console,
         transient=not stays,
         redirect_stdout=False,
         redirect_stderr=False,

@@ -91,7 +91,8 @@ def left_out_in_words(left_out: Iterable[Omission], several_models: bool) -> lis
     """A line for each reason, with a few of the names that it applies to."""
     names_by_reason: dict[str, list[str]] = {}
     for one in left_out:
-        name = posixpath.basename(one.name) if one.kind == "file" else one.name
+        is_a_routine_file = one.kind == "file" and not one.warning
+        name = posixpath.basename(one.name) if is_a_routine_file else one.name
         if several_models and one.model:
             name = f"{one.model}: {name}"
         names_by_reason.setdefault(one.reason, []).append(name)

@@ -53,7 +53,7 @@ def _unread_files(source: Input, is_whole: bool) -> Collection[LeftOut]:
     if not isinstance(top, Folder):
         return []
     if is_whole:
-        return other_files.account_for(source.folders, top)
+        return other_files.account_for(source.folders, top, source.loaded.values())
     names = [top.relative(file) for _, file in other_files.unopened_files(source.folders)]
     return all_of(names, "file", _NOT_CHOSEN)
 

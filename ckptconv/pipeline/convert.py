@@ -47,6 +47,8 @@ def plan_models(
         plans = _laid_out(model, recipe.layout, source.provenance(model, hub_id))
         output.add(name, model, plans, (folders or {}).get(folder, folder))
     output.source_warnings += idle_flags.of_the_recipe(recipe, models.values())
+    written = [placed.model for placed in output.models.values()]
+    output.source_warnings += idle_flags.of_the_cast(recipe, written)
     output.source_warnings += idle_flags.of_the_base(base, recipe, source.session)
     output.account_for_the_rest()
     return output

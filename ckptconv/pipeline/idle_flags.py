@@ -34,6 +34,9 @@ def of_the_recipe(recipe: Recipe, models: Collection[Model]) -> Iterator[str]:
     if recipe.naming.unwrap and not any(names.wrappers_in(model.tensors) for model in models):
         yield no_effect("--unwrap", "no name has a wrapper in it")
 
+
+def of_the_cast(recipe: Recipe, models: Collection[Model]) -> Iterator[str]:
+    """`models` are as they will be written."""
     tensors = (tensor for model in models for tensor in model.tensors.values())
     if recipe.dtype and not any(tensor.dtype.is_floating for tensor in tensors):
         yield no_effect("--dtype", "only floating tensors are cast, and there are none")

@@ -61,7 +61,7 @@ class Input:
     run: Run | None = None
     selected: Selected | None = None
     folders: Sequence[Folder] = ()  # those whose every file is read or accounted for
-    loaded: set[str] = field(default_factory=set)  # the names of the models that have been read
+    loaded: dict[str, Model] = field(default_factory=dict)  # the models that have been read
 
     @property
     def label(self) -> str:
@@ -112,7 +112,7 @@ class Input:
             self.require_model(wanted, flag)
             names = [wanted]
         models = {name: self.checkpoint.models[name]() for name in names}
-        self.loaded.update(names)
+        self.loaded.update(models)
 
         bytes_on_disk = sum(stamp.size for stamp in self.place.store.pinned.values())
         for model in models.values():

@@ -13,6 +13,8 @@ from ckptconv.errors import CkptconvError, UsageError, listing
 from ckptconv.formats.signature import was_written_by_ckptconv
 from ckptconv.pipeline.known_files import FILE_SETS, is_litter, is_weights
 from ckptconv.pipeline.output import Output
+from ckptconv.readers.other_files import is_another_model
+from ckptconv.readers.single_file import read_state_dict
 from ckptconv.storage.destination import ONE_FILE, Destination, Rules
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File
@@ -90,7 +92,9 @@ def check_replaceable(target: Destination, output: Output, rules: Rules) -> None
         raise UsageError(
             f"{target.label} is a {found}, and the output is a {wanted}. Choose another name."
         )
-    if not is_file and (others := _not_replaced(existing, output)):
+    if not is_file and (
+        others := _not_replaced(existing, output) or _second_models(target, existing)
+    ):
         raise UsageError(
             f"{target.label} exists and holds files that don't belong to the model that it would "
             f"replace ({listing(others, 3)}), and those are never removed. "
@@ -118,6 +122,27 @@ def _not_replaced(existing: list[str], output: Output) -> list[str]:
         planned = [name for name in names if posixpath.join(folder, name) in output.sizes]
         others += [posixpath.join(folder, name) for name in _not_one_models(names, planned)]
     return others
+
+
+def _second_models(target: Destination, existing: list[str]) -> list[str]:
+    """Each pytorch_model.bin that lies beside a model.safetensors, and is no copy of it."""
+    others = []
+    for path in existing:
+        folder, name = posixpath.split(path)
+        twin = posixpath.join(folder, "model.safetensors")
+        if name == "pytorch_model.bin" and twin in existing and _are_two_models(target, path, twin):
+            others.append(path)
+    return others
+
+
+def _are_two_models(target: Destination, *paths: str) -> bool:
+    try:
+        with ReadSession() as session:
+            first, second = (session.locate(posixpath.join(target.path, path)) for path in paths)
+            assert isinstance(first, File) and isinstance(second, File)
+            return is_another_model(first, [read_state_dict(second)])
+    except CkptconvError:
+        return True  # which cannot be ruled out
 
 
 def _not_one_models(names: list[str], planned: Collection[str]) -> list[str]:

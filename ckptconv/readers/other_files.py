@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
-from ckptconv.core.left_out import NO_WEIGHTS, TRAINING_STATE, LeftOut, Reason, expected
-from ckptconv.core.model import Checkpoint
+from ckptconv.core.left_out import (
+    ANOTHER_COPY,
+    NO_WEIGHTS,
+    TRAINING_STATE,
+    LeftOut,
+    Reason,
+    expected,
+)
+from ckptconv.core.model import Checkpoint, Model
+from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.signature import was_written_by_ckptconv
 from ckptconv.readers import table, training_state
+from ckptconv.readers.single_file import read_state_dict
 from ckptconv.storage.tree import File, Folder
 
 HOLDS_WEIGHTS = Reason("weights that are no part of this model; convert them by their own path")
@@ -21,7 +30,9 @@ _EARLIER_OUTPUT = expected("an earlier output of ckptconv")
 
 WEIGHTS_NAME = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|pth\.tar)", re.DOTALL)
 _OTHER_TOOLS_NAME = re.compile(
-    r".*\.(onnx|gguf|h5|hdf5|keras|pb|tflite|npz|npy|ot|pt2|msgpack|joblib|distcp)", re.DOTALL
+    r".*\.(onnx|gguf|h5|hdf5|keras|pb|tflite|npz|npy|ot|pt2|msgpack|joblib|distcp|tar|tgz)"
+    r"|.*\.(pt|pth|bin|ckpt|safetensors|pkl|tar)\.(gz|xz|bz2|zst)",
+    re.DOTALL,
 )
 # Not worth opening, which in a bucket is a request for each.
 _TEXT_OR_PICTURE = re.compile(
@@ -29,6 +40,7 @@ _TEXT_OR_PICTURE = re.compile(
     r"|events\.out\.tfevents\..*",
     re.DOTALL | re.IGNORECASE,
 )
+_ONE_FILE_COPY = re.compile(r"pytorch_model\.bin|model\.safetensors")
 _MOST_LISTED = 100_000
 _MOST_EXAMINED = 100
 _MOST_DEPTH = 6
@@ -50,7 +62,7 @@ def _visible_files(folder: Folder, depth: int) -> Iterator[File]:
             yield from _visible_files(inner, depth - 1)
 
 
-def account_for(folders: Iterable[Folder], top: Folder) -> list[LeftOut]:
+def account_for(folders: Iterable[Folder], top: Folder, models: Collection[Model]) -> list[LeftOut]:
     """Say of each unread file why it is not wanted, or that it may be. Names start from `top`."""
     left_out = []
     examined = 0
@@ -59,8 +71,31 @@ def account_for(folders: Iterable[Folder], top: Folder) -> list[LeftOut]:
         if reason is None:
             examined += 1
             reason = _reason_by_content(file) if examined <= _MOST_EXAMINED else _NOT_EXAMINED
+        elif reason == ANOTHER_COPY and is_another_model(file, models):
+            reason = HOLDS_WEIGHTS
         left_out.append(LeftOut(top.relative(file), "file", reason))
     return left_out
+
+
+def is_another_model(file: File, models: Collection[Model]) -> bool:
+    """Whether a file that is named as a copy of the models has tensors mostly unlike theirs."""
+    if not _ONE_FILE_COPY.fullmatch(file.name):
+        return False
+    try:
+        with file.glance():
+            theirs = read_state_dict(file).tensors
+    except CkptconvError:
+        return False  # such as a Git LFS pointer, which was never fetched
+    # A wrapper's prefix may differ between two copies, so only the ends of the names count.
+    ours = {_outline(name, tensor) for model in models for name, tensor in model.tensors.items()}
+    unlike = [name for name, tensor in theirs.items() if _outline(name, tensor) not in ours]
+    return 2 * len(unlike) > len(theirs)
+
+
+def _outline(name: str, tensor: Tensor) -> tuple[str, Shape]:
+    """The name of a tensor's own module, and its shape."""
+    module = name.rpartition(".")[0]
+    return module.rpartition(".")[2], tensor.shape
 
 
 def _reason_by_name(path: str, name: str) -> Reason | None:

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptconv import limits
-from ckptconv.core.left_out import NOT_A_TENSOR, LeftOut, Reason, expected
+from ckptconv.core.left_out import NOT_A_TENSOR, LeftOut, Reason, ThingKind, expected
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.records import Record, fields
 
 IN_AN_OBJECT = Reason("tensors inside an object that is not a torch module")
 _NOT_PERSISTENT = expected("not in the module's state dict")
-_PLAIN_ATTRIBUTE = Reason("a module's tensor that is neither a parameter nor a buffer")
+_PLAIN_ATTRIBUTE = Reason("in a module, but neither a parameter nor a buffer")
 
+_MEMBER_DICTS = ("_parameters", "_buffers", "_modules")
 _NAMELESS = "weights"  # arrays that were saved without names are weights.0, weights.1 and so on
 _CONTAINERS = (dict, list, tuple, set, frozenset, Record)
 _MOST_VISITS = 4 * limits.TENSORS  # an optimizer has three entries for each of a model's tensors
@@ -35,7 +36,7 @@ class Flattened:
 def module_members(record: Record) -> dict[str, Any] | None:
     """What an nn.Module's state_dict() visits, in its order; None for any other object."""
     state = fields(record)
-    if not all(isinstance(state.get(key), dict) for key in ("_parameters", "_buffers", "_modules")):
+    if not all(isinstance(state.get(key), dict) for key in _MEMBER_DICTS):
         return None
     members = {**state["_parameters"], **state["_buffers"], **state["_modules"]}
     not_persistent = _not_persistent(state)
@@ -178,12 +179,13 @@ class SavedTree:
             if key not in members and self.is_array(value):
                 left_out.append(LeftOut(prefix + self.name_of(key), "tensor", _NOT_PERSISTENT))
         for key, value in state.items():
-            if key in members or not self.is_array(value):
+            if key in members or key in _MEMBER_DICTS or not self.holds_arrays(value):
                 continue
             name = self.name_of(key)
             is_a_cache = name.startswith("_")  # such as the activations of the last forward pass
             reason = _NOT_PERSISTENT if is_a_cache else _PLAIN_ATTRIBUTE
-            left_out.append(LeftOut(prefix + name, "tensor", reason))
+            kind: ThingKind = "tensor" if self.is_array(value) else "entry"
+            left_out.append(LeftOut(prefix + name, kind, reason))
         return left_out
 
     def name_of(self, key: Any) -> str:

@@ -25,6 +25,9 @@ from ckptconv.readers.saved_tree import (
 Keys = tuple[str, ...]  # the keys that lead to a node
 Entries = list[tuple[str, Any]]
 
+_LIGHTNINGS_MARK = "pytorch-lightning_version"
+_LIGHTNINGS_OWN = ("hyper_parameters", "datamodule_hyper_parameters", "callbacks", "loops")
+
 
 class _Layout(Enum):
     """How a node that holds weights is laid out."""
@@ -176,10 +179,13 @@ class _Finder:
     def _search_wrapper(self, entries: Entries, path: Keys) -> None:
         """Arrays beside the models are left out. Where there is no model, they are one."""
         models_before = len(self.findings.models)
+        is_lightnings = any(name == _LIGHTNINGS_MARK for name, _ in entries)
         arrays = []
         for name, value in entries:
             if self._tree.is_array(value):
                 arrays.append((name, value))
+            elif is_lightnings and name in _LIGHTNINGS_OWN and self._tree.holds_arrays(value):
+                self._leave_out((*path, name), value, self._why_not_lightnings_model(name, value))
             elif reason := self.why_not_weights(name, value):
                 self._leave_out((*path, name), value, reason)
             else:
@@ -192,6 +198,12 @@ class _Finder:
             return
         for (name, value), reason in zip(arrays, reasons, strict=True):
             self._leave_out((*path, name), value, reason or OF_NO_MODEL)
+
+    def _why_not_lightnings_model(self, name: str, value: Any) -> Reason:
+        """Even a whole network here is only what the model was built from, or a callback's copy."""
+        if name == "loops":
+            return TRAINING_STATE
+        return self.why_not_weights(name, value) or OF_NO_MODEL
 
     def _add_model(self, path: Keys, contents: Flattened) -> None:
         models = self.findings.models

@@ -7,11 +7,26 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ckptconv.core.tensor import Tensor
-from ckptconv.formats.records import fields
+from ckptconv.formats.records import class_name, fields, qualified_name
 from ckptconv.readers.saved_tree import SavedTree
 
 # One of these keys is in the state of every torch optimizer, scheduler or gradient scaler.
 _TELLING_KEYS = frozenset(["param_groups", "last_epoch", "_growth_tracker"])
+_SCHEDULERS_KEYS = frozenset(["last_epoch", "base_lrs", "_last_lr"])  # all of them together
+# How NumPy's and torch's generators of random numbers are pickled.
+_GENERATOR_CLASSES = ("__randomstate_ctor", "__generator_ctor", "__bit_generator_ctor", "Generator")
+_KEYS_OF_A_GENERATOR = frozenset(
+    [
+        "bit_generator",
+        "state",
+        "buffer",
+        "buffer_pos",
+        "has_uint32",
+        "uinteger",
+        "has_gauss",
+        "gauss",
+    ]
+)
 _OPTIMIZERS_OWN_KEYS = ("state", "param_groups")
 
 # What optimizers keep for each parameter. optax has mu and nu, but so do Gaussian policies.
@@ -20,16 +35,19 @@ _MOMENT = re.compile(
 )
 _OPTAX_MOMENT = re.compile(r"(.*\.)?(mu|nu|trace)(\..*)?")
 _LAYER = re.compile(r".*(weight|bias|kernel)(_[a-z0-9_]+)?|(.*\.)?(gamma|beta|embedding|w|b)")
+_OF_THE_CLASSES = re.compile(r"(.*\.)?(pos|class|loss|sample)_weight")  # which a loss is given
 
 # The state of torch's generator on a CPU and on a GPU, and of NumPy's.
-_GENERATOR_STATES = frozenset(
-    [("uint8", (5056,)), ("uint8", (816,)), ("uint8", (16,)), ("uint32", (624,))]
-)
+_GENERATOR_STATES = frozenset([("uint8", (5056,)), ("uint8", (816,)), ("uint32", (624,))])
+_SHORT_GENERATOR_STATE = ("uint8", (16,))  # a newer GPU's, which a small mask looks like too
+_OF_A_GENERATOR = re.compile(r"rng|rand|cuda|generator", re.IGNORECASE)
+_TRAINED_BY_THE_LOSS = re.compile(r"(.*[_.])?loss_(w|weights?|coefs?|\w*(var|sigma)s?|params?)")
 _SUGGESTIVE_NAME = re.compile(
     r"""
       (.*[_.])? (optim(s|i[sz]ers?)? | opt_state | \w*schedulers? | rng | random_states?
                  | \w*scaler\w* | amp | metrics | \w*history | loss(es)?) ([_.].*)?
     | (.*[_.])? (opt | sched | args | config | cfg | hparams | hyper_parameters | replay_buffer)
+    | best_(fitness | acc\w* | prec\w* | score | metric | \w*iou | map | f1 | reward)
     | opt_.{1,3} | callbacks | loops | dataloader\w* | train_state
     """,
     re.IGNORECASE | re.VERBOSE,
@@ -52,12 +70,14 @@ def is_a_trainers_file_name(name: str) -> bool:
 
 def has_layers(names: Iterable[str]) -> bool:
     """Whether any of these arrays is named as a network's parameters are."""
-    return any(map(_LAYER.fullmatch, names))
+    return any(_LAYER.fullmatch(name) and not _OF_THE_CLASSES.fullmatch(name) for name in names)
 
 
 def is_a_trainers_object(tree: SavedTree, node: Any) -> bool:
-    """Whether a node is an optimizer, a scheduler or a scaler, as a state dict or pickled whole."""
+    """Whether a node is an optimizer, a scheduler, a scaler or a generator, or the state of one."""
     state = fields(node)
+    if _is_a_generator(node):
+        return True
     per_parameter = fields(state.get("state"))
     is_numbered = bool(per_parameter) and all(type(key) is int for key in per_parameter)
     if not is_numbered and _TELLING_KEYS.isdisjoint(state):
@@ -67,9 +87,16 @@ def is_a_trainers_object(tree: SavedTree, node: Any) -> bool:
     # A script may keep its own `last_epoch` beside the model.
     others = [entry for entry in tree.entries(node) if entry[0] not in _OPTIMIZERS_OWN_KEYS]
     arrays = tree.flatten_entries(others).arrays
-    if "param_groups" in state:
+    if "param_groups" in state or _SCHEDULERS_KEYS.issubset(state):
         return not has_layers(arrays)
     return all(tree.tensor(value, name).numel <= 1 for name, value in arrays.items())
+
+
+def _is_a_generator(node: Any) -> bool:
+    if isinstance(node, dict):
+        return "bit_generator" in node and node.keys() <= _KEYS_OF_A_GENERATOR
+    is_of_a_library = qualified_name(node).startswith(("numpy.random", "torch."))
+    return is_of_a_library and class_name(node) in _GENERATOR_CLASSES
 
 
 def is_training_state(name: str, paths: Iterable[str], tensor_at: Callable[[str], Tensor]) -> bool:
@@ -77,18 +104,23 @@ def is_training_state(name: str, paths: Iterable[str], tensor_at: Callable[[str]
 
     Where its `name` suggests training state, any single number counts too, such as a best loss.
     """
-    is_suggested = sounds_like_training_state(name)
+    is_suggested = sounds_like_training_state(name) and not _TRAINED_BY_THE_LOSS.fullmatch(name)
     for path in paths:
         if _MOMENT.fullmatch(path) or (is_suggested and _OPTAX_MOMENT.fullmatch(path)):
             continue
-        if _LAYER.fullmatch(path) or not _is_bookkeeping(tensor_at(path), is_suggested):
+        if _LAYER.fullmatch(path) or not _is_bookkeeping(
+            f"{name}.{path}", tensor_at(path), is_suggested
+        ):
             return False
     return True
 
 
-def _is_bookkeeping(tensor: Tensor, is_suggested: bool) -> bool:
-    if (tensor.dtype.name, tensor.shape) in _GENERATOR_STATES:
+def _is_bookkeeping(path: str, tensor: Tensor, is_suggested: bool) -> bool:
+    outline = (tensor.dtype.name, tensor.shape)
+    if outline in _GENERATOR_STATES:
         return True
-    is_counter = tensor.shape == () and not tensor.dtype.is_floating
+    if outline == _SHORT_GENERATOR_STATE:
+        return bool(_OF_A_GENERATOR.search(path))
+    is_counter = tensor.shape == () and (path.endswith(".step") or not tensor.dtype.is_floating)
     is_single_number = tensor.numel <= 1
     return is_counter or (is_suggested and is_single_number)

@@ -56,6 +56,14 @@ def test_one_model_is_replaced_whatever_its_format(cli):
     assert sorted(contents("out")) == ["actor/model.safetensors", "critic/model.safetensors"]
 
 
+def test_a_second_weights_file_goes_only_if_it_is_a_copy(cli):
+    cli("convert", "one.pt", "out")
+    torch.save({"other.weight": torch.ones(5)}, "out/pytorch_model.bin")
+    assert "pytorch_model.bin" in assert_refused(cli, "convert", "one.pt", "out")
+    torch.save(STATE, "out/pytorch_model.bin")
+    cli("convert", "one.pt", "out", "--force")
+
+
 def test_a_policy_and_a_language_model_in_one_folder_are_two_models(cli):
     cli("extract-policy", case("rllib-new-sac-2.42").source, "out")
     shutil.copy(case("hf-tied").source / "config.json", "out")

@@ -36,6 +36,9 @@ def real_training_state():
         "list of optimizers": [optimizer.state_dict(), optimizer.state_dict()],
         "list of optimizer objects": [optimizer],
         "generators": [random.getstate(), np.random.get_state(), torch.get_rng_state()],
+        "generator objects": [np.random.RandomState(), np.random.default_rng(), torch.Generator()],
+        "Philox's state": {"of numpy": np.random.Philox().state},
+        "moments without their groups": optimizer.state_dict()["state"],
         "counter": {"n_averaged": torch.tensor(4)},
     }
 
@@ -81,6 +84,45 @@ def test_other_tensors_beside_a_model_get_a_warning(cli, value):
     result = cli("convert", "in.pt", "out.pt")
     assert "warning: in.pt: left out extra (" in result.err
     assert "epoch (no weights)" in result.out and "epoch" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("loss_w", [torch.nn.Parameter(torch.ones(())), torch.nn.Parameter(torch.ones(()))]),
+        ("mask", torch.ones(16, dtype=torch.uint8)),
+        ("hparams", {"pos_weight": torch.ones(3)}),
+    ],
+)
+def test_what_only_resembles_training_state_gets_a_warning(name, value):
+    torch.save({"model": network().state_dict(), name: value}, "in.pt")
+    assert reasons(ckptconv.convert("in.pt", "out.pt"))[name][1]
+
+
+def test_a_best_score_gets_no_warning():
+    torch.save({"model": network().state_dict(), "best_acc1": torch.tensor(0.7)}, "in.pt")
+    assert ckptconv.convert("in.pt", "out.pt").warnings == []
+
+
+def test_lightnings_model_is_its_state_dict_and_other_networks_get_a_warning():
+    saved = {
+        "pytorch-lightning_version": "2.5.0",
+        "state_dict": network().state_dict(),
+        "hyper_parameters": {"backbone": network()},
+        "callbacks": {"StochasticWeightAveraging": {"average_model_state": network().state_dict()}},
+        "loops": {"fit_loop": {"permutation": torch.randperm(9)}},
+    }
+    torch.save(saved, "last.ckpt")
+    left_out = reasons(ckptconv.convert("last.ckpt", "out.pt"))
+    assert {name for name in left_out if left_out[name][1]} == {"hyper_parameters", "callbacks"}
+
+
+@pytest.mark.parametrize("held", [[torch.ones(2)], {"a": torch.ones(2)}, [network()]])
+def test_tensors_that_a_pickled_module_never_registered_get_a_warning(held):
+    module = network()
+    module.unregistered = held
+    torch.save(module, "in.pt")
+    assert reasons(ckptconv.convert("in.pt", "out.pt"))["unregistered"][1]
 
 
 def test_keys_that_spell_one_name_or_are_not_text_are_kept():
@@ -154,6 +196,13 @@ def test_another_copy_and_an_earlier_output_are_listed_without_a_warning(copy_of
     assert reasons(report)["pytorch_model.bin"] == ("another copy of the weights", False)
     assert reasons(report)["export.pt"] == ("an earlier output of ckptconv", False)
     assert report.warnings == []
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "head.pt.gz"])
+def test_other_weights_are_not_passed_over_for_their_name(copy_of, name):
+    folder = copy_of("hf-tied")
+    torch.save(network().state_dict(), folder / name)
+    assert reasons(ckptconv.convert(folder, "out.pt"))[name][1]
 
 
 def test_a_damaged_file_beside_the_model_gets_a_warning_and_no_more(copy_of):
