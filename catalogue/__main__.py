@@ -10,7 +10,6 @@ import torch
 import transformers
 from transformers.models.auto.configuration_auto import (
     CONFIG_MAPPING_NAMES,
-    model_type_to_module_name,
 )
 
 from catalogue import rows, rules
@@ -29,8 +28,7 @@ def _observed_rows(model_types, pythons):
     """The rows of these types or, if none is named, the whole catalogue."""
     rows.quieten()
     torch.set_num_threads(1)
-    packages = set(map(model_type_to_module_name, model_types)) or rows.all_packages()
-    _classes.update(rows.classes_in(sorted(packages)))
+    _classes.update(rows.classes_in(rows.all_packages()))  # one model may build any other
 
     observed = {
         "about transformers": transformers.__version__,
