@@ -95,10 +95,10 @@ class Agent:
     framework: str = "torch"
     version: tuple[int, ...] = ()  # of the library that saved it, if that is recorded
     # Settings that, if no config has them, were lost rather than left at their default.
-    assumed: frozenset[str] = frozenset()  # the default is used for these, with a warning
-    required: frozenset[str] = frozenset()  # a default would be a blind guess: the user must say
+    settings_to_assume: frozenset[str] = frozenset()  # the default is used, with a warning
+    settings_to_ask_for: frozenset[str] = frozenset()  # a default would be a blind guess
     warnings: tuple[str, ...] = ()
-    code: Mapping[str, str] = field(default_factory=dict)  # the paths that --trust rebuilds from
+    paths_for_trust: Mapping[str, str] = field(default_factory=dict)  # what --trust unpickles
 
     @property
     def observation_space(self) -> Space | None:

@@ -29,14 +29,14 @@ class LeftOut(NamedTuple):
     reason: Reason
 
 
-def expected(text: str) -> Reason:
+def without_warning(text: str) -> Reason:
     """A reason that is listed, but is no cause for a warning."""
     return Reason(text, is_warning=False)
 
 
-TRAINING_STATE = expected("training state")
-NO_WEIGHTS = expected("no weights")
-ANOTHER_COPY = expected("another copy of the weights")
+TRAINING_STATE = without_warning("training state")
+NO_WEIGHTS = without_warning("no weights")
+ANOTHER_COPY = without_warning("another copy of the weights")
 NOT_A_TENSOR = Reason("in the state dict, but not a tensor")
 OF_NO_MODEL = Reason("tensors that belong to no model")
 

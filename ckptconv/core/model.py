@@ -161,7 +161,7 @@ class Checkpoint:
 
     format: str
     # Read on demand, so that damage to one model doesn't stop work on another.
-    models: Mapping[str, Callable[[], Model]]
+    model_loaders: Mapping[str, Callable[[], Model]]
     producer: str | None = None  # the framework that wrote it, and its version
     left_out: tuple[LeftOut, ...] = ()  # what belongs to none of the models
     warnings: tuple[str, ...] = ()

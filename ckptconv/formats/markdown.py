@@ -12,7 +12,7 @@ _MOST_CHARACTERS = 400
 
 
 def code(value: object) -> str:
-    """A code span that cannot be closed, leave its table cell, or hold a tag."""
+    """The value's first 400 characters, as a code span that stays one in its table cell."""
     text = str(value)[:_MOST_CHARACTERS]
     return f"`{_UNSAFE.sub(_escaped, text)}`"
 

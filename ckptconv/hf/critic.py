@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckptconv.core.left_out import expected
+from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Model
 from ckptconv.errors import UnsupportedError
 from ckptconv.hf import files as hf_files
@@ -20,7 +20,7 @@ _USUAL_HEAD = re.compile(
 )
 _TOP_LEVEL_LAYER = re.compile(r"(\w+)\.weight")
 _TASK_IN_A_CLASS_NAME = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
-_UNUSED = expected("not used by a critic")
+_UNUSED = without_warning("not used by a critic")
 
 
 def has_value_head(model: Model) -> bool:

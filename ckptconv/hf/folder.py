@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckptconv.core.left_out import Reason, expected
+from ckptconv.core.left_out import Reason, without_warning
 from ckptconv.core.model import Base, Model, Preparation
 from ckptconv.errors import UsageError
 from ckptconv.hf import (
@@ -27,7 +27,7 @@ from ckptconv.hf.fitting import Fit
 from ckptconv.hf.identify import Identity, identify, mismatch
 from ckptconv.hf.peft_folder import as_adapter
 
-_CONSTANTS = expected("constants that transformers computes")
+_CONSTANTS = without_warning("constants that transformers computes")
 _OF_THE_WRAPPER = Reason("the wrapper's own, and no part of the model inside it")
 # Layers that predict further tokens. transformers ignores them, and vLLM and SGLang use them.
 _PREDICTS_AHEAD = re.compile(r"(.*\.)?(mtp|nextn)\w*\..*")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from ckptconv.core.left_out import expected
+from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Shape
 from ckptconv.errors import UnsupportedError, UsageError
@@ -19,7 +19,7 @@ from ckptconv.hf.peft_settings import LoraSettings, settings_of
 from ckptconv.hf.peft_targets import Target, Targets
 
 _HEADS = frozenset(["score", "classifier", "value_head"])
-_FROZEN = expected("frozen, and so in the base model")
+_FROZEN = without_warning("frozen, and so in the base model")
 
 
 def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ckptconv.core.left_out import expected
+from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.hf.blueprint import Blueprint, Part, template_of
 from ckptconv.hf.config import ABSENT, Config
 from ckptconv.storage.sources import CHUNK
 
-TIED = expected("tied; from_pretrained restores them")
+TIED = without_warning("tied; from_pretrained restores them")
 _FLAG = "tie_word_embeddings"
 _BYTES_AT_A_TIME = 4 * CHUNK
 

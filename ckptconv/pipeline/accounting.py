@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from ckptconv.core.left_out import LeftOut, all_of, expected, warnings_about
+from ckptconv.core.left_out import LeftOut, all_of, warnings_about, without_warning
 from ckptconv.core.model import Model
 from ckptconv.pipeline.opening import Input
 from ckptconv.readers import other_files
 from ckptconv.storage.tree import Folder
 
-_NOT_CHOSEN = expected("not asked for")
+_NOT_CHOSEN = without_warning("not asked for")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Account:
 
 def account_for(source: Input, models: Mapping[str, Model]) -> Account:
     """Call this last, with the models as they are used: a file is passed over if it is unread."""
-    others = [name for name in source.checkpoint.models if name not in source.loaded]
+    others = [name for name in source.checkpoint.model_loaders if name not in source.loaded]
     files = _unread_files(source, is_whole=not others)
 
     left_out = []

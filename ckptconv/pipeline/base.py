@@ -68,5 +68,5 @@ def _tensors(opener: Opener | None) -> Mapping[str, Tensor]:
     checkpoint = opener()
     if checkpoint.format == "peft":
         return {}
-    load_first = next(iter(checkpoint.models.values()))
+    load_first = next(iter(checkpoint.model_loaders.values()))
     return load_first().tensors

@@ -58,11 +58,13 @@ def open_sides(
         is_beside_a_run = has_run and not located.run
         sources.append(open_located(located, Choice() if is_beside_a_run else choice))
 
-    both_have_several = all(len(source.checkpoint.models) > 1 for source in sources)
+    both_have_several = all(len(source.checkpoint.model_loaders) > 1 for source in sources)
     if both_have_several and wanted is None:
         return [_every_model(source) for source in sources]
     sides = [_one_model(source, wanted) for source in sources]
-    if wanted is not None and not any(wanted in source.checkpoint.models for source in sources):
+    if wanted is not None and not any(
+        wanted in source.checkpoint.model_loaders for source in sources
+    ):
         sides[0].warnings.append(
             no_effect("--model", f"each side has one model, and neither is {wanted}")
         )
@@ -81,7 +83,7 @@ def _every_model(source: Input) -> Side:
 
 
 def _one_model(source: Input, wanted: str | None) -> Side:
-    has_a_choice = len(source.checkpoint.models) > 1
+    has_a_choice = len(source.checkpoint.model_loaders) > 1
     models, warnings = source.load_with_weights(wanted if has_a_choice else None)
     if len(models) > 1:
         raise UsageError(

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from ckptconv.core.left_out import Reason, all_of, expected
+from ckptconv.core.left_out import Reason, all_of, without_warning
 from ckptconv.core.model import Base, Model, Preparation, Provenance
 from ckptconv.core.plan import FilePlan
 from ckptconv.errors import UnsupportedError, UsageError, listing, no_effect
@@ -68,7 +68,7 @@ def _chosen_models(source: Input, wanted: str | None, recipe: Recipe) -> Loaded:
         return source.load_with_weights(wanted)
 
     # Here --model may name one of the two halves, which the checkpoint doesn't list.
-    is_unsplit = list(source.checkpoint.models) == ["model"]
+    is_unsplit = list(source.checkpoint.model_loaders) == ["model"]
     models, warnings = source.load_with_weights(None if is_unsplit else wanted)
     first, *others = models.values()
     if not others and critic.has_value_head(first):
@@ -90,7 +90,7 @@ def _halves(source: Input, model: Model, wanted: str | None) -> dict[str, Model]
     if wanted not in halves:
         raise _several_models(source, list(halves))
     of_the_other = [name for name in model.tensors if name not in halves[wanted].tensors]
-    reason = expected(f"no part of the {wanted}")
+    reason = without_warning(f"no part of the {wanted}")
     return {wanted: halves[wanted].leaving_out(all_of(of_the_other, "tensor", reason))}
 
 

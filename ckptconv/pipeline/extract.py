@@ -54,5 +54,5 @@ def plan_policies(
 
 def _has_rlhf_actor(source: Input) -> bool:
     """An RL policy may be named "actor" too, but has no role."""
-    load = source.checkpoint.models.get("actor")
+    load = source.checkpoint.model_loaders.get("actor")
     return load is not None and load().role is not None

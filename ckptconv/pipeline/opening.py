@@ -101,17 +101,17 @@ class Input:
         if name in self.checkpoint.never_saved:
             why = self.checkpoint.never_saved[name]
             raise UnsupportedError(f"{self.label} has no {name}. {why}.")
-        if name not in self.checkpoint.models:
-            names = listing(self.checkpoint.models, MOST_NAMES_OFFERED)
+        if name not in self.checkpoint.model_loaders:
+            names = listing(self.checkpoint.model_loaders, MOST_NAMES_OFFERED)
             raise UsageError(f"{self.label} has no {name}. For {flag} it has {names}.")
 
     def load(self, wanted: str | None, flag: str = "--model") -> dict[str, Model]:
         """The model that is `wanted`, or else all of them, even those that have no weights."""
-        names = list(self.checkpoint.models)
+        names = list(self.checkpoint.model_loaders)
         if wanted is not None:
             self.require_model(wanted, flag)
             names = [wanted]
-        models = {name: self.checkpoint.models[name]() for name in names}
+        models = {name: self.checkpoint.model_loaders[name]() for name in names}
         self.loaded.update(models)
 
         bytes_on_disk = sum(stamp.size for stamp in self.place.store.pinned.values())

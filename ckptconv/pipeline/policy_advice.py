@@ -57,4 +57,4 @@ def _could_be_trusted(model: Model) -> bool:
     if model.agent is None:
         return False
     agent = model.agent()
-    return bool(agent.code) and agent.framework == "torch"
+    return bool(agent.paths_for_trust) and agent.framework == "torch"

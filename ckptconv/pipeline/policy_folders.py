@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptconv.core.agent import Agent
-from ckptconv.core.left_out import expected
+from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan
 from ckptconv.errors import UnsupportedError, no_effect
@@ -22,7 +22,7 @@ from ckptconv.policy.lowering.settings import parse_overrides
 from ckptconv.policy.refusals import CannotRun
 from ckptconv.transforms.completeness import require_readable
 
-_NOT_NEEDED = expected("not needed to act")
+_NOT_NEEDED = without_warning("not needed to act")
 _BRING_THE_NETWORK = "bring the network yourself, with load(network=MyNet()); README.md shows how"
 
 
@@ -46,7 +46,7 @@ def plan_all(
         try:
             planned = planner.plan(model.agent())
         except CannotRun as refusal:
-            choice = ["--policy", name] if len(source.checkpoint.models) > 1 else []
+            choice = ["--policy", name] if len(source.checkpoint.model_loaders) > 1 else []
             raise policy_advice.as_error(refusal, model, command + choice, extraction) from None
         output.add(name, planned.model, planned.plans, sub_folder)
     if with_value and (extraction.trust or extraction.weights_only):

@@ -55,7 +55,7 @@ def _check_spares_opened_files(target: Destination, opened: list[str], rules: Ru
 def _is_an_earlier_output(target: Destination, existing: list[str], output: Output) -> bool:
     """Whether we wrote what is there, and the input doesn't count it among its own parts."""
     source = output.source
-    if posixpath.basename(target.path) in source.checkpoint.models:
+    if posixpath.basename(target.path) in source.checkpoint.model_loaders:
         return False
     for trial in source.run.trials if source.run else []:
         places = [place for saved in trial.saved for place in saved.places]

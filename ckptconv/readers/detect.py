@@ -9,16 +9,16 @@ from functools import partial
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.errors import UnsupportedError, UsageError, listing
 from ckptconv.hf.kinds import with_its_kind
-from ckptconv.readers import other_files, rlhf, table, training_state
+from ckptconv.readers import layouts, other_files, rlhf, training_state
 from ckptconv.readers.reader import Opener
 from ckptconv.storage.tree import File, Folder
 
 
 def find(place: File | Folder) -> Opener | None:
     """A way to open a checkpoint of a known layout, going by names alone; or None."""
-    if opener := table.by_name(place):
-        return lambda: finished(opener(), place)
-    roles = rlhf.role_folders(place, is_checkpoint=lambda folder: bool(table.by_name(folder)))
+    if opener := layouts.by_name(place):
+        return lambda: with_roles_and_kinds(opener(), place)
+    roles = rlhf.role_folders(place, is_checkpoint=lambda folder: bool(layouts.by_name(folder)))
     return partial(read_roles, roles) if roles else None
 
 
@@ -38,7 +38,8 @@ def read(place: File | Folder) -> Checkpoint:
             "Pass a run folder, a checkpoint folder or a weights file, which may be further in."
         )
     if len(parts) == 1:
-        return read(*parts.values())
+        (part,) = parts.values()
+        return read(part)
     return Checkpoint("folder", {name: partial(_only_model, part) for name, part in parts.items()})
 
 
@@ -48,11 +49,13 @@ def read_roles(folders: dict[str, Folder]) -> Checkpoint:
     return Checkpoint(rlhf.format_of(folders), models)
 
 
-def finished(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
+def with_roles_and_kinds(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
     """What a reader found at `place`, with each model's RLHF role and its kind filled in."""
     checkpoint = rlhf.with_roles(checkpoint, place)
-    models = {name: partial(_load_with_kind, load) for name, load in checkpoint.models.items()}
-    return replace(checkpoint, models=models)
+    models = {
+        name: partial(_load_with_kind, load) for name, load in checkpoint.model_loaders.items()
+    }
+    return replace(checkpoint, model_loaders=models)
 
 
 def loose_parts(folder: Folder) -> dict[str, File | Folder]:
@@ -74,19 +77,19 @@ def may_be_a_model(file: File) -> bool:
 
 
 def _read_file(file: File) -> Checkpoint:
-    opener = table.by_content(file)
+    opener = layouts.by_content(file)
     if opener is None:
         raise UnsupportedError(
             f"{file.label} is not a checkpoint: it is not a torch file, a pickle, safetensors or "
             "RLlib's msgpack. If it is compressed, unpack it first."
         )
     checkpoint = opener()
-    if not checkpoint.models:
+    if not checkpoint.model_loaders:
         raise UnsupportedError(
             f"{file.label} holds no model's weights. It may be an optimizer's state or a config: "
             "pass the folder that it is in."
         )
-    return finished(checkpoint, file)
+    return with_roles_and_kinds(checkpoint, file)
 
 
 def _load_with_kind(load: Callable[[], Model]) -> Model:
@@ -94,14 +97,14 @@ def _load_with_kind(load: Callable[[], Model]) -> Model:
 
 
 def _only_model(place: File | Folder) -> Model:
-    """The one model of a checkpoint that is a part of another, with all that was said of it."""
+    """Read a checkpoint that should hold one model, and move its warnings onto that model."""
     checkpoint = read(place)
-    if len(checkpoint.models) != 1:
+    if len(checkpoint.model_loaders) != 1:
         raise UsageError(
-            f"{place.label} holds several models ({listing(checkpoint.models)}). "
+            f"{place.label} holds several models ({listing(checkpoint.model_loaders)}). "
             "Pass that path itself, with --model."
         )
-    (load,) = checkpoint.models.values()
+    (load,) = checkpoint.model_loaders.values()
     model = load()
     left_out = (*model.left_out, *checkpoint.left_out)
     return replace(model, left_out=left_out).warned(*checkpoint.warnings)

@@ -21,7 +21,7 @@ from ckptconv.hf.saved_folder import with_tied_names
 from ckptconv.hf.trainer_state import trainer_step
 from ckptconv.readers import ranks
 from ckptconv.readers.reader import Opener, Reader
-from ckptconv.readers.rllib.bare import bare_agent
+from ckptconv.readers.rllib.weights_alone import agent_of_weights_alone
 from ckptconv.readers.single_file import read_state_dict, safetensors_model
 from ckptconv.storage.tree import File, Folder
 
@@ -116,7 +116,7 @@ def _model(folder: Folder, files: list[_WeightsFile]) -> Model:
         step=trainer_step(folder),
         assets=hf_files.everything_beside_the_weights(folder),
         is_as_saved=not best.is_of_fsdp,
-        agent=bare_agent(model.tensors),
+        agent=agent_of_weights_alone(model.tensors),
     )
     return model if best.stem == _ADAPTER_STEM else with_tied_names(model)
 

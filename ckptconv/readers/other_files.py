@@ -12,13 +12,13 @@ from ckptconv.core.left_out import (
     TRAINING_STATE,
     LeftOut,
     Reason,
-    expected,
+    without_warning,
 )
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.signature import was_written_by_ckptconv
-from ckptconv.readers import table, training_state
+from ckptconv.readers import layouts, training_state
 from ckptconv.readers.single_file import read_state_dict
 from ckptconv.storage.tree import File, Folder
 
@@ -26,7 +26,7 @@ HOLDS_WEIGHTS = Reason("weights that are no part of this model; convert them by 
 UNREADABLE = Reason("may hold weights, but cannot be read; `ckptconv inspect` on it says why")
 _OF_ANOTHER_TOOL = Reason("may hold weights, in a format that ckptconv doesn't read")
 _NOT_EXAMINED = Reason("too many files to examine")
-_EARLIER_OUTPUT = expected("an earlier output of ckptconv")
+_EARLIER_OUTPUT = without_warning("an earlier output of ckptconv")
 
 WEIGHTS_NAME = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|pth\.tar)", re.DOTALL)
 _OTHER_TOOLS_NAME = re.compile(
@@ -99,7 +99,7 @@ def _outline(name: str, tensor: Tensor) -> tuple[str, Shape]:
 
 
 def _reason_by_name(path: str, name: str) -> Reason | None:
-    for reader in table.READERS:
+    for reader in layouts.READERS:
         for pattern, reason in reader.spare_files.items():
             if pattern.fullmatch(path):
                 return reason
@@ -121,7 +121,7 @@ def what_it_holds(file: File) -> Reason:
     is_named_as_weights = bool(WEIGHTS_NAME.fullmatch(file.name))
     try:
         with file.glance():
-            opener = table.by_content(file)
+            opener = layouts.by_content(file)
             if opener:
                 return _judged(opener(), file)
     except CkptconvError:
@@ -130,12 +130,12 @@ def what_it_holds(file: File) -> Reason:
 
 
 def _judged(checkpoint: Checkpoint, file: File) -> Reason:
-    if list(checkpoint.models) == ["model"]:  # any flat dict of arrays passes for one
-        tensors = checkpoint.models["model"]().tensors
+    if list(checkpoint.model_loaders) == ["model"]:  # any flat dict of arrays passes for one
+        tensors = checkpoint.model_loaders["model"]().tensors
         stem = file.name.partition(".")[0]
         if training_state.is_training_state(stem, tensors, tensors.__getitem__):
             return TRAINING_STATE
-    if checkpoint.models:
+    if checkpoint.model_loaders:
         return HOLDS_WEIGHTS
     reasons = [thing.reason for thing in checkpoint.left_out]
     for reason in reasons:

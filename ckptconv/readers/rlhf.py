@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ckptconv.core.left_out import expected
+from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.hf.trainer_state import trainer_state
 from ckptconv.storage.tree import File, Folder
@@ -18,7 +18,7 @@ _VERL_PATHS_TO_WEIGHTS = ((), ("model", "huggingface"), ("huggingface",))
 
 _TRL_PREFIXES = {"actor": "policy.", "critic": "value_model."}
 _TRL_ALIAS = "critic_backbone."
-_ALIAS_OF_THE_CRITIC = expected("other names of the critic's tensors")
+_ALIAS_OF_THE_CRITIC = without_warning("other names of the critic's tensors")
 _TRL_NO_CRITIC = (
     "TRL's PPOTrainer never saved the critic: it survives only in DeepSpeed's shards, "
     "and this run has none"
@@ -28,7 +28,10 @@ _TRL_NO_CRITIC = (
 def role_folders(
     place: File | Folder, is_checkpoint: Callable[[Folder], bool]
 ) -> dict[str, Folder]:
-    """The checkpoint of each role in a step folder of verl's. Empty unless each role has one."""
+    """The checkpoint of each role in a step folder of verl's, which may have no critic.
+
+    Empty if a role's folder holds no checkpoint.
+    """
     if isinstance(place, File) or "actor" not in place.folders:
         return {}
     checkpoints = {}
@@ -50,23 +53,28 @@ def format_of(folders: dict[str, Folder]) -> str:
 
 
 def with_roles(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
-    """Name a checkpoint's one model "actor" or "critic" where it is, or split it into both."""
-    if list(checkpoint.models) != ["model"] or checkpoint.format.startswith("rllib"):
+    """Name a checkpoint's one model "actor" or "critic" if it is one, or split it into both."""
+    has_policy_ids = checkpoint.format.startswith("rllib")  # one of which may be "model"
+    if has_policy_ids or list(checkpoint.model_loaders) != ["model"]:
         return checkpoint
-    model = checkpoint.models["model"]()
+    model = checkpoint.model_loaders["model"]()
     if _holds_both_roles(model):
-        return replace(checkpoint, models=_split_into_roles(model))
+        return replace(checkpoint, model_loaders=_split_into_roles(model))
 
     folder = place if isinstance(place, Folder) else place.parent
-    role = OPENRLHF_FOLDERS.get(folder.parent.name)
-    if checkpoint.format.startswith("fsdp"):
-        role = folder.name if folder.name in _VERL_ROLES else None
-    if checkpoint.format in ("huggingface", "peft") and _is_trl_ppo(folder):
-        role = "actor"
-        has_deepspeed_shards = "latest" in folder.files
-        if not has_deepspeed_shards:
-            checkpoint = replace(checkpoint, never_saved={"critic": _TRL_NO_CRITIC})
-    return replace(checkpoint, models={role or "model": partial(replace, model, role=role)})
+    is_of_trl = checkpoint.format in ("huggingface", "peft") and _is_trl_ppo(folder)
+    has_deepspeed_shards = "latest" in folder.files
+    if is_of_trl and not has_deepspeed_shards:
+        checkpoint = replace(checkpoint, never_saved={"critic": _TRL_NO_CRITIC})
+    role = "actor" if is_of_trl else _role_by_folder(folder, checkpoint.format)
+    return replace(checkpoint, model_loaders={role or "model": lambda: replace(model, role=role)})
+
+
+def _role_by_folder(folder: Folder, format: str) -> str | None:
+    """verl's FSDP shards lie in a role's folder, and OpenRLHF's steps one level below it."""
+    if not format.startswith("fsdp"):
+        return OPENRLHF_FOLDERS.get(folder.parent.name)
+    return folder.name if folder.name in _VERL_ROLES else None
 
 
 def _is_trl_ppo(folder: Folder) -> bool:
@@ -76,7 +84,7 @@ def _is_trl_ppo(folder: Folder) -> bool:
     # RLOO counts episodes too, but has no critic whose loss it could log.
     rows = state.get("log_history")
     if not rows or not isinstance(rows, list):
-        return True
+        return True  # nothing was logged yet, and of the two PPO is far the commoner
     return any(isinstance(row, dict) and "loss/value_avg" in row for row in rows)
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptconv import limits
-from ckptconv.core.left_out import NOT_A_TENSOR, LeftOut, Reason, ThingKind, expected
+from ckptconv.core.left_out import NOT_A_TENSOR, LeftOut, Reason, ThingKind, without_warning
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.records import Record, fields
 
 IN_AN_OBJECT = Reason("tensors inside an object that is not a torch module")
-_NOT_PERSISTENT = expected("not in the module's state dict")
+_NOT_PERSISTENT = without_warning("not in the module's state dict")
 _PLAIN_ATTRIBUTE = Reason("in a module, but neither a parameter nor a buffer")
 
 _MEMBER_DICTS = ("_parameters", "_buffers", "_modules")

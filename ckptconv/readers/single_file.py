@@ -13,7 +13,7 @@ from ckptconv.formats.safetensors_file import SafetensorsFile, read_safetensors
 from ckptconv.formats.sniff import kind_of
 from ckptconv.readers import torchscript
 from ckptconv.readers.reader import Opener, Probe, Reader
-from ckptconv.readers.rllib.bare import bare_agent
+from ckptconv.readers.rllib.weights_alone import agent_of_weights_alone
 from ckptconv.readers.saved_tree import Flattened, SavedTree
 from ckptconv.readers.state_dicts import as_model, find_models, tree_of
 from ckptconv.storage.sources import Source
@@ -58,7 +58,7 @@ def safetensors_model(content: SafetensorsFile, label: str) -> Model:
 
 def _read_safetensors(file: Source) -> Checkpoint:
     model = read_state_dict(file)
-    return single("safetensors", replace(model, agent=bare_agent(model.tensors)))
+    return single("safetensors", replace(model, agent=agent_of_weights_alone(model.tensors)))
 
 
 def _read_document(document: Document) -> Checkpoint:
@@ -80,7 +80,7 @@ def _read_document(document: Document) -> Checkpoint:
 
 def _model(document: Document, tree: SavedTree, contents: Flattened) -> Model:
     model = as_model(tree, contents)
-    return replace(model, step=_step(document), agent=bare_agent(model.tensors))
+    return replace(model, step=_step(document), agent=agent_of_weights_alone(model.tensors))
 
 
 def _step(document: Document) -> int | None:

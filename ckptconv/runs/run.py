@@ -75,7 +75,7 @@ class Saved:
     def problem(self) -> CkptconvError | None:
         """Return the error that reading the checkpoint's metadata raises, if it raises one."""
         try:
-            for load in self.checkpoint.models.values():
+            for load in self.checkpoint.model_loaders.values():
                 load()
         except CkptconvError as error:
             return error

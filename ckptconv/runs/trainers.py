@@ -137,7 +137,7 @@ def _tag_step(tag: Folder) -> int | None:
     if _DEFAULT_TAG.match(tag.name):
         return number_in(tag.name)
     try:
-        load_model = deepspeed.read(tag).models["model"]
+        load_model = deepspeed.read(tag).model_loaders["model"]
         return load_model().step
     except CkptconvError:
         return None

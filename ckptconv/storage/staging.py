@@ -29,7 +29,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from ckptconv.errors import OutputError, UsageError
-from ckptconv.storage import renames
+from ckptconv.storage import system_calls
 from ckptconv.storage.destination import ONE_FILE, Destination, IsEntryPoint, Rules, Stage
 
 _WORK_FOLDER = re.compile(r"\.(?P<output>.*)\.ckptconv-[0-9a-f]{8}", re.DOTALL)
@@ -121,8 +121,8 @@ class LocalDestination(Destination):
 
                 if rules.sync:
                     for folder in new_folders | {work}:
-                        renames.sync_folder(folder)
-                with renames.exclusive(changed_folder):
+                        system_calls.sync_folder(folder)
+                with system_calls.exclusive(changed_folder):
                     check_again()  # another run may have finished first
                     if in_place:
                         self._publish_in_place(work, rules)
@@ -130,7 +130,7 @@ class LocalDestination(Destination):
                         self._publish_by_rename(work)
                 if rules.sync:
                     with suppress(OSError):  # it is published, so this is no longer a failure
-                        renames.sync_folder(changed_folder)
+                        system_calls.sync_folder(changed_folder)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -156,7 +156,7 @@ class LocalDestination(Destination):
             return False
         if rules.replaces_only:  # its other files are kept
             return True
-        if renames.is_mount_point(self.path):  # these cannot be renamed
+        if system_calls.is_mount_point(self.path):  # these cannot be renamed
             return True
         if self.contains(os.getcwd()):  # the user's shell would be left in the old folder
             return True
@@ -168,7 +168,7 @@ class LocalDestination(Destination):
         if not _is_folder(self.path):
             os.replace(new, self.path)
             return
-        was_swapped = renames.exchange(new, self.path)
+        was_swapped = system_calls.exchange(new, self.path)
         if not was_swapped:
             os.rename(self.path, os.path.join(work, "old"))
             os.rename(new, self.path)

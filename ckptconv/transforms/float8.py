@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from ckptconv.core import dtypes, stacking
-from ckptconv.core.left_out import expected
+from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UnsupportedError
@@ -14,7 +14,7 @@ from ckptconv.hf import quantization
 from ckptconv.hf.config import Config
 from ckptconv.transforms.scaled import Scaled
 
-_OF_ACTIVATIONS = expected("scales of float8 activations, which a dense model doesn't have")
+_OF_ACTIVATIONS = without_warning("scales of float8 activations, which a dense model doesn't have")
 _DENSE_DTYPES = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ckptconv.core import dtypes
-from ckptconv.core.left_out import all_of, expected
+from ckptconv.core.left_out import all_of, without_warning
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UsageError, listing
@@ -22,9 +22,9 @@ from ckptconv.hf.peft_settings import LoraSettings, recorded_base, unsupported_v
 from ckptconv.hf.rules import Rule
 from ckptconv.transforms import float8
 
-_QUANTIZED = expected("quantized; the base's dense weights are used instead")
-_SUPERSEDED = expected("replaced by their trained copies")
-_UNUSED_OF_THE_BASE = expected("in the base, but no part of the model that was adapted")
+_QUANTIZED = without_warning("quantized; the base's dense weights are used instead")
+_SUPERSEDED = without_warning("replaced by their trained copies")
+_UNUSED_OF_THE_BASE = without_warning("in the base, but no part of the model that was adapted")
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 
-from ckptconv.core.left_out import expected
+from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Model
 from ckptconv.errors import UsageError, listing
 
 # What torch.compile, activation checkpointing, FSDP and DataParallel put into names.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "module")
-_NOT_INCLUDED = expected("not matched by --include")
-_EXCLUDED = expected("matched by --exclude")
+_NOT_INCLUDED = without_warning("not matched by --include")
+_EXCLUDED = without_warning("matched by --exclude")
 
 
 def select(model: Model, include: Sequence[str], exclude: Sequence[str]) -> Model:

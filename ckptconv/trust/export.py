@@ -38,7 +38,7 @@ def run(
     if onnx:
         extras.require("onnx", "onnx", "--onnx")
     request = {
-        **agent.code,
+        **agent.paths_for_trust,
         "opset": OPSET if onnx else None,
         "custom_model": overrides.get("custom_model"),
     }
@@ -68,11 +68,11 @@ def run(
 
 
 def _require_rebuildable(model: Model, agent: Agent) -> None:
-    if not agent.code or agent.framework != "torch":
+    if not agent.paths_for_trust or agent.framework != "torch":
         raise CannotRun(
             "--trust rebuilds only torch policies that Ray 2.1 or later saved as a folder"
         )
-    if any(is_url(path) for path in agent.code.values()):
+    if any(is_url(path) for path in agent.paths_for_trust.values()):
         raise UsageError(
             f"{model.label} is not on this machine. Download it, and then use --trust."
         )

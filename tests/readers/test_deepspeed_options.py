@@ -21,7 +21,7 @@ def resave(path, change, to=None):
 
 def model_in(tag):
     with ReadSession() as session:
-        return reader.read(session.locate(tag)).models["model"]()
+        return reader.read(session.locate(tag)).model_loaders["model"]()
 
 
 @pytest.mark.parametrize("name", ["zero2-ulysses", "zero3-ulysses", "zero3-nvme"])

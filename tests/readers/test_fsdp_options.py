@@ -96,7 +96,9 @@ def test_a_save_without_collectives_misses_a_rank(cli, lost):
 
 def test_chunks_can_be_sent_to_another_process(saves):
     with ReadSession() as session:
-        model = detect.read(session.locate(saves / "dcp-alone-safetensors")).models["model"]()
+        model = detect.read(session.locate(saves / "dcp-alone-safetensors")).model_loaders[
+            "model"
+        ]()
         tensor = model.tensors["a.weight"]
         assert tensor.load() == pickle.loads(pickle.dumps(tensor)).load()
 
@@ -105,7 +107,10 @@ def test_a_rare_dtype_costs_only_its_own_tensor(cli):
     plain = {"a.weight": torch.randn(2, 3)}
     rare = torch.zeros(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     dcp.save(plain | {"b.weight": rare}, checkpoint_id="in", no_dist=True)
-    assert ckptconv.inspect("in").models["model"].tensors["b.weight"].dtype == "float4_e2m1fn_x2"
+    assert (
+        ckptconv.inspect("in").model_loaders["model"].tensors["b.weight"].dtype
+        == "float4_e2m1fn_x2"
+    )
     assert "b.weight" in cli("convert", "in", "out.safetensors", exits=3).err
     cli("convert", "in", "out.safetensors", "--exclude", "b.weight")
     layouts.assert_holds("out.safetensors", plain)

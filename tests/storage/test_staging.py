@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import ckptconv
-from ckptconv.storage import renames
+from ckptconv.storage import system_calls
 from ckptconv.storage.locate import destination
 from tests.support import zero
 from tests.support.cases import contents
@@ -76,8 +76,8 @@ def intercept(patch, at, action):
 @pytest.fixture(params=["exchange", "two renames", "mount point"])
 def way(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(renames, "exchange", lambda *paths: False)
-    monkeypatch.setattr(renames, "is_mount_point", lambda path: request.param == "mount point")
+        monkeypatch.setattr(system_calls, "exchange", lambda *paths: False)
+    monkeypatch.setattr(system_calls, "is_mount_point", lambda path: request.param == "mount point")
     return request.param
 
 

@@ -169,7 +169,7 @@ def _sac_config(settings: Settings, *, key: str, old_key: str) -> SubModelConfig
     """Return the model config of SAC's policy or Q-networks, or None if the user must give it."""
     saved = settings.peek(key) or settings.peek(old_key)
     if saved is None:
-        if settings.agent.required:
+        if settings.agent.settings_to_ask_for:
             return None
         return SubModelConfig({"fcnet_activation": "relu"}, FRAMEWORK_DEFAULT)
     own_values = saved.value if isinstance(saved.value, dict) else {}

@@ -113,9 +113,9 @@ class Settings:
         setting = self.peek(key)
         if setting is not None:
             return self.record(key, setting.value, setting.origin)
-        if required or key in self.agent.required:
+        if required or key in self.agent.settings_to_ask_for:
             self.missing[key] = default if isinstance(default, str) else json.dumps(default)
-        origin = ASSUMED if key in self.agent.assumed else FRAMEWORK_DEFAULT
+        origin = ASSUMED if key in self.agent.settings_to_assume else FRAMEWORK_DEFAULT
         return self.record(key, default, origin)
 
     def record(self, key: str, value: Any, origin: str) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from ckptconv.core.left_out import ANOTHER_COPY, TRAINING_STATE, expected
+from ckptconv.core.left_out import ANOTHER_COPY, TRAINING_STATE, without_warning
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import IncompleteError, UnsupportedError, listing
@@ -36,7 +36,7 @@ from ckptconv.storage.tree import File, Folder
 
 _FILE_NAMES = (files.MODEL, files.OPTIMIZER, files.EXPERT, files.LAYER)
 _LONGEST_VERSION = 40
-_FROZEN = expected("frozen, and excluded on request")
+_FROZEN = without_warning("frozen, and excluded on request")
 
 
 def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
@@ -100,7 +100,7 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
         model = replace(model, absent={}, lacks_frozen=False, may_lack_frozen=False)
     return Checkpoint(
         format=format_name,
-        models={"model": lambda: model},
+        model_loaders={"model": lambda: model},
         producer=_producer(first),
         may_be_unfinished=weights.lacks_masters,
     )

@@ -11,7 +11,7 @@ from ckptconv.errors import IncompleteError
 from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import read_space
 from ckptconv.formats.records import dig, fields, qualified_name
-from ckptconv.readers.rllib import bare
+from ckptconv.readers.rllib import weights_alone
 from ckptconv.readers.rllib.connectors import ActionPipeline, ObservationPipeline
 from ckptconv.readers.rllib.ctor import CTOR_FILE, Ctor
 from ckptconv.readers.rllib.versions import major_and_minor
@@ -52,12 +52,18 @@ def read_agent(
 ) -> Agent:
     """Describe the module in `folder`. `root` is the whole checkpoint around it, if any."""
     spec = _read_module_spec(folder)
-    agent = _agent_from_spec(spec) if spec else bare.unknown_agent("RLModule")
-    agent = replace(agent, version=major_and_minor(version), code={"module": folder.path})
+    agent = _agent_from_spec(spec) if spec else weights_alone.unknown_agent("RLModule")
+    agent = replace(
+        agent, version=major_and_minor(version), paths_for_trust={"module": folder.path}
+    )
     if root is None:
-        return replace(agent, assumed=bare.ACTION_SCALING, warnings=(bare.NO_CONNECTORS,))
+        return replace(
+            agent,
+            settings_to_assume=weights_alone.ACTION_SCALING,
+            warnings=(weights_alone.NO_CONNECTORS,),
+        )
     # The root tells what an unknown agent would otherwise assume and warn about.
-    agent = replace(agent, assumed=frozenset(), warnings=())
+    agent = replace(agent, settings_to_assume=frozenset(), warnings=())
     return _with_connectors(agent, module_id, root)
 
 
@@ -197,7 +203,9 @@ def _algorithm_config(root: Folder) -> SavedConfig:
 
 
 def _action_scaling_in(config: SavedConfig) -> SavedConfig:
-    values = {key: config.values[key] for key in bare.ACTION_SCALING if key in config.values}
+    values = {
+        key: config.values[key] for key in weights_alone.ACTION_SCALING if key in config.values
+    }
     return SavedConfig(config.source, values)
 
 

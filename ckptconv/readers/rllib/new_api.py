@@ -168,7 +168,7 @@ def _read(folder: Folder, modules: dict[str, Folder], is_holder: bool) -> Checkp
         warnings.append(f"{folder.label} lacks the folders of these modules: {listing(lost)}.")
     return Checkpoint(
         format="rllib-new",
-        models=models,
+        model_loaders=models,
         producer=producer_name(version),
         warnings=tuple(warnings),
         may_be_unfinished=bool(lost) or lacks_root_files,

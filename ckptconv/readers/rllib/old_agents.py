@@ -14,7 +14,7 @@ from ckptconv.core.agent import Agent, ObservationStep, SavedConfig, Unknown
 from ckptconv.errors import IncompleteError
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, class_name, dig, fields, qualified_name
-from ckptconv.readers.rllib import bare
+from ckptconv.readers.rllib import weights_alone
 from ckptconv.readers.rllib.filters import read_filter
 from ckptconv.readers.rllib.old_configs import find_shared_config, read_config
 from ckptconv.readers.rllib.old_specs import agent_from_spec
@@ -68,11 +68,11 @@ def from_policy_state(
         steps = _filter_in_algorithm_state(filter_name, file, policy_id=policy_id, root=root)
 
     configs = [config]
-    if connectors:  # they, not the config, are what the sampler obeyed
+    if connectors:  # the sampler obeyed them, and of two configs that have a key the first wins
         configs = [_connector_settings(document, connectors, file.name), config]
 
-    agent = agent_from_spec(document, spec, configs=configs, later_steps=steps, version=version)
-    return replace(agent, code={"policy_state": file.path})
+    agent = agent_from_spec(document, spec, configs=configs, filter_steps=steps, version=version)
+    return replace(agent, paths_for_trust={"policy_state": file.path})
 
 
 def _read_connectors(policy_state: Document) -> list[_PolicyConnector]:
@@ -114,6 +114,7 @@ def _connector_settings(
     values = {
         "normalize_actions": "NormalizeActionsConnector" in options_by_name,
         "clip_actions": "ClipActionsConnector" in options_by_name,
+        # A recurrent network is fed the last reward, and this connector clipped it first.
         "clip_reward_inputs": dig(clipping, "sign") or dig(clipping, "limit") or False,
     }
     return SavedConfig(f"the connectors in {source}", values)
@@ -146,23 +147,27 @@ def _filter_steps(document: Document, saved: Any, source: str) -> list[Observati
     return [Unknown(f"the observation filter {name} is code that we don't run")]
 
 
-def from_worker(worker: Document, file: File, *, policy_id: Any, metadata: File | None) -> Agent:
+def from_worker(
+    worker: Document, file: File, *, policy_id: Any, tune_metadata: File | None
+) -> Agent:
     """Describe one policy of a checkpoint-N file, whose inner pickle is `worker`."""
     spec = _spec_as_dict(dig(worker.root, "policy_specs", policy_id))
-    shared_config = find_shared_config(worker, file, metadata)
+    shared_config = find_shared_config(worker, file, tune_metadata)
     overrides = read_config(worker, spec.get("config"), file.name)
     configs = [overrides, shared_config] if shared_config else [overrides]
     steps = _filter_steps(worker, dig(worker.root, "filters", policy_id), file.name)
-    version = version_in_tune_metadata(metadata)
+    version = version_in_tune_metadata(tune_metadata)
 
-    agent = agent_from_spec(worker, spec, configs=configs, later_steps=steps, version=version)
+    agent = agent_from_spec(worker, spec, configs=configs, filter_steps=steps, version=version)
     if not agent.version:
         agent = replace(agent, version=(1,))  # this layout is Ray 1's, and ended with 2.0
     if shared_config is None:
-        return replace(agent, assumed=bare.ACTION_SCALING | bare.NETWORK_SETTINGS)
+        return replace(
+            agent, settings_to_assume=weights_alone.ACTION_SCALING | weights_alone.NETWORK_SETTINGS
+        )
     if not spec and "normalize_actions" not in shared_config.values:
         # Without a spec it is from before Ray 1.5, whose defaults differed.
-        return replace(agent, required=bare.ACTION_SCALING)
+        return replace(agent, settings_to_ask_for=weights_alone.ACTION_SCALING)
     return agent
 
 
@@ -198,7 +203,7 @@ def from_exported_network(document: Document, file: File) -> Agent:
         "policy_model_config": dig(network, "_modules", "action_model", "model_config"),  # SAC's
     }
     config = read_config(document, saved_config, file.name)
-    agent = agent_from_spec(document, spec, configs=[config], later_steps=[], version=None)
+    agent = agent_from_spec(document, spec, configs=[config], filter_steps=[], version=None)
 
     model_class = class_name(document.root)
     is_rllibs = qualified_name(document.root).startswith("ray.rllib.")
@@ -206,7 +211,7 @@ def from_exported_network(document: Document, file: File) -> Agent:
     return replace(
         agent,
         custom_network=None if is_stock else f"the model {model_class}",
-        assumed=bare.ACTION_SCALING,
-        warnings=(*agent.warnings, bare.NO_CONNECTORS),
-        code={"model": file.path},
+        settings_to_assume=weights_alone.ACTION_SCALING,
+        warnings=(*agent.warnings, weights_alone.NO_CONNECTORS),
+        paths_for_trust={"model": file.path},
     )

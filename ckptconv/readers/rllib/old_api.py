@@ -123,7 +123,7 @@ def _read_folders(policies: dict[str, Folder], root: Folder | None, is_whole: bo
     lacks_something = bool(lost) or algorithm_state is None or root_json is None
     return Checkpoint(
         format=_FORMAT,
-        models=models,
+        model_loaders=models,
         producer=producer_name(version),
         warnings=tuple(warnings),
         may_be_unfinished=is_whole and lacks_something,
@@ -218,25 +218,29 @@ def _read_lone_policy_state(document: Document, file: File) -> Checkpoint:
 
 
 def _checkpoint_of_one_policy(model: Model) -> Checkpoint:
-    return Checkpoint(format=_FORMAT, models={_DEFAULT_POLICY: lambda: model}, producer="Ray")
+    return Checkpoint(
+        format=_FORMAT, model_loaders={_DEFAULT_POLICY: lambda: model}, producer="Ray"
+    )
 
 
 def _read_worker(worker: Document, file: File) -> Checkpoint:
     """Describe the policies in a worker's state, which is the inner pickle of `file`."""
-    metadata = file.parent.first(f"{file.name}.tune_metadata", ".tune_metadata")
-    step = recorded_iteration(metadata) or _iteration_in_name(file)
+    tune_metadata = file.parent.first(f"{file.name}.tune_metadata", ".tune_metadata")
+    step = recorded_iteration(tune_metadata) or _iteration_in_name(file)
     state_by_policy = fields(dig(worker.root, "state"))
     policy_ids: dict[str, Any] = {}  # by name, which an id such as 1 or ("team", 0) is turned into
     for policy_id in state_by_policy:
         policy_ids[distinct_name(tree_of(worker).name_of(policy_id), policy_ids)] = policy_id
     if not policy_ids:
         raise damaged(file.label, "its worker holds no policy")
-    read_policy = partial(_read_worker_policy, worker, file, metadata=metadata, step=step)
+    read_policy = partial(_read_worker_policy, worker, file, tune_metadata=tune_metadata, step=step)
     return Checkpoint(
         format=_FORMAT,
-        models={name: partial(read_policy, policy_id) for name, policy_id in policy_ids.items()},
-        producer=producer_name(version_in_tune_metadata(metadata)),
-        may_be_unfinished=metadata is None,
+        model_loaders={
+            name: partial(read_policy, policy_id) for name, policy_id in policy_ids.items()
+        },
+        producer=producer_name(version_in_tune_metadata(tune_metadata)),
+        may_be_unfinished=tune_metadata is None,
     )
 
 
@@ -246,7 +250,7 @@ def _iteration_in_name(file: File) -> int | None:
 
 
 def _read_worker_policy(
-    worker: Document, file: File, policy_id: Any, *, metadata: File | None, step: int | None
+    worker: Document, file: File, policy_id: Any, *, tune_metadata: File | None, step: int | None
 ) -> Model:
     """Read one policy's weights from a worker's state."""
     state = dig(worker.root, "state", policy_id)
@@ -254,5 +258,7 @@ def _read_worker_policy(
         model = read_policy_state(worker, state)
     else:  # before Ray 1.4, nothing wraps the weights
         model = read_weights(worker, state)
-    agent = partial(old_agents.from_worker, worker, file, policy_id=policy_id, metadata=metadata)
+    agent = partial(
+        old_agents.from_worker, worker, file, policy_id=policy_id, tune_metadata=tune_metadata
+    )
     return replace(model, step=step, agent=agent)

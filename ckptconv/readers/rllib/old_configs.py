@@ -38,7 +38,9 @@ def read_config(document: Document, saved: Any, source: str) -> SavedConfig:
     return SavedConfig(source, values | model_values)
 
 
-def find_shared_config(worker: Document, file: File, metadata: File | None) -> SavedConfig | None:
+def find_shared_config(
+    worker: Document, file: File, tune_metadata: File | None
+) -> SavedConfig | None:
     """The config that all the policies in a checkpoint-N file share, or None if it is lost.
 
     Ray 2.0 keeps it in the worker's state, and earlier versions only in other files. A damaged one
@@ -48,7 +50,7 @@ def find_shared_config(worker: Document, file: File, metadata: File | None) -> S
         return read_config(worker, saved, file.name)
 
     errors = []
-    for place in _places_outside(file, metadata):
+    for place in _places_outside(file, tune_metadata):
         try:
             document = Document(place.file, json_too=True)
         except CkptconvError as error:
@@ -62,11 +64,11 @@ def find_shared_config(worker: Document, file: File, metadata: File | None) -> S
     return None
 
 
-def _places_outside(file: File, metadata: File | None) -> list[_ConfigPlace]:
+def _places_outside(file: File, tune_metadata: File | None) -> list[_ConfigPlace]:
     """The files around a checkpoint-N file that may hold its config, the most complete first."""
     places = []
-    if metadata:
-        places.append(_ConfigPlace(metadata, keys=("last_result", "config")))
+    if tune_metadata:
+        places.append(_ConfigPlace(tune_metadata, keys=("last_result", "config")))
     trial_folder = file.parent.parent
     for folder in (trial_folder, file.parent):
         for name in ("params.pkl", "params.json"):

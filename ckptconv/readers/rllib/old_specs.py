@@ -53,13 +53,13 @@ def agent_from_spec(
     spec: dict[Any, Any],
     *,
     configs: list[SavedConfig],
-    later_steps: list[ObservationStep],
+    filter_steps: list[ObservationStep],
     version: str | None,
 ) -> Agent:
     """Describe a policy whose spec was saved in `document`.
 
-    Of the `configs`, the first that has a key wins. `later_steps` are what happens to an
-    observation after RLlib's preprocessor, such as a filter.
+    Of the `configs`, the first that has a key wins. `filter_steps` are what happens to an
+    observation after RLlib's preprocessor.
     """
     settings: dict[str, Any] = {}
     for config in reversed(configs):
@@ -71,7 +71,10 @@ def agent_from_spec(
     preprocessed = read_space(saved_space, document)
     original = read_space(original_space(saved_space), document)
     steps = _observation_steps(
-        settings, original=original, preprocessed=preprocessed, later_steps=later_steps
+        settings,
+        original=original,
+        preprocessed=preprocessed,
+        filter_steps=filter_steps,
     )
 
     policy_class = spec.get("policy_class")
@@ -98,7 +101,7 @@ def _observation_steps(
     *,
     original: Space | None,
     preprocessed: Space | None,
-    later_steps: list[ObservationStep],
+    filter_steps: list[ObservationStep],
 ) -> list[ObservationStep]:
     """All the steps from an observation to the network's input, or one that says why not."""
     if settings.get("observation_fn"):
@@ -106,10 +109,10 @@ def _observation_steps(
     if preprocessor := settings.get("custom_preprocessor"):
         return [Unknown(f"the custom preprocessor {preprocessor} is code that we don't run")]
     if preprocessed is None or preprocessed.kind != "Box":
-        return later_steps
+        return filter_steps
     if original or _is_scaled_atari_ram(preprocessed, settings):
-        return [_preprocessor_step(original or preprocessed, preprocessed), *later_steps]
-    return later_steps
+        return [_preprocessor_step(original or preprocessed, preprocessed), *filter_steps]
+    return filter_steps
 
 
 def _is_scaled_atari_ram(preprocessed: Space, settings: dict[str, Any]) -> bool:

@@ -68,7 +68,7 @@ def sync_folder(folder: str) -> None:
 
 @contextmanager
 def exclusive(folder: str) -> Iterator[None]:
-    """Allow one publication at a time in a folder, where the file system has locks."""
+    """Lock a folder against other publications. Where no lock can be had, go on without."""
     with _opened(folder) as descriptor:
         _try_to_lock(descriptor)
         try:

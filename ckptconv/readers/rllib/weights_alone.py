@@ -32,7 +32,7 @@ _RL_MODULE_PREFIXES = ("pi.net.mlp.", "af.net.mlp.", "_pi_head.net.mlp.")
 _MODEL_V2_PREFIXES = ("_hidden_layers.0._model.", "_convs.0._model.", "action_model._logits.")
 
 
-def bare_agent(names: Iterable[str]) -> Callable[[], Agent] | None:
+def agent_of_weights_alone(names: Iterable[str]) -> Callable[[], Agent] | None:
     """A function that gives a state dict's agent, or None if its names are not RLlib's."""
     for name in names:
         if name.startswith(_RL_MODULE_PREFIXES):
@@ -49,7 +49,7 @@ def unknown_agent(api: Literal["RLModule", "ModelV2"]) -> Agent:
         algorithm=None,
         action_space=None,
         observers={None: Observer(space=None)},
-        assumed=ACTION_SCALING,
-        required=NETWORK_SETTINGS,
+        settings_to_assume=ACTION_SCALING,
+        settings_to_ask_for=NETWORK_SETTINGS,
         warnings=(NO_CONNECTORS,),
     )
