@@ -225,11 +225,16 @@ class Observer:
         if not any(others) and all(overlay == flipped[0] for overlay in flipped) and not is_list:
             switches[field] = [bool(default), flipped[0]]
             return
-        affected = {name: None for overlay in flipped + others for name in overlay}
-        variables[field] = [
-            None if isinstance(default, PreTrainedConfig) else default,
-            sorted(affected),
-        ]
+        overlays = flipped + others
+        reshaped = {
+            name
+            for overlay in overlays
+            for name, entry in overlay.items()
+            if entry is not None and _in_any_layer(entry) != _in_any_layer(usual.get(name))
+        }
+        removed = {name for overlay in overlays for name in overlay} - reshaped
+        usual_value = None if isinstance(default, PreTrainedConfig) else default
+        variables[field] = [usual_value, sorted(reshaped), sorted(removed)]
 
     def _overlay(self, field, value, usual):
         """What a value changes in the names, or None if the class doesn't build with it."""
@@ -251,6 +256,8 @@ class Observer:
         if isinstance(default, int):
             is_tested = (field, None) in self._own_uses("tested")
             numbers = {other for name, other in self._own_uses("equated") if name == field}
+            if numbers:  # a size must often stay a multiple of something to build at all
+                numbers.add(2 * default)
             if is_tested or numbers:
                 numbers |= {0, 1, 2, default + 1}
             return sorted(numbers - {default}) + ([None] if _may_be_none(owner, last) else [])
@@ -310,6 +317,10 @@ def _common_shape(shapes):
         return "*"
     axes = [set(formulas) for formulas in zip(*shapes, strict=True)]
     return ",".join((axis.pop() if len(axis) == 1 else "") or "_" for axis in axes)
+
+
+def _in_any_layer(entry):
+    return entry.removeprefix("?") if isinstance(entry, str) else entry
 
 
 def _difference(usual, changed):

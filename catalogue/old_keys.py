@@ -35,12 +35,11 @@ def old_keys(config, old_default):
         if key in default or key.startswith("_"):
             continue
         paths = _landing_places(type(config), key, value)
-        if (
-            not paths
-            and key in (default.get("text_config") or {})
-            and "text_config" not in old_default
-        ):
-            paths = [f"text_config.{key}"]  # version 4 had one flat config
+        if not paths and key in (default.get("rope_parameters") or {}):
+            paths = [f"rope_parameters.{key}"]  # whose default takes no notice of the old key
+        was_flat = "text_config" not in old_default
+        if not paths and was_flat and key in (default.get("text_config") or {}):
+            paths = [f"text_config.{key}"]
         if paths:
             found[key] = paths
     return dict(sorted(found.items()))
@@ -74,14 +73,29 @@ def _paths_to(mark, config):
             yield str(key)
 
 
+def _with_its_parts(config):
+    """A part may have no model type of its own in version 4, and have one in version 5."""
+    yield config
+    for part in vars(config).values():
+        if isinstance(part, transformers.PretrainedConfig):
+            yield from _with_its_parts(part)
+
+
 def _print_defaults():
     logging.disable(logging.ERROR)
-    common = transformers.PretrainedConfig().to_dict()
-    defaults = {}
+    configs = {}
     for model_type in CONFIG_MAPPING_NAMES:
         with suppress(Exception):
-            config = transformers.AutoConfig.for_model(model_type).to_dict()
-            defaults[model_type] = {key: config[key] for key in config if key not in common}
+            configs[model_type] = transformers.AutoConfig.for_model(model_type)
+    for whole in list(configs.values()):
+        for part in _with_its_parts(whole):
+            configs.setdefault(part.model_type, part)
+
+    common = transformers.PretrainedConfig().to_dict()
+    defaults = {
+        model_type: {key: value for key, value in config.to_dict().items() if key not in common}
+        for model_type, config in configs.items()
+    }
     print(json.dumps(defaults, default=str))
 
 

@@ -157,11 +157,11 @@ def _entries_under(model_class: ModelClass, config: Config) -> tuple[dict[str, E
         if config.get(name) is not ABSENT and bool(config.get(name)) != usually
     ]
     unsettled = [
-        names
-        for name, (usual, names) in model_class.variables.items()
+        (reshaped, removed)
+        for name, (usual, reshaped, removed) in model_class.variables.items()
         if config.get(name) not in (ABSENT, usual)
     ]
-    doubtful = {name for names in unsettled for name in names}
+    doubtful = {name for reshaped, _ in unsettled for name in reshaped}
     for overlay in overlays:
         for template, entry in overlay.items():
             if sum(template in other for other in overlays) > 1:
@@ -175,7 +175,7 @@ def _entries_under(model_class: ModelClass, config: Config) -> tuple[dict[str, E
     for template in doubtful:
         if isinstance(entries.get(template, ""), str):
             entries[template] = _ANY_SHAPE
-    return entries, doubtful
+    return entries, doubtful.union(*(removed for _, removed in unsettled))
 
 
 def _optional(entry: Entry) -> Entry:
@@ -189,9 +189,10 @@ def _slot(part: Part, template: str, entry: str, is_certain: bool) -> Slot:
     if axes == _ANY_SHAPE:
         return Slot(None, None, is_required, is_float32)
     formulas = axes.split(",") if axes else []
+    config = part.config.common_to_all_layers if "#" in template else part.config
     return Slot(
         fields=tuple(part.config_prefix + formula for formula in formulas),
-        shape=tuple(map(part.config.size, formulas)),
+        shape=tuple(map(config.size, formulas)),
         is_required=is_required,
         is_float32=is_float32,
     )

@@ -46,8 +46,9 @@ class ModelClass:
     counts: Mapping[str, str] = field(default_factory=dict)  # the field that numbers each list
     # For each field: whether it is usually true, and the entries that differ when it isn't so.
     switches: Mapping[str, tuple[bool, Mapping[str, Entry | None]]] = field(default_factory=dict)
-    # For each field: its usual value, and the names that any other value may add or remove.
-    variables: Mapping[str, tuple[Any, Sequence[str]]] = field(default_factory=dict)
+    # For each field: its usual value, the names that another value may add or reshape, and those
+    # that it may only remove.
+    variables: Mapping[str, tuple[Any, Sequence[str], Sequence[str]]] = field(default_factory=dict)
     rules: Sequence[tuple[str, str]] = ()  # a module's path, and the key of the rules under it
     ties: Mapping[str, str] = field(default_factory=dict)  # each tied name, with its owner
     shared: Sequence[str] = ()  # names within layers that may be tied to others

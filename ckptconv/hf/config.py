@@ -6,7 +6,7 @@ import ast
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from ckptconv.core.model import Base, Model
@@ -59,6 +59,15 @@ class Config:
         """The config of the language model: a part of a multimodal config, or else this one."""
         has_a_part = self.family is not None and TEXT_PART in self.family.parts
         return self.part(TEXT_PART) if has_a_part else self
+
+    @cached_property
+    def common_to_all_layers(self) -> Config:
+        """The config without the fields to which some layers give values of their own."""
+        by_layer = self.values.get("per_layer_config")
+        if not isinstance(by_layer, dict):
+            return self
+        overrides = [fields for fields in by_layer.values() if isinstance(fields, dict)]
+        return self.without(*(field for fields in overrides for field in fields))
 
     def get(self, path: str) -> Any:
         """A field's value, under whichever name the file has it, or ABSENT."""

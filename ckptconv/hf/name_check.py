@@ -166,7 +166,12 @@ def _missing(names: Collection[str], blueprint: Blueprint) -> list[str]:
                 name for name in _names_for(template, blueprint, numbers_seen) if name not in names
             ]
     for template, count in blueprint.counts.items():  # whole layers, whatever kind each is
-        if "#" not in template and numbers_seen[f"{template}."]:
+        may_be_one = any(
+            ties.may_be_shared(slot, blueprint)
+            for slot in blueprint.slots
+            if slot.startswith(f"{template}.")
+        )
+        if "#" not in template and numbers_seen[f"{template}."] and not may_be_one:
             absent = set(range(min(count, limits.TENSORS))) - numbers_seen[f"{template}."]
             missing += [f"{template}.{number}" for number in sorted(absent)]
     return [name for name in missing if not _may_be_absent(name, blueprint)]

@@ -120,5 +120,7 @@ def test_version_4_reads_what_version_5_meant(release):
     with_rope = [
         name for name in loadable if "rope_theta" in Path("theirs", name, "config.json").read_text()
     ]
+    # Its vocoder's config has no model type, and so no row.
+    with_rope = [name for name in with_rope if name != "qwen3_omni_moe"]
     wrong = {name: set(rope_bases(ours[name])) - {UNUSUAL_BASE} for name in with_rope}
     assert {name: bases for name, bases in wrong.items() if bases} == {}

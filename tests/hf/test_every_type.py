@@ -27,6 +27,7 @@ QUICK = {
     "interleave": ["inkling2_text", "inkling2_loop_text"],
     "permute": ["step3p5_vision", "kimi_k25"],
 }
+KNOWN_DIFFERENCES = {"bark": "its tied output layers are written twice, which loads the same"}
 
 
 def tensors_in(folder):
@@ -68,7 +69,8 @@ def saved_and_loaded(model_type):
     """A model as training has it, having loaded it from the folder `base`."""
     model = small_model(model_type)
     model.save_pretrained("base")
-    loaded, info = type(model).from_pretrained("base", output_loading_info=True)
+    config = transformers.AutoConfig.from_pretrained("base")  # the class may be another type's
+    loaded, info = type(model).from_pretrained("base", config=config, output_loading_info=True)
     if any(info.values()):
         raise ValueError(f"from_pretrained doesn't load what save_pretrained wrote: {info}")
     loaded.save_pretrained("theirs")
@@ -93,7 +95,9 @@ def test_each_kind_of_rule(model_type):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", CONFIG_MAPPING_NAMES)
-def test_every_type_that_builds_small(model_type):
+def test_every_type_that_builds_small(model_type, request):
+    if model_type in KNOWN_DIFFERENCES:
+        request.applymarker(pytest.mark.xfail(reason=KNOWN_DIFFERENCES[model_type], strict=True))
     try:
         model = saved_and_loaded(model_type)
     except Exception as error:

@@ -107,10 +107,7 @@ def test_a_rare_dtype_costs_only_its_own_tensor(cli):
     plain = {"a.weight": torch.randn(2, 3)}
     rare = torch.zeros(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     dcp.save(plain | {"b.weight": rare}, checkpoint_id="in", no_dist=True)
-    assert (
-        ckptconv.inspect("in").model_loaders["model"].tensors["b.weight"].dtype
-        == "float4_e2m1fn_x2"
-    )
+    assert ckptconv.inspect("in").models["model"].tensors["b.weight"].dtype == "float4_e2m1fn_x2"
     assert "b.weight" in cli("convert", "in", "out.safetensors", exits=3).err
     cli("convert", "in", "out.safetensors", "--exclude", "b.weight")
     layouts.assert_holds("out.safetensors", plain)

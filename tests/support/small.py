@@ -51,7 +51,8 @@ def class_for(model_type):
     if isinstance(names, str):
         return getattr(transformers, names)
     package = model_type_to_module_name(model_type)
-    return classes_in([package])[transformers.CONFIG_MAPPING[model_type]][-1]
+    classes = classes_in([package])[transformers.CONFIG_MAPPING[model_type]]
+    return min(classes, key=lambda one: len(one.__name__))
 
 
 def _shrunk_fields(config, sizes):
