@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from ckptconv.errors import CkptconvError
 from ckptconv.formats.text import read_json
 from ckptconv.hf import files as hf_files
 from ckptconv.hf import quantization, tokenizer
-from ckptconv.hf.config import TEXT_PART, Config
+from ckptconv.hf.config import TEXT_PART, Config, config_in
 from ckptconv.hf.files import json_file
 from ckptconv.hf.old_keys import for_version_4
 from ckptconv.storage.sources import Source
@@ -39,6 +40,9 @@ def with_assets(model: Model, config: Config, base: Base | None) -> Model:
         config = config.without("_name_or_path")  # a path on the machine that trained it
 
     files = belongings(model, base) | tokenizer_files
+    if base and hf_files.SENTENCE_MODULES not in files:
+        model, modules = _sentence_modules_of(base, model, config)
+        files |= modules
     if model.role == "critic":
         config = _with_padding(config, tokenizer_files)
     else:
@@ -59,6 +63,22 @@ def belongings(model: Model, base: Base | None) -> dict[str, Source]:
         if not is_rewritten:
             files[name] = file
     return files
+
+
+def _sentence_modules_of(
+    base: Base, model: Model, config: Config
+) -> tuple[Model, dict[str, Source]]:
+    """The base's pooling, if it is a sentence-transformer and the model has gained no head."""
+    names = list(filter(hf_files.OF_SENTENCE_MODULES.fullmatch, base.assets))
+    base_config = config_in(base.assets)
+    if not names or not base_config or base_config.architecture != config.architecture:
+        return model, {}
+    if any(hf_files.WEIGHTS.fullmatch(posixpath.basename(name)) for name in names):
+        return model.warned(
+            f"{base.label} has modules of sentence-transformers with weights of their own, which "
+            "training may have changed. They are not copied."
+        ), {}
+    return model, {name: base.assets[name] for name in names}
 
 
 def _with_padding(config: Config, tokenizer_files: Mapping[str, Source]) -> Config:
@@ -143,8 +163,11 @@ def _with_dtype(values: dict[str, Any], dtype: str | None) -> dict[str, Any]:
     return updated
 
 
-def with_a_config_of_facts(model: Model) -> Model:
-    """For a model that transformers doesn't know. Another library's config is kept as it is."""
+def with_a_descriptive_config(model: Model) -> Model:
+    """For a model that transformers doesn't know: a config of its step, size and dtypes.
+
+    Another library's config is kept as it is.
+    """
     own = read_json(model.assets[hf_files.CONFIG]) if hf_files.CONFIG in model.assets else {}
     if not own or own.get("library_name") == _OURS:
         facts = {

@@ -58,14 +58,14 @@ def best_view(
     if fitting_views:
         return min(fitting_views, key=lambda entry: entry[:2])[2]
     # Version 4 had the names of the files in memory too, and so has custom code.
-    return BaseView(aligned(base, [*own, *(f"{module}.weight" for module in modules)]))
+    return BaseView(with_prefix_to_match(base, [*own, *(f"{module}.weight" for module in modules)]))
 
 
 def has_every_module(names: Collection[str], modules: Collection[str]) -> bool:
     return {name.rpartition(".")[0] for name in names}.issuperset(modules)
 
 
-def aligned(base: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
+def with_prefix_to_match(base: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
     """The base's tensors, with a first segment added or removed if that gives more of `names`."""
 
     def shared_with(option: Mapping[str, Tensor]) -> int:

@@ -207,7 +207,8 @@ def _add_inner_model(
     prefix = f"{outer.prefix}{path}."
     usual = catalogue.model_class(str(entry["class"]))
     model_class = _stand_in(usual, config) if usual and config_path else usual
-    if model_class is None:
+    is_from_timm = config_path.endswith("backbone_config") and not config.values  # as in old DETRs
+    if model_class is None or is_from_timm:
         blueprint.unknown_parts.append(prefix)
         return
     if model_class is not usual:

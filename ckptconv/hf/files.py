@@ -51,7 +51,12 @@ _OF_ANY_TOKENIZER = re.compile(
     r"|(video_|audio_)?(pre)?processor_config)\.json"
     rf"|({_TEMPLATES_FOLDER}/)?[\w-]+\.jinja|[\w-]+\.(tiktoken|spm)|(tiktoken|tokenizer)\.model(\.\w+)?"
 )
-_SENTENCE_MODULES = "modules.json"
+SENTENCE_MODULES = "modules.json"
+OF_SENTENCE_MODULES = re.compile(
+    r"(modules|sentence_\w+_config|config_sentence_transformers)\.json|[0-9]+_\w+/.*"
+)
+_CTC_ALPHABET = "alphabet.json"
+_CTC_DECODER = "language_model"  # the folder of a speech model's n-grams
 # Code is never copied. The rest belongs to training, or is weights, which are accounted for apart.
 _STAYS_BEHIND = re.compile(
     r"""
@@ -114,18 +119,27 @@ def everything_beside_the_weights(folder: Folder) -> dict[str, Source]:
     for name, file in folder.files.items():
         if not _STAYS_BEHIND.fullmatch(name) and _is_small(file):
             files.setdefault(name, file)
-    for module in _sentence_modules(folder):
-        inside = [file for file in module.walk() if not file.name.endswith(".py")]
-        files |= {folder.relative(file): file for file in inside}
-    return files
+    if _CTC_ALPHABET in folder.files and (decoder := folder.folders.get(_CTC_DECODER)):
+        files |= _all_but_code(decoder, top=folder)
+    return files | sentence_modules(folder)
 
 
 def _is_small(file: File) -> bool:
     return file.store.listed_size(file.path) <= _MOST_OTHER_BYTES
 
 
-def _sentence_modules(folder: Folder) -> list[Folder]:
-    """The folders in which sentence-transformers keeps its pooling and its dense layers."""
-    if _SENTENCE_MODULES not in folder.files:
-        return []
-    return [inner for name, inner in folder.folders.items() if re.fullmatch(r"[0-9]+_\w+", name)]
+def sentence_modules(folder: Folder) -> dict[str, Source]:
+    """The files in which sentence-transformers keeps its pooling and its dense layers."""
+    if SENTENCE_MODULES not in folder.files:
+        return {}
+    files: dict[str, Source] = {
+        name: file for name, file in folder.files.items() if OF_SENTENCE_MODULES.fullmatch(name)
+    }
+    for name, inner in folder.folders.items():
+        if OF_SENTENCE_MODULES.fullmatch(f"{name}/"):
+            files |= _all_but_code(inner, top=folder)
+    return files
+
+
+def _all_but_code(folder: Folder, top: Folder) -> dict[str, Source]:
+    return {top.relative(file): file for file in folder.walk() if not file.name.endswith(".py")}

@@ -16,10 +16,10 @@ from ckptconv.hf.spelling import Respelt
 
 # Of classes that have the same tensors, the one whose Auto class comes first here is taken.
 _USUAL_TASKS = (
-    "AutoModelForCausalLM",
     "AutoModelForImageTextToText",
     "AutoModelForSeq2SeqLM",
     "AutoModelForMaskedLM",
+    "AutoModelForCausalLM",
     "AutoModelForSequenceClassification",
     "AutoModelForTokenClassification",
     "AutoModelForImageClassification",
@@ -47,9 +47,15 @@ class Fit:
         return self.problems.serious, len(self.problems.unfamiliar)
 
     @property
-    def rank(self) -> tuple[tuple[int, int], bool]:
-        """Of two that cost the same, the one whose backbone is spelt as it is ranks first."""
-        return self.cost, self.respelt.changed_prefix
+    def has_extras(self) -> bool:
+        """Whether it has tensors, such as BERT's pooler, that this class would pass over."""
+        slots = map(self.blueprint.slot, self.tensors)
+        return any(slot and slot.is_an_extra for slot in slots)
+
+    @property
+    def rank(self) -> tuple[tuple[int, int], bool, bool]:
+        """Of two that cost the same, the one that takes the tensors as they are ranks first."""
+        return self.cost, self.respelt.changed_prefix, self.has_extras
 
 
 def candidates(config: Config, preferred: Collection[str]) -> list[Blueprint]:
@@ -67,6 +73,8 @@ def candidates(config: Config, preferred: Collection[str]) -> list[Blueprint]:
         names = {model_class.name, *model_class.auto}
         tasks = [_USUAL_TASKS.index(auto) for auto in model_class.auto if auto in _USUAL_TASKS]
         is_declared = model_class.name == config.architecture
+        if config.values.get("is_decoder") and "AutoModelForCausalLM" in names:
+            tasks = [-1]  # an encoder's family has both, with the same tensors
         return names.isdisjoint(preferred), not is_declared, min(tasks, default=len(_USUAL_TASKS))
 
     pairs = [(model_class, one) for one in configs for model_class in classes_of(one)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckptconv.core.left_out import Reason, without_warning
+from ckptconv.core.left_out import TRAINING_STATE, Reason, without_warning
 from ckptconv.core.model import Base, Model, Preparation
 from ckptconv.errors import UsageError
 from ckptconv.hf import (
@@ -28,6 +28,7 @@ from ckptconv.hf.identify import Identity, identify, mismatch
 from ckptconv.hf.peft_folder import as_adapter
 
 _CONSTANTS = without_warning("constants that transformers computes")
+_AVERAGING_COUNTER = "n_averaged"  # of torch's AveragedModel, which SWA and EMA wrap a model in
 _OF_THE_WRAPPER = Reason("the wrapper's own, and no part of the model inside it")
 # Layers that predict further tokens. transformers ignores them, and vLLM and SGLang use them.
 _PREDICTS_AHEAD = re.compile(r"(.*\.)?(mtp|nextn)\w*\..*")
@@ -43,15 +44,16 @@ def prepare(model: Model, preparation: Preparation) -> Model:
         return _without_a_config(model)
 
     model, config = critic.as_classifier(model, config)
+    model = model.without(model.tensors.keys() & {_AVERAGING_COUNTER}, TRAINING_STATE)
     value_head = {
         name: t for name, t in model.tensors.items() if name in hf_files.VALUE_HEAD_TENSORS
     }
-    if value_head:
+    if value_head:  # no class has it, so it is set aside while the names are checked
         rest = [name for name in model.tensors if name not in value_head]
         model = model.split({"rest": rest, "head": value_head})["rest"].noted(
             f"the value head is in {hf_files.VALUE_HEAD}; --with-value makes a critic of it"
         )
-    model, config = _checked_and_respelt(model, config, preparation)
+    model, config = _checked_and_renamed(model, config, preparation)
     return assets.with_assets(model.with_tensors(value_head), config, base)
 
 
@@ -62,33 +64,36 @@ def _without_a_config(model: Model) -> Model:
             "folder or Hub id of the model that training started from, or write the weights alone "
             "with --to safetensors."
         )
-    return assets.with_a_config_of_facts(model)
+    return assets.with_a_descriptive_config(model)
 
 
-def _checked_and_respelt(
+def _checked_and_renamed(
     model: Model, config: Config, preparation: Preparation
 ) -> tuple[Model, Config]:
-    if quantization.packed(model.tensors):
+    """Check the tensors against their class, and name them as save_pretrained would.
+
+    A quantized model keeps its names, since no rule knows what to do with the scales.
+    """
+    if quantization.integer_parts(model.tensors):
         warning = f"{model.label} is quantized, so its names and shapes were not checked."
-        return _without_declared_ties(model, config).warned(warning), config
+        return _without_restored_ties(model, config).warned(warning), config
     identity = identify(model, config, preparation.base)
     if identity is None:
         return _checked_without_the_catalogue(model, config, preparation.base), config
 
     fit = identity.fit
-    model = _unwrapped(model, fit.wrapper).noted(*fit.corrections).warned(*identity.warnings)
-    if identity.note:
-        model = model.noted(identity.note)
-    if fit.problems.serious and identity.note is None:  # so it stays as it was published
-        return _without_declared_ties(model, config), config
-    if quantization.is_quantized(model.tensors):  # no rule knows what to do with the scales
-        config = fit.blueprint.config.updated({"architectures": [fit.blueprint.name]})
-        return _without_declared_ties(model, config), config
+    model = _unwrapped(model, fit.wrapper).warned(*identity.warnings)
+    if identity.stays_as_published:
+        return _without_restored_ties(model, config), config
+    model = model.noted(*fit.corrections, *filter(None, [identity.note]))
+    declaration = {"architectures": [fit.blueprint.name]}
+    if quantization.is_quantized(model.tensors):  # so it has float8 weights
+        config = fit.blueprint.config.updated(declaration)
+        return _without_restored_ties(model, config), config
 
-    model, untied = ties.without_tied(_in_memory(model, fit), fit.blueprint)
-    model = _on_disk(model, identity, preparation)
-    config = untied.updated({"architectures": [fit.blueprint.name]})
-    return _with_ignored_layers(model, identity, preparation.base), config
+    model, config = ties.without_tied(_with_loaded_names(model, fit), fit.blueprint)
+    model = _with_saved_names(model, identity, preparation)
+    return _with_ignored_layers(model, identity, preparation.base), config.updated(declaration)
 
 
 def _unwrapped(model: Model, wrapper: str) -> Model:
@@ -99,35 +104,40 @@ def _unwrapped(model: Model, wrapper: str) -> Model:
     return model.noted(f"removed {wrapper} from the names")
 
 
-def _in_memory(model: Model, fit: Fit) -> Model:
+def _with_loaded_names(model: Model, fit: Fit) -> Model:
     """The model as the class would hold it, less what save_pretrained never writes."""
     blueprint = fit.blueprint
-    model = model.regrouped(fit.respelt.successors).with_tensors(fit.tensors)
+    model = model.regrouped(fit.respelt.new_by_old_name).with_tensors(fit.tensors)
     computed = [name for name in model.tensors if name_check.CONSTANT.fullmatch(name)]
     computed = [name for name in computed if not blueprint.has(name)]
     unsaved = [name for name in blueprint.model_class.unsaved if name in model.tensors]
     return model.without(computed + unsaved, _CONSTANTS)
 
 
-def _on_disk(model: Model, identity: Identity, preparation: Preparation) -> Model:
-    """Respell as save_pretrained does, if from_pretrained would undo that again."""
+def _with_saved_names(model: Model, identity: Identity, preparation: Preparation) -> Model:
+    """Rename as save_pretrained does, provided that loading restores the names.
+
+    The result also records which of its tensors a cast should leave in float32.
+    """
     blueprint = identity.fit.blueprint
     rules_used = set(identity.fit.respelt.rules_used)
     if identity.base and blueprint.config.model_type == _type_of(preparation.base):
         rules_used.update(identity.base.rules_used)
-    spared = precision.kept_in_float32(model.tensors, blueprint, preparation.dtype)
+    float32_names = precision.kept_in_float32(model.tensors, blueprint, preparation.dtype)
 
     saved = spelling.on_disk(model.tensors, blueprint, rules_used)
     loaded = spelling.in_memory(saved.tensors, blueprint)
     if saved.misfits or loaded.tensors.keys() != model.tensors.keys():
-        return replace(model, kept_in_float32=frozenset(spared)).warned(
+        return replace(model, kept_in_float32=frozenset(float32_names)).warned(
             f"{model.label} keeps the names that transformers 5 has in memory, since its rules for "
             "saving them cannot be undone here. Version 4 may not load it."
         )
-    spared_on_disk = frozenset(name for old in spared for name in saved.successors[old])
+    saved_float32_names = frozenset(
+        name for old in float32_names for name in saved.new_by_old_name[old]
+    )
     if saved.tensors.keys() != model.tensors.keys() and not model.is_as_saved:
         model = model.noted("gave the tensors the names that save_pretrained gives them")
-    return replace(model.regrouped(saved.successors), kept_in_float32=spared_on_disk)
+    return replace(model.regrouped(saved.new_by_old_name), kept_in_float32=saved_float32_names)
 
 
 def _type_of(base: Base | None) -> str | None:
@@ -158,8 +168,8 @@ def _with_ignored_layers(model: Model, identity: Identity, base: Base | None) ->
     return model.with_tensors(carried).noted(note)
 
 
-def _without_declared_ties(model: Model, config: Config) -> Model:
-    """For a model that keeps its names: leave out the ties that reading it put back."""
+def _without_restored_ties(model: Model, config: Config) -> Model:
+    """Leave out the tied names, such as lm_head.weight, that our reader added to the files'."""
     blueprint = saved_folder.declared_by(config)
     owners = saved_folder.ties_in_either_spelling(blueprint, model) if blueprint else {}
     tensors = model.tensors
@@ -174,20 +184,20 @@ def _without_declared_ties(model: Model, config: Config) -> Model:
 def _checked_without_the_catalogue(model: Model, config: Config, base: Base | None) -> Model:
     """Check a model of custom code, or of a type newer than the catalogue, against its base."""
     if not base or not base.tensors() or _type_of(base) != config.model_type:
-        advice = "" if base and base.tensors() else " A --base with weights would be compared with."
+        advice = f"Pass a --base of the type {config.model_type}, with weights, to check them."
         unknown = config.architecture or config.model_type
         return model.warned(
             f"{model.label}: names were not checked, since {unknown} is not in the catalogue of "
-            f"transformers {catalogue.transformers_version()}.{advice}"
+            f"transformers {catalogue.transformers_version()}. {advice}"
         )
-    theirs = quantization.without_float8_scales(base.tensors())
+    of_the_base = quantization.without_float8_scales(base.tensors())
     for wrapper in fitting.wrappers_in(model.tensors):
-        is_only_wrapped = all(wrapper + name in model.tensors for name in theirs)
-        if is_only_wrapped and not any(name in model.tensors for name in theirs):
+        is_only_wrapped = all(wrapper + name in model.tensors for name in of_the_base)
+        if is_only_wrapped and not any(name in model.tensors for name in of_the_base):
             model = _unwrapped(model, wrapper)
             break
     own = quantization.without_float8_scales(model.tensors)
-    problems = name_check.between(own, base_views.aligned(theirs, own))
+    problems = name_check.between(own, base_views.with_prefix_to_match(of_the_base, own))
     if model.role == "critic":  # whose head takes the place of the language model's
         problems.missing = [n for n in problems.missing if not critic.LANGUAGE_HEAD.fullmatch(n)]
         problems.unexpected = [n for n in problems.unexpected if not n.startswith("score.")]

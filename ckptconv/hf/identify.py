@@ -15,6 +15,8 @@ from ckptconv.hf.config import Config, config_in
 from ckptconv.hf.fitting import Fit
 from ckptconv.hf.name_check import Problems
 
+_CLASSIFIERS = ("AutoModelForSequenceClassification", "AutoModelForTokenClassification")
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -22,8 +24,9 @@ class Identity:
 
     fit: Fit
     base: BaseView | None  # the base's weights, if the model was checked against them
-    note: str | None
+    note: str | None  # that everything matched, if it did
     warnings: list[str]
+    stays_as_published: bool  # it doesn't match its own config, so nothing of it is changed
 
 
 def identify(model: Model, config: Config, base: Base | None) -> Identity | None:
@@ -39,9 +42,9 @@ def identify(model: Model, config: Config, base: Base | None) -> Identity | None
     problems = fit.problems
     against = "its config"
     if view and base:
-        problems = name_check.against_the_base(
-            fit.tensors, view.tensors | dict(view.unused or {}), fit.blueprint
-        )
+        in_the_base = view.tensors | dict(view.unused or {})
+        extras = _extras_of(blueprints)
+        problems = name_check.against_the_base(fit.tensors, in_the_base, fit.blueprint, extras)
         problems.misshapen += fit.respelt.misfits
         against = f"the weights of {base.label}"
     if problems.serious and "auto_map" in config.values:
@@ -56,7 +59,7 @@ def identify(model: Model, config: Config, base: Base | None) -> Identity | None
         raise mismatch(model, against, problems)
     warnings = _warnings(model, fits, problems, config)
     note = None if str(problems) else f"names and shapes match {against}"
-    return Identity(fit, view, note, warnings)
+    return Identity(fit, view, note, warnings, stays_as_published=bool(problems.serious))
 
 
 def mismatch(model: Model, against: str, problems: Problems) -> UsageError:
@@ -65,6 +68,16 @@ def mismatch(model: Model, against: str, problems: Problems) -> UsageError:
         f"({problems}). Check --base, mend the names with --rename or --exclude, or write the "
         "weights as they are with --to safetensors."
     )
+
+
+def _extras_of(blueprints: list[Blueprint]) -> set[str]:
+    """The templates that some of a family's classes do without, as BERT's do its pooler."""
+    return {
+        template
+        for blueprint in blueprints
+        for template, slot in blueprint.slots.items()
+        if slot.is_an_extra
+    }
 
 
 def _is_of_an_unbuilt_class(config: Config) -> bool:
@@ -82,6 +95,11 @@ def _fits(model: Model, tensors: Mapping[str, Tensor], blueprints: list[Blueprin
     if is_declared and _is_settled(likeliest, model):
         return [likeliest]
 
+    is_a_classifier = model.architecture in _CLASSIFIERS
+    if is_a_classifier and model.architecture in likeliest.blueprint.model_class.auto:
+        # Another kind of classifier might fit better, and would answer otherwise.
+        return [likeliest]
+
     fits = fitting.fits_by_class(tensors, blueprints, model.is_as_saved)
     if not fits[0].problems.serious:
         return fits
@@ -92,7 +110,7 @@ def _is_settled(fit: Fit, model: Model) -> bool:
     """Whether a declared class fits well enough that no other needs trying."""
     if model.is_as_saved and fit.blueprint.config.is_own:
         return not fit.problems.missing and not fit.problems.misshapen
-    return fit.cost == (0, 0) and not fit.respelt.changed_prefix
+    return fit.cost == (0, 0) and not fit.respelt.changed_prefix and not fit.has_extras
 
 
 def _nearest_first(fits: list[Fit], likeliest: Fit) -> list[Fit]:
@@ -141,7 +159,7 @@ def _view_to_check_against(
         return None
     if config.model_type not in (base_config.model_type, base_config.text.model_type):
         return None
-    if not base.tensors() or quantization.packed(base.tensors()):
+    if not base.tensors() or quantization.integer_parts(base.tensors()):
         return None
     return base_views.as_loaded_by(blueprint, quantization.without_float8_scales(base.tensors()))
 

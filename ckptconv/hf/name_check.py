@@ -67,14 +67,18 @@ def is_passed_over(name: str, blueprint: Blueprint) -> bool:
 
 
 def against_the_base(
-    tensors: Mapping[str, Tensor], base: Mapping[str, Tensor], blueprint: Blueprint
+    tensors: Mapping[str, Tensor],
+    base: Mapping[str, Tensor],
+    blueprint: Blueprint,
+    extras: Collection[str],
 ) -> Problems:
     """Compare tensors with a base's, which settle whatever the config leaves open.
 
     Both have the names of memory. A new head, which no base has, is judged by the class alone.
+    So are the templates in `extras`, which a base may lack only because of its own class.
     """
     by_class = against_the_class(tensors, blueprint)
-    lacking_in_both = set(_missing(base, blueprint))
+    lacking_in_both = {n for n in _missing(base, blueprint) if template_of(n) not in extras}
     new_modules = {_top_module(name) for name in tensors} - {_top_module(name) for name in base}
     problems = Problems()
     for name in by_class.missing:

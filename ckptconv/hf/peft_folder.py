@@ -72,7 +72,7 @@ def _taken_out(
             "out. Write it as it is with --to safetensors."
         )
     if adapter.token_rows and settings.values.get("trainable_token_indices") is None:
-        raise settings.tokens_not_recorded(min(adapter.token_rows))
+        raise settings.error_of_unrecorded_tokens(min(adapter.token_rows))
     others = [name for name in model.tensors if not peft_names.of_the_adapter(name)]
     trained = [name for name in others if _was_trained(name, model, settings)]
     config = _implied_config(model, base, adapter, settings) | recorded
@@ -104,7 +104,9 @@ def _modules_to_save(trained: Collection[str], settings: LoraSettings) -> dict[s
     """The settings under which PEFT loads these tensors beside the factors."""
     modules = {name: plain_name(name).rpartition(".")[0] for name in trained}
     whole = {module for name, module in modules.items() if not name.endswith(".bias")}
-    unlisted = [module for module in sorted(whole) if not settings.lists("modules_to_save", module)]
+    unlisted = [
+        module for module in sorted(whole) if not settings.is_listed_in("modules_to_save", module)
+    ]
     found: dict[str, Any] = {
         "modules_to_save": settings.names("modules_to_save") + unlisted or None
     }
@@ -151,7 +153,7 @@ def _key(target: Target) -> str:
 def _shapes_of_the_weights(model: Model, base: Base | None, adapter: Adapter) -> dict[str, Shape]:
     """The shapes of the adapted modules' weights. Only a parameter's has to be looked up."""
     own = {name: t for name, t in model.tensors.items() if not peft_names.of_the_adapter(name)}
-    codes = set(quantization.packed(own))
+    codes = set(quantization.integer_parts(own))
     weights = {plain_name(name): t for name, t in own.items() if name not in codes}
     of_experts = list(filter(_holds_experts, adapter.modules))
     if base and not base_views.has_every_module(weights, of_experts):

@@ -19,8 +19,8 @@ _VARIANT = re.compile(
     r"use_(?!rslora|dora)\w+|lora_bias|layer_replication|alora_invocation_tokens|megatron_config"
     r"|(?!loftq|eva|corda|lora_ga|astra)\w+_config"
 )
-# Any other start, such as PiSSA's or OLoRA's, changes the base, and the adapter doesn't say how.
-_STARTS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal")
+# Any other initialization, such as PiSSA's or OLoRA's, changes the base in an unrecorded way.
+_INITS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal")
 _AUTO_CLASS_BY_TASK = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
@@ -77,9 +77,14 @@ class LoraSettings:
         value = self.values.get(key)
         return [name for name in value if isinstance(name, str)] if isinstance(value, list) else []
 
-    def lists(self, key: str, path: str) -> bool:
+    def is_listed_in(self, key: str, path: str) -> bool:
         """Whether a list such as modules_to_save has this path, or its last segments."""
         return any(f".{path}".endswith(f".{name}") for name in self.names(key))
+
+    def is_in_a_saved_module(self, name: str) -> bool:
+        """Whether a tensor lies anywhere inside one of modules_to_save."""
+        modules = [name[: dot.start()] for dot in re.finditer(r"\.", name)]
+        return any(self.is_listed_in("modules_to_save", module) for module in modules)
 
     def require_plain_lora(self) -> None:
         if self.values.get("peft_type", "LORA") != "LORA":
@@ -89,9 +94,9 @@ class LoraSettings:
                 raise unsupported_variant(self.label, key)
 
     def require_an_unchanged_base(self) -> None:
-        start = str(self.values.get("init_lora_weights"))
-        if start.lower() not in _STARTS_THAT_KEEP_THE_BASE:
-            raise unsupported_variant(self.label, f"init_lora_weights={start}")
+        init = str(self.values.get("init_lora_weights"))
+        if init.lower() not in _INITS_THAT_KEEP_THE_BASE:
+            raise unsupported_variant(self.label, f"init_lora_weights={init}")
 
     def alpha_for(self, path: str) -> float | None:
         """The alpha that alpha_pattern gives a module or a parameter, if it gives one."""
@@ -115,7 +120,7 @@ class LoraSettings:
         is_valid = isinstance(indices, list) and all(type(index) is int for index in indices)
         return indices if is_valid else None
 
-    def tokens_not_recorded(self, module: str) -> UsageError:
+    def error_of_unrecorded_tokens(self, module: str) -> UsageError:
         return UsageError(
             f"{self.label} has trained some tokens of {module}, and which they are is recorded "
             "nowhere. Put the adapter_config.json that lists its trainable_token_indices beside "
@@ -124,9 +129,11 @@ class LoraSettings:
 
     def _compiled(self, pattern: str) -> re.Pattern[str]:
         repeats = len(re.findall(r"[+*{]", pattern))
-        choices = len(re.findall(r"[?|]", pattern))
+        has_few_choices = (
+            pattern.count("?") <= _MOST_REPEATS and pattern.count("|") <= _MOST_CHOICES
+        )
         is_plain = _PLAIN_PATTERN.fullmatch(pattern) and not _NESTED_REPEAT.search(pattern)
-        if is_plain and repeats <= _MOST_REPEATS and choices <= _MOST_CHOICES:
+        if is_plain and repeats <= _MOST_REPEATS and has_few_choices:
             try:
                 return re.compile(rf"(.*\.)?({pattern})$")
             except re.error:

@@ -101,7 +101,7 @@ class Targets:
         """PEFT wraps a module's parameters in the order of their definition, and names none."""
         module = pairs[0].module
         names = [name for name in self._parameters.get(module, []) if len(self._shapes[name]) > 1]
-        listed = [name for name in names if self._settings.lists("target_parameters", name)]
+        listed = [name for name in names if self._settings.is_listed_in("target_parameters", name)]
         if len(pairs) == 1 and not listed and f"{module}.weight" in names:
             listed = [f"{module}.weight"]
         names = listed or [name for name in names if any(self._target(name, x).fits for x in pairs)]
@@ -119,6 +119,7 @@ class Targets:
 
     def _wrong_base(self, module: str, factors: Factors) -> UsageError:
         shapes = [list(self._shapes[name]) for name in self._parameters.get(module, [])]
+        shapes = [shape for shape in shapes if len(shape) > 1]  # a bias is beside the point
         return UsageError(
             f"{self._settings.label}: the adapter for {module} has the shape "
             f"{[factors.b.shape[0], *factors.a.shape[1:]]}, and the base has {shapes or 'nothing'} "
@@ -132,7 +133,7 @@ class Targets:
 
     def scale(self, target: Target) -> float:
         settings = self._settings
-        is_a_parameter = settings.lists("target_parameters", target.name) or target.experts
+        is_a_parameter = settings.is_listed_in("target_parameters", target.name) or target.experts
         alpha = settings.alpha_for(target.name if is_a_parameter else target.factors.module)
         if alpha is None:
             alpha = settings.alpha

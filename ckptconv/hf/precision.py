@@ -40,6 +40,6 @@ def mark_what_is_kept(model: Model, preparation: Preparation) -> Model:
         return model
     fit = fitting.fit(model.tensors, blueprints[0], model.is_as_saved)
     kept = set(kept_in_float32(fit.tensors, fit.blueprint, preparation.dtype))
-    successors = fit.respelt.successors
-    names = frozenset(name for name in model.tensors if not kept.isdisjoint(successors[name]))
+    new_by_old_name = fit.respelt.new_by_old_name
+    names = frozenset(name for name in model.tensors if not kept.isdisjoint(new_by_old_name[name]))
     return replace(model, kept_in_float32=names)

@@ -48,7 +48,7 @@ def without_float8_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if name not in scales}
 
 
-def packed(tensors: Mapping[str, Tensor]) -> list[str]:
+def integer_parts(tensors: Mapping[str, Tensor]) -> list[str]:
     """The parts of each weight that is stored as integer codes: the codes, and their scales."""
     modules = set()
     for name, tensor in tensors.items():
@@ -67,4 +67,4 @@ def _module_among(name: str, modules: set[str]) -> bool:
 
 
 def is_quantized(tensors: Mapping[str, Tensor]) -> bool:
-    return any(map(is_float8, tensors.values())) or bool(packed(tensors))
+    return any(map(is_float8, tensors.values())) or bool(integer_parts(tensors))

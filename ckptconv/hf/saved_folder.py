@@ -50,7 +50,7 @@ def ties_in_either_spelling(blueprint: Blueprint, model: Model) -> dict[str, str
     if not names or not model.tensors:
         return {}
     any_tensor = next(iter(model.tensors.values()))  # only the names matter here
-    saved = spelling.on_disk(dict.fromkeys(names, any_tensor), blueprint).successors
+    saved = spelling.on_disk(dict.fromkeys(names, any_tensor), blueprint).new_by_old_name
     on_disk = {min(saved[name]): min(saved[owner]) for name, owner in in_memory.items()}
 
     def names_found(spelt: dict[str, str]) -> int:

@@ -19,7 +19,7 @@ _EACH_NUMBER = "*"
 class Respelt:
     """Tensors under their new names, and how they came from the old."""
 
-    successors: dict[str, Mapping[str, Tensor]] = field(default_factory=dict)  # by old name
+    new_by_old_name: dict[str, Mapping[str, Tensor]] = field(default_factory=dict)  # by old name
     tensors: dict[str, Tensor] = field(default_factory=dict)
     rules_used: set[Rule] = field(default_factory=set)
     misfits: list[str] = field(default_factory=list)  # what a rule could not do, and why
@@ -29,7 +29,7 @@ class Respelt:
         for name in made.keys() & self.tensors.keys():
             if made[name] is not self.tensors[name]:
                 self.misfits.append(f"{name} is there under two spellings")
-        self.successors |= dict.fromkeys(old_names, made)
+        self.new_by_old_name |= dict.fromkeys(old_names, made)
         self.tensors.update(made)
 
 

@@ -28,7 +28,7 @@ def open_base(given: PathLike | None, session: ReadSession) -> Base | None:
     place = session.locate(address)
     folder = place.parent if isinstance(place, File) else place
 
-    assets = hf_files.assets_in(folder)
+    assets = hf_files.assets_in(folder) | hf_files.sentence_modules(folder)
     assets.pop(hf_files.ADAPTER_CONFIG, None)
     opener = _opener_of_weights(place, folder)
     if not assets and not opener:

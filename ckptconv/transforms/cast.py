@@ -39,7 +39,7 @@ def parse_dtype(text: object) -> dtypes.DType | None:
 
 def cast(model: Model, dtype: dtypes.DType) -> Model:
     """Cast the floating tensors, but for a quantized weight's parts and those kept in float32."""
-    packed = quantization.packed(model.tensors)
+    packed = quantization.integer_parts(model.tensors)
     spared = set(packed)
     casts: dict[Tensor, Tensor] = {}  # so that ties stay ties
     for name, tensor in model.tensors.items():

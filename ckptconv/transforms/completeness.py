@@ -79,7 +79,7 @@ def _tensors_of(base: Base, model: Model, saved: Mapping[str, Tensor]) -> dict[s
     if quantization.float8_scales(tensors):
         tensors = float8.dequantized(Model(tensors, base.label), config_in(base.assets)).tensors
     view = base_views.best_view(tensors, config_of(model, base), saved, modules=())
-    as_saved = base_views.aligned(tensors, saved)
+    as_saved = base_views.with_prefix_to_match(tensors, saved)
     return max(view.tensors, as_saved, key=lambda option: len(option.keys() & saved.keys()))
 
 

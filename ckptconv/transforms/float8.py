@@ -25,7 +25,7 @@ def dequantized(model: Model, config: Config | None) -> Model:
     if not scales:
         return model
     block = _stated_block(config)
-    successors = {}
+    new_by_old_name = {}
     for name, scale_name in scales.items():
         dense = _times(model.tensors[name], model.tensors[scale_name], block)
         if dense is None:
@@ -34,8 +34,8 @@ def dequantized(model: Model, config: Config | None) -> Model:
                 "applies to. Pass a --base whose config has weight_block_size, or leave out "
                 "--dtype."
             )
-        successors[name] = successors[scale_name] = {name: dense}
-    model = model.regrouped(successors)
+        new_by_old_name[name] = new_by_old_name[scale_name] = {name: dense}
+    model = model.regrouped(new_by_old_name)
     model = model.without(quantization.activation_scales(model.tensors), _OF_ACTIVATIONS)
     return model.noted(f"applied the scales of {len(scales):,} float8 weights")
 

@@ -125,7 +125,7 @@ def _with_trained_tokens(
             name, unmerged, settings
         )
         if indices is None:
-            raise settings.tokens_not_recorded(module)
+            raise settings.error_of_unrecorded_tokens(module)
         embedding = _with_rows(unmerged.tensors[name], indices, rows, f"{settings.label}: {name}")
         changed |= dict.fromkeys([name, *unmerged.tied_to(name)], embedding)
     return changed

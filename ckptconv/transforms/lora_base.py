@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ckptconv.core import dtypes
+from ckptconv.core import dtypes, stacking
 from ckptconv.core.left_out import all_of, without_warning
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
@@ -22,6 +22,7 @@ from ckptconv.hf.peft_settings import LoraSettings, recorded_base, unsupported_v
 from ckptconv.hf.rules import Rule
 from ckptconv.transforms import float8
 
+_OUTPUT_BIAS = "final_logits_bias"
 _QUANTIZED = without_warning("quantized; the base's dense weights are used instead")
 _SUPERSEDED = without_warning("replaced by their trained copies")
 _UNUSED_OF_THE_BASE = without_warning("in the base, but no part of the model that was adapted")
@@ -47,7 +48,7 @@ def unmerged_weights(
     model: Model, adapter: Adapter, settings: LoraSettings, base: Base | None
 ) -> Unmerged:
     config = config_of(model, base)
-    codes = quantization.packed(model.tensors)  # QLoRA's, which only approximate the base
+    codes = quantization.integer_parts(model.tensors)  # QLoRA's, which only approximate the base
     codes = [name for name in codes if not peft_names.of_the_adapter(name)]
     was_float8 = bool(quantization.float8_scales(model.tensors))
     model = float8.dequantized(_without_originals(model.without(codes, _QUANTIZED)), config)
@@ -63,6 +64,7 @@ def unmerged_weights(
     _require_all(view.tensors | own, model, adapter, base)
 
     tensors = view.tensors | _shared_with_ties(_untrained(own, model, settings), view) | own
+    tensors |= _resized_output_bias(tensors, own)
     blueprint = view.blueprint
     is_certain = blueprint is not None and all(map(blueprint.has, own))
     return Unmerged(
@@ -86,7 +88,7 @@ def _without_originals(model: Model) -> Model:
 def _dense_weights(base: Base | None, model: Model, adapter: Adapter) -> Mapping[str, Tensor]:
     if base is None or not base.tensors():
         raise _needs_a_base(model, base, [f"{module}.weight" for module in adapter.modules])
-    if codes := quantization.packed(base.tensors()):
+    if codes := quantization.integer_parts(base.tensors()):
         raise unsupported_variant(model.label, f"a quantized base, which has {codes[0]}")
     return float8.dequantized(Model(base.tensors(), base.label), config_in(base.assets)).tensors
 
@@ -136,7 +138,7 @@ def _untrained(
     return {
         name: tensor
         for name, tensor in own.items()
-        if name not in copies and not settings.lists("modules_to_save", name.rpartition(".")[0])
+        if name not in copies and not settings.is_in_a_saved_module(name)
     }
 
 
@@ -151,6 +153,18 @@ def _shared_with_ties(untrained: Mapping[str, Tensor], view: BaseView) -> dict[s
         elif name in untrained:
             shared[owner] = untrained[name]
     return shared
+
+
+def _resized_output_bias(tensors: Mapping[str, Tensor], own: Collection[str]) -> dict[str, Tensor]:
+    """BART and its kin pad this buffer with zeros for added tokens, and PEFT doesn't save it."""
+    bias, head = tensors.get(_OUTPUT_BIAS), tensors.get("lm_head.weight")
+    if not bias or not head or _OUTPUT_BIAS in own or len(bias.shape) != 2 or not head.shape:
+        return {}
+    added = head.shape[0] - bias.shape[1]
+    if added <= 0:
+        return {}
+    zeros = stacking.zeros_like(bias, (bias.shape[0], added))
+    return {_OUTPUT_BIAS: stacking.concatenated([bias, zeros], axis=1)}
 
 
 def _tied_to(name: str, tensors: Mapping[str, Tensor], blueprint: Blueprint | None) -> list[str]:

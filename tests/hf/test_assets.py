@@ -65,6 +65,16 @@ def test_a_sentence_transformer_keeps_its_modules(cli):
         assert Path("out", name).read_bytes() == Path("in", name).read_bytes()
 
 
+def test_a_fine_tune_gets_the_pooling_of_its_base(cli):
+    model = tiny("bert", "AutoModel")
+    model.save_pretrained("base")
+    put("base/modules.json", "[]")
+    put("base/1_Pooling/config.json", '{"pooling_mode_mean_tokens": true}')
+    torch.save(model.state_dict(prefix="0.auto_model."), "in.pt")
+    cli("convert", "in.pt", "out", "--base", "base")
+    assert "mean_tokens" in Path("out/1_Pooling/config.json").read_text()
+
+
 def test_a_part_of_a_diffusers_pipeline_stays_one_and_the_whole_is_refused(cli):
     put("in/model_index.json", '{"_class_name": "DDPMPipeline"}')
     put("in/unet/config.json", '{"_class_name": "UNet2DModel", "_diffusers_version": "0.30.0"}')

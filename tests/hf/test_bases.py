@@ -67,6 +67,29 @@ def test_a_classifier_converts_against_the_model_it_started_from(cli, kind, pret
     assert torch.equal(logits(loaded("out", CLASSIFIER)), logits(model))
 
 
+@pytest.mark.parametrize(
+    ("published_as", "trained_as"),
+    [("ForTokenClassification", "ForSequenceClassification"), ("Model", "ForMaskedLM")],
+)
+def test_of_classes_that_could_load_the_tensors_the_likely_one_is_named(
+    cli, published_as, trained_as
+):
+    config = tiny("bert", "AutoModel").config
+    getattr(transformers, f"Bert{published_as}")(config).save_pretrained("base")
+    model = getattr(transformers, f"Bert{trained_as}").from_pretrained("base")
+    torch.save(model.state_dict(), "in.pt")
+    cli("convert", "in.pt", "out", "--base", "base")
+    assert transformers.AutoConfig.from_pretrained("out").architectures == [f"Bert{trained_as}"]
+
+
+def test_an_averaged_model_is_the_model_inside_it(cli):
+    model = tiny()
+    model.save_pretrained("base")
+    torch.save(torch.optim.swa_utils.AveragedModel(model).state_dict(), "in.pt")
+    assert "n_averaged" in cli("convert", "in.pt", "out", "--base", "base").out
+    assert torch.equal(logits(loaded("out")), logits(model))
+
+
 def test_a_base_may_say_gamma_and_beta(cli):
     def respelt(name):
         return name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")

@@ -96,6 +96,34 @@ def test_added_tokens_merge(cli, tied):
     assert_same("out", model)
 
 
+@pytest.mark.parametrize(("kind", "head"), [("bert", "cls"), ("roberta", "lm_head")])
+def test_a_saved_head_is_parted_from_the_embedding_that_it_was_tied_to(cli, kind, head):
+    model = tiny(kind, "AutoModelForMaskedLM")
+    model.save_pretrained("base")
+    model = trained(model, target_modules=["query"], modules_to_save=[head])
+    model.save_pretrained("adapter")
+    cli("convert", "adapter", "out", "--base", "base", "--merge-lora")
+    assert_same(loaded("out", "AutoModelForMaskedLM"), model)
+
+
+def test_added_tokens_merge_into_bart(cli):
+    model = small_model("bart", models.transformers.BartForConditionalGeneration)
+    model.save_pretrained("base")
+    model.resize_token_embeddings(120, mean_resizing=False)
+    model = trained(model, target_modules=["q_proj"])
+    model.save_pretrained("adapter", save_embedding_layers=True)
+    cli("convert", "adapter", "out", "--base", "base", "--merge-lora")
+    assert_same(loaded("out", "AutoModelForSeq2SeqLM"), model)
+
+
+def test_a_classifier_whose_pooler_was_never_saved_is_refused(cli):
+    tiny("bert", "AutoModelForMaskedLM").save_pretrained("base")
+    model = models.transformers.AutoModelForSequenceClassification.from_pretrained("base")
+    trained(model, task_type="SEQ_CLS").save_pretrained("adapter")
+    flags = ["--base", "base", "--merge-lora"]
+    assert "missing: bert.pooler" in cli("convert", "adapter", "out", *flags, exits=2).err
+
+
 def test_a_qlora_state_dict_merges_into_the_dense_base(cli):
     model = adapted()
     state = model.state_dict()
