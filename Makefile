@@ -23,7 +23,7 @@ lint: .venv/dev.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-slow: .venv/tools.done $(foreach name,ray210 ray261 hf4 ds,$(OTHERS)/$(name)/done) $(VERSION_4:%=%/done)
+slow: .venv/tools.done $(foreach name,ray210 tf210 ray261 hf4 ds,$(OTHERS)/$(name)/done) $(VERSION_4:%=%/done)
 	$(BIN)/pytest -q -m slow
 
 bench: .venv/dev.done $(OTHERS)/ray261/done $(OTHERS)/ds/done
@@ -59,6 +59,8 @@ $(BIN)/pip:
 
 # The live frameworks need versions that cannot share one environment.
 ray210 := 'ray[rllib]==2.10.0' 'numpy<2' 'pandas<3' 'pyarrow<18' 'setuptools<80' onnxscript onnxruntime
+tf210 := 'ray[rllib]==2.10.0' 'numpy<2' 'pandas<3' 'pyarrow<18' 'setuptools<80' \
+	'tensorflow-cpu==2.15.*' 'tensorflow-probability==0.23.*'
 ray261 := 'ray[rllib]==2.61.*' pillow onnxscript onnxruntime
 hf4 := transformers==4.51.3 peft==0.15.2
 ds := deepspeed==0.20.3 transformers accelerate

@@ -61,6 +61,6 @@ def convert(
     choice = Choice(tag, trial, iteration, best, mode)
     writing = Writing(Rules(force, sync), dry_run, ray, progress)
     with ReadSession() as session:
-        output = plan_models(open_input(src, choice, session), model, recipe)
+        output = plan_models(open_input(src, choice, session, model), model, recipe)
         checksums = publish(output, dst, writing)
     return report_of(output, dst, checksums, dry_run)

@@ -47,6 +47,8 @@ def diff(
     """Compare two checkpoints in any formats. Values are close if |a - b| <= atol + rtol * |b|.
 
     NaN equals NaN. Different dtypes are a difference only when both tolerances are zero.
+    `model` picks a model of each side that has several. The arguments from `tag` to `mode` pick a
+    checkpoint of each side that is a run.
     """
     tolerance = Tolerance(absolute=atol, relative=rtol)
     choice = Choice(tag, trial, iteration, best, mode)

@@ -70,7 +70,7 @@ def extract_policy(
     writing = Writing(Rules(force, sync), dry_run, progress=progress)
     command = ["ckptconv", "extract-policy", os.fspath(src), os.fspath(dst), *choice.flags]
     with ReadSession() as session:
-        source = open_input(src, choice, session)
+        source = open_input(src, choice, session, policy)
         output = plan_policies(source, policy, extraction, recipe, command)
         checksums = publish(output, dst, writing)
     return report_of(output, dst, checksums, dry_run)

@@ -51,7 +51,7 @@ def inspect(
     choice = Choice(tag, trial, iteration, best, mode)
     session = ReadSession()
     with session:
-        located = locate_input(src, session)
+        located = locate_input(src, session, model)
         given, run = located.given, located.run
         listed = list_run(run, choice) if run else None
         if run and listed and not check and needs_a_choice(run, choice):

@@ -143,7 +143,7 @@ def load_state_dict(
     extras.require("torch", "torch", "load_state_dict")
     recipe = Recipe(Layout(PT), Naming(unwrap=unwrap), parse_dtype(dtype))
     with ReadSession() as session:
-        source = open_input(src, Choice(tag, trial, iteration, best, mode), session)
+        source = open_input(src, Choice(tag, trial, iteration, best, mode), session, model)
         models, source_warnings = source.load_with_weights(model)
         if len(models) > 1:
             raise UsageError(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ckptconv.core.spaces import Space
+from ckptconv.core.spaces import Path, Space
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,32 @@ class Normalize:
     keeps_dtype: bool = True  # if so, an integer observation is truncated after the division
     warning: str | None = None  # what the user should know about the statistics
 
+    @property
+    def is_finite(self) -> bool:
+        arrays = [array for moments in self.moments if moments for array in moments]
+        return all((abs(array) < math.inf).all() for array in arrays)
+
 
 @dataclass(frozen=True)
 class StackFrames:
     """A step that joins the last few observations along their last axis."""
 
     count: int | None  # None where only the network's input size tells
+    source: str = "the connector"  # where the count was read, for messages
+
+
+@dataclass(frozen=True)
+class ChannelsFirst:
+    """A step that turns images of [height, width, channels] into [channels, height, width]."""
+
+    paths: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class ScalePixels:
+    """A step that divides images by 255."""
+
+    paths: tuple[Path, ...]
 
 
 @dataclass(frozen=True)
@@ -59,9 +80,12 @@ class Unknown:
     """A step that we cannot run, so the policy cannot be extracted."""
 
     why: str
+    example_settings: Mapping[str, str] = field(default_factory=dict)  # that would settle it
 
 
-ObservationStep = Flatten | Normalize | StackFrames | AddHistory | Unknown
+ObservationStep = (
+    Flatten | Normalize | StackFrames | ChannelsFirst | ScalePixels | AddHistory | Unknown
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +94,9 @@ class Observer:
 
     space: Space | None  # the environment's, or None if it is not recorded
     steps: tuple[ObservationStep, ...] = ()
+    # For each image that may come with its axes in another order: the transposition that mends it.
+    other_layouts: Mapping[Path, tuple[int, ...]] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
 
 class SavedConfig(NamedTuple):
@@ -88,9 +115,13 @@ class Agent:
     action_space: Space | None
     # By agent id, since several agents with their own spaces or filters may feed this model.
     observers: Mapping[Any, Observer]
+    # Where the steps depend on other files and on --set: finds the one observer, given the latter.
+    find_observer: Callable[[Mapping[str, Any]], Observer] | None = None
     configs: tuple[SavedConfig, ...] = ()  # the first that has a key wins
     network_space: Space | None = None  # what the network was built for, if that is recorded
-    unknown_class: str | None = None  # a policy or module class that isn't the framework's own
+    unknown_class: str | None = None  # a policy or module class that we don't implement
+    is_class_of_the_framework: bool = False  # and not the user's own
+    weight_prefix: str = ""  # that a wrapper has put before the framework's own names
     custom_network: str | None = None  # a network that is the user's code, as messages name it
     framework: str = "torch"
     version: tuple[int, ...] = ()  # of the library that saved it, if that is recorded

@@ -90,7 +90,7 @@ class Model:
     def regrouped(self, made_from: Mapping[str, Mapping[str, Tensor]]) -> Model:
         """Put in the place of each named tensor the tensors that now hold its values."""
         tensors: dict[str, Tensor] = {}
-        added: set[int] = set()  # many tensors may share their successors, as experts do
+        added: set[int] = set()  # many tensors may share their new_by_old_name, as experts do
         for name, tensor in self.tensors.items():
             if name not in made_from:
                 tensors[name] = tensor

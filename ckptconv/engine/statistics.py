@@ -13,6 +13,8 @@ from ckptconv.engine.progress import Progress
 from ckptconv.engine.scan import scan
 from ckptconv.storage.session import ReadSession
 
+_ELEMENTS_AT_A_TIME = 1 << 18
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -69,12 +71,26 @@ def statistics_of(
     lock = threading.Lock()
 
     def visit(tensor: Tensor, data: list[bytearray]) -> None:
+        """Take one piece of a group of tensors. Here each group is one tensor."""
         piece = _tally_of(values(data[0], tensor.dtype))
         with lock:
             tallies[tensor].add(piece)
 
     scan({tensor: [tensor] for tensor in tallies}, visit, session, progress)
     return {tensor: tally.result() for tensor, tally in tallies.items()}
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Whether a tensor has no NaN and no infinity. This reads it, a piece at a time."""
+    from ckptconv.core.arrays import values
+
+    if not tensor.dtype.is_floating:
+        return True
+    for start in range(0, tensor.numel, _ELEMENTS_AT_A_TIME):
+        data = tensor.read(start, min(_ELEMENTS_AT_A_TIME, tensor.numel - start), None)
+        if not (abs(values(data, tensor.dtype)) < math.inf).all():
+            return False
+    return True
 
 
 def _tally_of(array: Any) -> _Tally:
@@ -84,7 +100,7 @@ def _tally_of(array: Any) -> _Tally:
     tally = _Tally()
     with np.errstate(all="ignore"):
         if array.dtype.kind == "c":
-            array = abs(array)
+            array = abs(array.astype(np.complex128))
         array = array.astype(np.float64)
         if not np.isfinite(array.sum()):  # one quick pass rules both out in a sound tensor
             tally.nan = int(np.isnan(array).sum())

@@ -43,8 +43,7 @@ def plan_policies(
         if model.kind != "policy":
             raise UnsupportedError(
                 f"{model.label} is not a policy that ckptconv knows: its tensors aren't named as "
-                "RLlib's are. `ckptconv convert` gives its weights, and its --rename can remove a "
-                "prefix."
+                "RLlib's are. `ckptconv convert` gives its weights."
             )
 
     from ckptconv.pipeline import policy_folders  # this imports NumPy

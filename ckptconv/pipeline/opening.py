@@ -135,13 +135,18 @@ class Input:
         return Loaded(filled, warnings)
 
 
-def open_input(path: PathLike, choice: Choice, session: ReadSession) -> Input:
-    return open_located(locate_input(path, session), choice)
+def open_input(
+    path: PathLike, choice: Choice, session: ReadSession, model: str | None = None
+) -> Input:
+    return open_located(locate_input(path, session, model), choice)
 
 
-def locate_input(path: PathLike, session: ReadSession) -> Located:
+def locate_input(path: PathLike, session: ReadSession, model: str | None = None) -> Located:
+    """Where --model names a file of the folder, that is a collection of models and not a run."""
     place = discover.place_meant_by(session.locate(path))
-    return Located(os.fspath(path), place, discover.find_run(place), session)
+    is_a_collection = isinstance(place, Folder) and model in place.files
+    run = None if is_a_collection else discover.find_run(place)
+    return Located(os.fspath(path), place, run, session)
 
 
 def open_located(located: Located, choice: Choice) -> Input:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ckptconv.core.model import Model
 from ckptconv.errors import CkptconvError, Suggestion, UnsupportedError, UsageError
 from ckptconv.pipeline.extraction import Extraction
-from ckptconv.policy.refusals import CannotRun, CustomNetwork, NeedsSettings
+from ckptconv.policy.refusals import CannotRun, CustomNetwork, NeedsSettings, Undecided
 
 
 def suggestions_for(refusal: CannotRun, model: Model, command: list[str]) -> list[Suggestion]:
@@ -16,6 +16,11 @@ def suggestions_for(refusal: CannotRun, model: Model, command: list[str]) -> lis
     if isinstance(refusal, NeedsSettings):
         with_settings = shlex.join(command + _set_flags(refusal.examples))
         return [Suggestion("Say what is meant; the values here are only examples:", with_settings)]
+
+    if isinstance(refusal, Undecided):
+        return [
+            Suggestion("If this one is right:", shlex.join(command + _set_flags(refusal.examples)))
+        ]
 
     weights_only = shlex.join([*command, "--weights-only"])
     if not isinstance(refusal, CustomNetwork):

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptconv.core.agent import Agent
 from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan
-from ckptconv.errors import UnsupportedError, no_effect
+from ckptconv.core.tensor import Tensor
+from ckptconv.engine.statistics import is_finite
+from ckptconv.errors import UnsupportedError, UsageError, listing, no_effect
 from ckptconv.pipeline import policy_advice
 from ckptconv.pipeline.convert import without_metadata
 from ckptconv.pipeline.extraction import Extraction
 from ckptconv.pipeline.opening import Input, Loaded
 from ckptconv.pipeline.output import Output, folder_names
+from ckptconv.pipeline.weight_check import MAY_BE_INFINITE
 from ckptconv.policy import folder
 from ckptconv.policy.deployable import Deployable
 from ckptconv.policy.lowering.lower import lower
 from ckptconv.policy.lowering.settings import parse_overrides
 from ckptconv.policy.refusals import CannotRun
+from ckptconv.storage.tree import File
 from ckptconv.transforms.completeness import require_readable
 
 _NOT_NEEDED = without_warning("not needed to act")
@@ -38,11 +43,12 @@ def plan_all(
 ) -> Output:
     """A folder for each loaded policy. A refusal suggests `command` with the flags that help."""
     output = Output(source, "policy", loaded.warnings)
+    overrides = _overrides(extraction, source)
     for name, sub_folder in folder_names(loaded.models).items():
         model = without_metadata(loaded.models[name])
         require_readable(model)
         assert model.agent is not None
-        planner = _Planner(model, source.provenance(model), extraction, with_value)
+        planner = _Planner(model, source.provenance(model), extraction, overrides, with_value)
         try:
             planned = planner.plan(model.agent())
         except CannotRun as refusal:
@@ -56,6 +62,18 @@ def plan_all(
     return output
 
 
+def _overrides(extraction: Extraction, source: Input) -> dict[str, Any]:
+    """The values of --set. That of `statistics` becomes the file that it names, if any."""
+    overrides = parse_overrides(extraction.settings)
+    path = extraction.settings.get("statistics")
+    if path is None or str(path).lower() == "none":
+        return overrides
+    place = source.session.locate(str(path))
+    if not isinstance(place, File):
+        raise UsageError(f"--set statistics={path} is a folder. Name the .pkl file in it.")
+    return overrides | {"statistics": place}
+
+
 @dataclass(frozen=True)
 class _Planner:
     """Plans the folder of one policy."""
@@ -63,6 +81,7 @@ class _Planner:
     model: Model
     provenance: Provenance
     extraction: Extraction
+    overrides: Mapping[str, Any]
     with_value: bool
 
     def plan(self, agent: Agent) -> _PlannedPolicy:
@@ -70,27 +89,23 @@ class _Planner:
             return self._exported_from_the_framework(agent)
         if self.extraction.weights_only:
             return self._without_the_network(agent)
-        lowered = lower(
-            self.model, agent, parse_overrides(self.extraction.settings), self.with_value
-        )
+        lowered = lower(self.model, agent, self.overrides, self.with_value)
         return self._folder_of(Deployable(lowered, self.model.label))
 
     def _exported_from_the_framework(self, agent: Agent) -> _PlannedPolicy:
         from ckptconv.trust import export  # the one place that reaches it
 
         extraction = self.extraction
-        overrides = parse_overrides(extraction.settings)
         lowered, exported, note = export.run(
-            self.model, agent, overrides, extraction.python, extraction.onnx
+            self.model, agent, self.overrides, extraction.python, extraction.onnx
         )
         return self._folder_of(Deployable(lowered, self.model.label, exported), note)
 
     def _without_the_network(self, agent: Agent) -> _PlannedPolicy:
         """The steps around the network, or the bare weights where not even those can be run."""
         model = self.model
-        overrides = parse_overrides(self.extraction.settings)
         try:
-            lowered = lower(model, agent, overrides, external_network=folder.left_to_the_user)
+            lowered = lower(model, agent, self.overrides, external_network=folder.left_to_the_user)
         except (CannotRun, UnsupportedError) as refusal:
             why = str(refusal)
             warning = f"{model.label}: only the weights were written, since {why.rstrip('.')}."
@@ -101,7 +116,14 @@ class _Planner:
     def _folder_of(self, policy: Deployable, *notes: str) -> _PlannedPolicy:
         warnings = [f"{policy.label}: {warning}" for warning in policy.lowered.warnings]
         weights = policy.lowered.graph.weights
-        unused = [name for name in self.model.tensors if name not in weights]
-        written = self.model.without(unused, _NOT_NEEDED).with_tensors(weights)
+        if unsound := [name for name, tensor in weights.items() if not _is_sound(name, tensor)]:
+            warnings.append(f"{policy.label}: {listing(unsound, 3)} holds NaN or infinite values.")
+        model = self.model.regrouped(policy.lowered.graph.remade)
+        unused = [name for name in model.tensors if name not in weights]
+        written = model.without(unused, _NOT_NEEDED).with_tensors(weights)
         plans = folder.plan(policy, self.provenance, self.extraction.optional_backends)
         return _PlannedPolicy(written.noted(*notes).warned(*warnings), plans)
+
+
+def _is_sound(name: str, weight: Tensor) -> bool:
+    return name.endswith(MAY_BE_INFINITE) or is_finite(weight)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
+from ckptconv.core.agent import Normalize
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.engine.progress import Progress
@@ -15,7 +15,7 @@ from ckptconv.formats.safetensors_library import check_with_the_library
 from ckptconv.storage.session import Checksums, ReadSession
 from ckptconv.transforms.completeness import placeholders
 
-_MAY_BE_INFINITE = "log_std_clip_param_const"  # RLlib's way of saying that there is no limit
+MAY_BE_INFINITE = "log_std_clip_param_const"  # RLlib's way of saying that there is no limit
 
 
 @dataclass(frozen=True)
@@ -44,21 +44,30 @@ def check_weights(
         checksums = session.finish()
         for file in session.opened_local_files():
             check_with_the_library(file)
-        for model in models:
-            _read_agent(model)
+        of_filters = [problem for model in models for problem in _problems_of_filters(model)]
     except DamagedError as error:
         session.check_unchanged()  # a file that is still being written isn't unsound
         return Verdict(Check([str(error)], Checksums(verified=[], unchecked=[])), statistics={})
 
     problems = [problem for model in models for problem in _problems(model, statistics)]
-    return Verdict(Check(problems, checksums), statistics)
+    return Verdict(Check(problems + of_filters, checksums), statistics)
 
 
-def _read_agent(model: Model) -> None:
-    """Raise if a policy's filter or config is damaged. One that we merely can't run is sound."""
-    if model.agent and model.tensors:
-        with suppress(UnsupportedError):
-            model.agent()
+def _problems_of_filters(model: Model) -> list[str]:
+    """Raises if a policy's filter or config is damaged. One that we merely can't run is sound."""
+    if not model.agent or not model.tensors:
+        return []
+    try:
+        agent = model.agent()
+        observers = [agent.find_observer({})] if agent.find_observer else agent.observers.values()
+    except UnsupportedError:
+        return []
+    return [
+        f"{model.label}: the statistics in {step.source} hold NaN or infinite values."
+        for observer in observers
+        for step in observer.steps
+        if isinstance(step, Normalize) and not step.is_finite
+    ]
 
 
 def _problems(model: Model, statistics: Mapping[Tensor, Statistics]) -> list[str]:
@@ -66,6 +75,6 @@ def _problems(model: Model, statistics: Mapping[Tensor, Statistics]) -> list[str
     for name, tensor in model.tensors.items():
         counts = {"NaN": statistics[tensor].nan, "infinite": statistics[tensor].inf}
         found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        if found and not name.endswith(_MAY_BE_INFINITE):
+        if found and not name.endswith(MAY_BE_INFINITE):
             problems.append(f"{model.label}: {name} has {found} among {tensor.numel:,} values.")
     return problems

@@ -61,8 +61,11 @@ class Graph:
     stages: dict[str, list[Node]] = field(default_factory=lambda: {name: [] for name in STAGES})
     stage: str = "preprocess"  # the current one
     weights: dict[str, Tensor] = field(default_factory=dict)  # the available ones that are used
+    remade: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)  # see remake()
     constants: dict[str, Tensor] = field(default_factory=dict)
     observation: dict[Path, Value] = field(default_factory=dict)  # as the environment gives it
+    other_layouts: Mapping[Path, tuple[int, ...]] = field(default_factory=dict)  # see Observer
+    mask: Value | None = None  # of the allowed actions, if the caller gives one at each step
     action: dict[Path, Value] = field(default_factory=dict)  # as the environment takes it
     # What is carried from step to step: each state, to the value that it has in the next step.
     state: dict[Value, Value] = field(default_factory=dict)
@@ -114,6 +117,11 @@ class Graph:
         self.constants[name] = tensor
         return Value(name, tensor.shape, dtype)
 
+    def remake(self, new_by_old_name: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Before any weight is used: put these tensors in the place of the checkpoint's own."""
+        self.remade = new_by_old_name
+        self.available = {n: t for made in new_by_old_name.values() for n, t in made.items()}
+
     def has(self, name: str) -> bool:
         """Whether the checkpoint has a weight of this name."""
         return name in self.available
@@ -154,6 +162,9 @@ class Graph:
 
     def clip(self, x: Value, low: Any, high: Any) -> Value:
         return self.op("clip", x, self.constant(low, x.dtype), self.constant(high, x.dtype))
+
+    def sqrt(self, x: Value) -> Value:
+        return self.op("exp", self.mul(self.op("log", x), 0.5))
 
     def cast(self, x: Value, dtype: str) -> Value:
         if x.dtype == dtype:
@@ -204,10 +215,13 @@ class Graph:
         axis_with_batch = axis + 1
         return self.op("sum", x, shape=shape, options={"axis": axis_with_batch})
 
+    def mean(self, x: Value, axis: int) -> Value:
+        """Average over an axis, which stays in the result with size 1."""
+        return self.div(self.sum(x, axis), x.shape[axis])
+
     def centred(self, x: Value, axis: int = 0) -> Value:
         """Subtract the mean along an axis."""
-        mean = self.div(self.sum(x, axis), x.shape[axis])
-        return self.sub(x, mean)
+        return self.sub(x, self.mean(x, axis))
 
     def one_hot(self, x: Value, sizes: Sequence[int]) -> Value:
         """Encode entry i of `x` as one of sizes[i] choices, and join the results in one vector."""

@@ -10,7 +10,10 @@ from ckptconv.core.spaces import Path, Space
 from ckptconv.policy.graph import REWARD, Graph, Node, Value
 from ckptconv.policy.lowering.lower import Lowered
 from ckptconv.policy.lowering.observations import port_names
-from ckptconv.policy.runtime.policy import FORMAT_VERSION
+
+# A folder has the earliest format that can describe it, so that an older policy.py opens it too.
+_FIRST_FORMAT = 1
+_FORMAT_WITH_MASKS = 2
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,12 @@ def _values_read(graph: Graph, stage: str) -> list[Value]:
 
 
 def onnx_inputs(graph: Graph, ports: Ports) -> list[Value]:
-    """List the inputs of policy.onnx: the observation, the reward if it is used, and the states."""
+    """List the inputs of policy.onnx: the observation, any reward or mask, and the states."""
     inputs = list(graph.observation.values())
     if _uses_reward(graph, ports):
         inputs.append(REWARD)
+    if graph.mask:
+        inputs.append(graph.mask)
     return [*inputs, *graph.state]
 
 
@@ -78,7 +83,7 @@ def _uses_reward(graph: Graph, ports: Ports) -> bool:
 
 def weights_alone(names: list[str], source: Mapping[str, Any]) -> dict[str, Any]:
     """Return the policy.json of a folder that holds weights, but nothing to run them with."""
-    return {"format_version": FORMAT_VERSION, "source": source, "weights": names}
+    return {"format_version": _FIRST_FORMAT, "source": source, "weights": names}
 
 
 def describe(
@@ -87,7 +92,10 @@ def describe(
     """Return the policy.json of a policy that acts. If `exported`, its network is policy.pt2."""
     graph = lowered.graph
     value = lowered.outputs.value
-    return weights_alone(list(graph.weights), source) | {
+    header = weights_alone(list(graph.weights), source)
+    if graph.mask:
+        header |= {"format_version": _FORMAT_WITH_MASKS, "mask": _describe_value(graph.mask)}
+    return header | {
         "algorithm": lowered.algorithm,
         "observation_space": str(lowered.observation.original),
         "action_space": str(lowered.actions),
@@ -113,6 +121,8 @@ def _describe_observation(graph: Graph, space: Space) -> dict[str, Any]:
         entries[path] = _describe_value(graph.observation[path])
         if leaf.sizes:
             entries[path]["sizes"] = list(leaf.sizes)
+        if path in graph.other_layouts:
+            entries[path]["other_layout"] = list(graph.other_layouts[path])
     return _layout(space, entries)
 
 

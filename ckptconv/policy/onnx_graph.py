@@ -101,6 +101,11 @@ class _Builder:
         """Translate a primitive whose inputs are a value, a weight and perhaps a bias."""
         output, options = node.output.name, node.options
         match node.op:
+            case "linear" if len(node.output.shape) > 1:  # Gemm takes only matrices
+                x, weight, *bias = inputs
+                if not options.get("transposed"):
+                    weight = self.add_node("Transpose", [weight])
+                self.add_node("Sum", [self.add_node("MatMul", [x, weight]), *bias], output)
             case "linear":  # Gemm wants a weight of [in, out], which is our "transposed"
                 transposes_weight = 0 if options.get("transposed") else 1
                 self.add_node("Gemm", inputs, output, {"transB": transposes_weight})

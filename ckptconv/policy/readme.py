@@ -22,7 +22,7 @@ obs, info = env.reset()
 policy.reset()
 reward, done = 0.0, False
 while not done:
-    obs, reward, terminated, truncated, info = env.step(policy.act(obs, reward))
+    obs, reward, terminated, truncated, info = env.step(policy.act({arguments}))
     done = terminated or truncated
 ```
 
@@ -70,7 +70,7 @@ def for_policy(lowered: Lowered, ports: Ports, backends: list[str], provenance: 
     title = f"{lowered.algorithm or 'Custom'} policy"
     sections = [
         _heading(title, provenance, _facts(lowered)),
-        _run_section(backends),
+        _run_section(backends, takes_a_mask=lowered.graph.mask is not None),
         _network_section(lowered, ports, backends),
     ]
     if "onnx" in backends:
@@ -97,7 +97,7 @@ def _facts(lowered: Lowered) -> dict[str, object]:
     return facts
 
 
-def _run_section(backends: list[str]) -> str:
+def _run_section(backends: list[str], takes_a_mask: bool) -> str:
     if backends:
         needs = ", or ".join(_BACKEND_NEEDS[backend] for backend in backends)
         load = "policy = load()"
@@ -107,7 +107,9 @@ def _run_section(backends: list[str]) -> str:
     alternatives = [f'backend="{backend}"' for backend in backends[1:]]
     if alternatives:
         load += f"  # or {' or '.join(alternatives)}"
-    return f"## Run it\n\nIt needs {needs}, and nothing else.\n\n{_LOOP.format(load=load)}"
+    arguments = "obs, mask=env.unwrapped.action_masks()" if takes_a_mask else "obs, reward"
+    loop = _LOOP.format(load=load, arguments=arguments)
+    return f"## Run it\n\nIt needs {needs}, and nothing else.\n\n{loop}"
 
 
 def _network_section(lowered: Lowered, ports: Ports, backends: list[str]) -> str:

@@ -11,6 +11,14 @@ class CustomNetwork(CannotRun):
     """Only the network's forward pass is out of reach, so --weights-only and --trust can help."""
 
 
+class Undecided(CannotRun):
+    """The files allow several readings. `examples` are the settings that choose the likeliest."""
+
+    def __init__(self, why: str, examples: Mapping[str, str]) -> None:
+        super().__init__(why)
+        self.examples = dict(examples)
+
+
 class NeedsSettings(CannotRun):
     """The user must give some settings with --set. `examples` has a possible value for each."""
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from ckptconv.readers import huggingface, single_file, stable_baselines
+from ckptconv.readers import huggingface, single_file
 from ckptconv.readers.deepspeed import reader as deepspeed
 from ckptconv.readers.fsdp import dcp, dtensor, hf_shards
 from ckptconv.readers.reader import Opener, Probe
 from ckptconv.readers.rllib import new_api, old_api
+from ckptconv.readers.sb3 import reader as sb3
 from ckptconv.storage.tree import File, Folder
 
 # The first that recognises a place reads it.
 READERS = (
-    stable_baselines.READER,
+    sb3.READER,
     new_api.READER,
     old_api.READER,
     deepspeed.READER,

@@ -22,6 +22,7 @@ Curve = list[tuple[int, float]]
 USUAL_METRICS = {
     "env_runners/episode_return_mean": "max",
     "episode_reward_mean": "max",
+    "eval/mean_reward": "max",
     "objective/scores": "max",
     "reward": "max",
     "eval_loss": "min",
@@ -105,7 +106,7 @@ class Trial:
 class Run:
     """A trainer's output folder, with all the checkpoints that are in it."""
 
-    kind: str  # tune, deepspeed, trainer, openrlhf, verl or lightning
+    kind: str  # tune, deepspeed, trainer, openrlhf, verl, lightning or stable-baselines3
     folder: Folder
     trials: list[Trial]
     metric: str | None = None  # the one that the run itself optimised

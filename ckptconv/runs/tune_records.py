@@ -149,7 +149,7 @@ def read_exploits(folder: Folder) -> list[LoggedExploit]:
     exploits = []
     for line in text.splitlines():
         try:
-            donor_tag, clone_tag, _, iteration = json.loads(line)[:4]  # two configs follow
+            clone_tag, donor_tag, iteration, _ = json.loads(line)[:4]  # two configs follow
             exploit = LoggedExploit(
                 donor=tag_number(donor_tag), clone=tag_number(clone_tag), iteration=int(iteration)
             )

@@ -38,14 +38,14 @@ class ChildAnswer:
     observation: list[ObservationInput]
     takes_previous: bool
     state_shapes: list[Shape]
-    width: int  # of dist_inputs
+    width: int  # of dist_inputs, which are the parameters of the action's distribution
     # The live network's results, with a row for each observation that the child drew.
     dist_inputs: list[list[float]]
     actions: list[list[float]]  # greedy, and not scaled
     difference: float  # the largest between the export's dist_inputs and those
 
 
-def ask(request: Mapping[str, Any], python: str, label: str) -> ChildAnswer:
+def export_in_child(request: Mapping[str, Any], python: str, label: str) -> ChildAnswer:
     """Have `python` rebuild and export a network. `label` names the model in errors."""
     with tempfile.TemporaryDirectory(prefix="ckptconv-") as name:
         folder = Path(name)

@@ -45,7 +45,9 @@ def run(
 
     @cache
     def ask_child() -> ChildAnswer:  # only once lowering has got as far as the network
-        return child_process.ask(request, os.fspath(python or sys.executable), model.label)
+        return child_process.export_in_child(
+            request, os.fspath(python or sys.executable), model.label
+        )
 
     # Lowering calls connect() once for each agent that may feed the network, and keeps one result.
     ports_by_dist_inputs: dict[Value, Ports] = {}

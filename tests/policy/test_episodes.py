@@ -53,11 +53,12 @@ def test_recorded_episodes_on_every_back_end(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("environment", "api"), [("ray210", "old"), ("ray261", "old"), ("ray261", "new")]
+    ("environment", "api"),
+    [("ray210", "old"), ("tf210", "tf"), ("tf210", "tf2"), ("ray261", "old"), ("ray261", "new")],
 )
 def test_configurations_drawn_at_random_in_live_ray(tmp_path, environment, api):
-    offline(python_of(environment), RECIPES / "rllib_drawn.py", "drawn", api, 0, 12)
+    offline(python_of(environment), RECIPES / "rllib_drawn.py", "drawn", api, 0, 24)
     made = sorted(tmp_path.glob("drawn/*/case.json"))
-    assert len(made) >= 6  # RLlib itself cannot train some of them
+    assert len(made) >= 12  # RLlib itself cannot train some of them
     for path in made:
         assert_case_plays(Case(path.parent))

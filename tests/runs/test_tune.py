@@ -143,10 +143,11 @@ def test_a_cell_too_long_for_the_csv_module_falls_back_on_result_json():
 
 def test_the_listing_explains_the_run(cli):
     report = cli("inspect", case(PBT).source, "--json").json
-    run, (died, second, _) = report["run"], report["run"]["trials"]
+    run, (died, second, third) = report["run"], report["run"]["trials"]
     assert report["models"] == {} and report["selected"] is None
     assert died["status"] == "ERROR" and "num_to_keep" in died["failure"]
-    assert second["exploits"] == [{"training_iteration": 6, "donor": "dc709_00002"}]
+    assert second["exploits"] == []  # Tune logs the receiver first, and then the donor
+    assert third["exploits"] == [{"training_iteration": 5, "donor": "dc709_00001"}]
     assert (
         run["best_ever"]["value"] > run["best_on_disk"]["value"]
         and run["best_ever"]["checkpoint"] is None

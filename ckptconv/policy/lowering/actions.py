@@ -16,16 +16,20 @@ from ckptconv.policy.refusals import CannotRun
 # RLlib and Stable-Baselines3 both hold a squashed gaussian's log standard deviation in this range.
 LOWEST_LOG_STD = -20
 HIGHEST_LOG_STD = 2
+_MASK_PENALTY = 1e8
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """How a Box's part of dist_inputs is read. Discrete parts are always logits."""
+    """How dist_inputs are read. `kind` is about a Box, since discrete parts are always logits."""
 
     # A gaussian has means and then log standard deviations. The other kind is the action itself.
     kind: Literal["gaussian", "deterministic"] = "gaussian"
     tanh_when_greedy: bool = False
     tanh_when_sampling: bool = False
+    # RLlib takes a Box of integers for a MultiDiscrete, and Stable-Baselines3 for any other Box.
+    counts_integers: bool = True
+    is_masked: bool = False  # as MaskablePPO's is, which has two logits for each bit, and not one
 
     def __str__(self) -> str:
         return "squashed gaussian" if self.tanh_when_sampling else self.kind
@@ -52,9 +56,9 @@ def width_of(space: Space, distribution: Distribution) -> int:
 
 def _leaf_width(leaf: Space, distribution: Distribution) -> int:
     entries = math.prod(leaf.shape)
-    if leaf.kind == "MultiBinary":
-        return entries  # one logit for each bit
-    logits = sum(_choice_counts(leaf))
+    if _has_one_logit_for_each_bit(leaf, distribution):
+        return entries
+    logits = sum(_choice_counts(leaf, distribution))
     if logits:
         return logits
     if distribution.kind == "gaussian":
@@ -62,10 +66,14 @@ def _leaf_width(leaf: Space, distribution: Distribution) -> int:
     return entries
 
 
-def _choice_counts(leaf: Space) -> tuple[int, ...]:
+def _has_one_logit_for_each_bit(leaf: Space, distribution: Distribution) -> bool:
+    return leaf.kind == "MultiBinary" and not distribution.is_masked
+
+
+def _choice_counts(leaf: Space, distribution: Distribution) -> tuple[int, ...]:
     """Count the choices of each entry of a discrete leaf. A continuous leaf gives ()."""
     entries = math.prod(leaf.shape)
-    if leaf.kind == "Box" and "int" in leaf.dtype:  # the old API takes it for a MultiDiscrete
+    if leaf.kind == "Box" and "int" in leaf.dtype and distribution.counts_integers:
         choices = int(leaf.high.max()) - int(leaf.low.min()) + 1
         return (choices,) * entries
     if leaf.kind == "MultiBinary":
@@ -88,7 +96,8 @@ def choose(graph: Graph, outputs: Outputs, space: Space) -> dict[Path, Value]:
     chosen: dict[Path, Value] = {}
     for stage in ("greedy", "sample"):
         with graph.in_stage(stage):
-            pieces = graph.split(dist_inputs, widths)
+            allowed = _masked(graph, dist_inputs) if distribution.is_masked else dist_inputs
+            pieces = graph.split(allowed, widths)
             for (path, leaf), piece in zip(leaves.items(), pieces, strict=True):
                 action = _choose_leaf(graph, piece, leaf, distribution)
                 action = _as_last_result(graph, action)
@@ -97,6 +106,14 @@ def choose(graph: Graph, outputs: Outputs, space: Space) -> dict[Path, Value]:
                 else:
                     _redirect_last_result(graph, chosen[path])
     return chosen
+
+
+def _masked(graph: Graph, logits: Value) -> Value:
+    """Declare the mask as an input, and give a very low logit to each action that it rules out."""
+    graph.mask = Value("mask", logits.shape, "bool")
+    is_allowed = graph.cast(graph.mask, "float32")
+    penalties = graph.mul(graph.sub(is_allowed, 1), _MASK_PENALTY)
+    return graph.add(graph.mul(logits, is_allowed), penalties)
 
 
 def _as_last_result(graph: Graph, action: Value) -> Value:
@@ -117,17 +134,17 @@ def _choose_leaf(graph: Graph, inputs: Value, leaf: Space, distribution: Distrib
     """Choose one leaf of the action from its part of dist_inputs, as the current stage does."""
     if not leaf.starts_at_zero:
         raise CannotRun(f"its action has a {leaf.kind} space that doesn't start at 0")
-    if _choice_counts(leaf):
-        return _choose_discrete(graph, inputs, leaf)
+    if _choice_counts(leaf, distribution):
+        return _choose_discrete(graph, inputs, leaf, distribution)
     return _choose_continuous(graph, inputs, leaf, distribution)
 
 
-def _choose_discrete(graph: Graph, logits: Value, leaf: Space) -> Value:
-    if leaf.kind == "MultiBinary":  # each bit's logit competes with a logit of 0
+def _choose_discrete(graph: Graph, logits: Value, leaf: Space, distribution: Distribution) -> Value:
+    if _has_one_logit_for_each_bit(leaf, distribution):  # which competes with a logit of 0
         for_one = graph.reshape(logits, (*leaf.shape, 1))
         for_zero = graph.mul(for_one, 0)
         return _pick(graph, graph.concat([for_zero, for_one]))
-    counts = _choice_counts(leaf)
+    counts = _choice_counts(leaf, distribution)
     if len(set(counts)) == 1:  # the entries have equally many choices, so one node picks them all
         return _pick(graph, graph.reshape(logits, (*leaf.shape, counts[0])))
     rows = [graph.reshape(part, (1, part.size)) for part in graph.split(logits, counts)]
@@ -160,32 +177,31 @@ def _choose_continuous(
     return graph.reshape(action, leaf.shape)
 
 
-def scale(graph: Graph, action: Value, leaf: Space, settings: Settings) -> Value:
-    """Bring one leaf of the chosen action into the bounds and the dtype of its space."""
-    if leaf.kind != "Box":
-        return graph.cast(action, leaf.dtype)
+def scale_as_rllib(graph: Graph, action: Value, leaf: Space, settings: Settings) -> Value:
+    """Bring one leaf of the chosen action into the bounds and the dtype of its Box."""
     normalizes = settings.switch("normalize_actions", True)
     clips = settings.switch("clip_actions", False)
     # Only the old API's connectors clip as well as normalize; elsewhere it is one or the other.
-    has_old_connectors = settings.peek("clip_reward_inputs") is not None
-    if normalizes and not has_old_connectors:
+    if normalizes and not settings.has_old_connectors:
         clips = False
 
     if action.dtype == "int64":  # a Box of integers, whose choices were counted from 0
         if normalizes:
             action = graph.add(action, leaf.low)
+    elif leaf.dtype == "float16":  # which RLlib neither stretches nor narrows
+        return graph.clip(action, leaf.low, leaf.high) if clips else action
     else:
         if leaf.dtype == "float64":
             action = graph.cast(action, "float64")
         if normalizes and leaf.is_bounded:
-            action = _stretch_to_bounds(graph, action, leaf)
+            action = stretch_to_bounds(graph, action, leaf)
             clips = True
     if clips:
         action = graph.clip(action, leaf.low, leaf.high)
     return graph.cast(action, leaf.dtype)
 
 
-def _stretch_to_bounds(graph: Graph, action: Value, box: Space) -> Value:
+def stretch_to_bounds(graph: Graph, action: Value, box: Space) -> Value:
     """Map [-1, 1] onto [low, high]."""
     with np.errstate(over="ignore"):
         half_range = (box.high - box.low) / 2

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptconv.core.spaces import Space
-from ckptconv.policy.graph import Graph
+from ckptconv.policy.graph import Graph, Value
+from ckptconv.policy.lowering import actions
 from ckptconv.policy.lowering.actions import Distribution, Outputs
 from ckptconv.policy.lowering.observations import Observation
 from ckptconv.policy.lowering.settings import Settings
@@ -35,3 +36,9 @@ class Networks(NamedTuple):
     lower: Callable[[Context], Outputs]  # adds the network to the graph
     # Patterns for the whole names of weights that acting may leave out, such as a critic's.
     unused_weights: tuple[str, ...]
+    # Turns the chosen action for one Box into what the environment is given.
+    scale: Callable[[Context, Value, Space], Value]
+
+
+def scale_as_rllib(context: Context, action: Value, box: Space) -> Value:
+    return actions.scale_as_rllib(context.graph, action, box, context.settings)

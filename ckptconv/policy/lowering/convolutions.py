@@ -26,6 +26,13 @@ class ConvFilter(NamedTuple):
     is_padded: bool
 
 
+class _Layer(NamedTuple):
+    label: str
+    weight: Value  # [out, in, height, width]
+    bias_name: str
+    strides: list[int]
+
+
 class _ConvAxis(NamedTuple):
     """What a convolution does to the height or to the width of an image."""
 
@@ -51,6 +58,13 @@ def read_filters(setting: Any, image: Value, count: int) -> list[ConvFilter]:
     return filters
 
 
+def filter_count(setting: Any, image: Value) -> int:
+    """How many layers conv_filters describes. An empty setting means the default for the image."""
+    if setting and isinstance(setting, list | tuple):
+        return len(setting)
+    return len(_DEFAULT_STRIDES.get(image.shape[:2], ()))
+
+
 def _describes_layers(setting: Any, count: int) -> bool:
     if not isinstance(setting, list | tuple) or len(setting) != count:
         return False
@@ -71,17 +85,33 @@ def channels_last(graph: Graph, image: Value) -> Value:
 
 def conv(graph: Graph, image: Value, prefix: str, *, stride: Any, is_padded: bool) -> Value:
     """Apply the torch.nn.Conv2d at `prefix` to an image of [channels, height, width]."""
-    in_channels, *image_sizes = image.shape
-    weight = graph.weight(f"{prefix}.weight", None, in_channels, None, None)
+    weight = graph.weight(f"{prefix}.weight", None, image.shape[0], None, None)
+    layer = _Layer(prefix, weight, f"{prefix}.bias", _checked_strides(stride, prefix))
+    return _convolved(graph, image, layer, is_padded, may_crop=True)
+
+
+def keras_conv(
+    graph: Graph, image: Value, kernel: str, bias: str, *, stride: Any, is_padded: bool
+) -> Value:
+    """The same for a Keras layer, whose kernel is [height, width, in, out]."""
+    saved = graph.weight(kernel, None, None, image.shape[0], None)
+    axes = [3, 2, 0, 1]
+    shape = tuple(saved.shape[axis] for axis in axes)
+    weight = graph.op("transpose", saved, shape=shape, options={"axes": axes})
+    layer = _Layer(kernel, weight, bias, _checked_strides(stride, kernel))
+    return _convolved(graph, image, layer, is_padded, may_crop=False)
+
+
+def _convolved(graph: Graph, image: Value, layer: _Layer, is_padded: bool, may_crop: bool) -> Value:
+    """Where the stride passes the kernel, RLlib's padding on torch is negative, and crops."""
+    prefix, weight, bias_name, strides = layer
     out_channels, _, *kernel_sizes = weight.shape
     inputs = [image, weight]
-    if graph.has(f"{prefix}.bias"):
-        inputs.append(graph.weight(f"{prefix}.bias", out_channels))
-
-    strides = _checked_strides(stride, prefix)
+    if graph.has(bias_name):
+        inputs.append(graph.weight(bias_name, out_channels))
     rows, columns = [
-        _along_axis(size, kernel, step, is_padded)
-        for size, kernel, step in zip(image_sizes, kernel_sizes, strides, strict=True)
+        _along_axis(size, kernel, step, is_padded, may_crop)
+        for size, kernel, step in zip(image.shape[1:], kernel_sizes, strides, strict=True)
     ]
     if rows.output_size < 1 or columns.output_size < 1:
         raise CannotRun(f"the kernel of {prefix} is larger than its input")
@@ -98,12 +128,14 @@ def _checked_strides(stride: Any, prefix: str) -> list[int]:
     return strides
 
 
-def _along_axis(size: int, kernel: int, stride: int, is_padded: bool) -> _ConvAxis:
+def _along_axis(size: int, kernel: int, stride: int, is_padded: bool, may_crop: bool) -> _ConvAxis:
     """Work out one axis. Padding is TensorFlow's SAME, which puts an odd pixel at the far end."""
     padding = 0
     if is_padded:
         positions = (size + stride - 1) // stride  # size / stride, rounded up
         padding = (positions - 1) * stride + kernel - size
+    if not may_crop:
+        padding = max(padding, 0)
     before = padding // 2
     output_size = (size + padding - kernel) // stride + 1
     return _ConvAxis(pad_before=before, pad_after=padding - before, output_size=output_size)

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptconv.policy.graph import Graph, Value
-from ckptconv.policy.lowering.settings import Settings
 from ckptconv.policy.refusals import CannotRun
 
 _LEAKY_RELU_SLOPE = 0.01
 _SELU_SCALE = 1.0507009873554805
 _SELU_ALPHA = 1.6732632423543772
 _LSTM_GATES = 4
+_TORCHS_MODULE = re.compile(r"^torch\.nn\.modules\.(activation|linear)\.")
 
 
 def _silu(graph: Graph, x: Value) -> Value:
@@ -29,6 +29,15 @@ def _gelu(graph: Graph, x: Value) -> Value:
 
 def _mish(graph: Graph, x: Value) -> Value:
     return graph.mul(x, graph.op("tanh", graph.op("softplus", x)))
+
+
+def _hard_sigmoid(graph: Graph, x: Value) -> Value:
+    return graph.div(graph.clip(graph.add(x, 3), 0, 6), 6)
+
+
+def _softsign(graph: Graph, x: Value) -> Value:
+    magnitude = graph.add(graph.op("relu", x), graph.op("relu", graph.mul(x, -1)))
+    return graph.div(x, graph.add(magnitude, 1))
 
 
 def _leaky_relu(graph: Graph, x: Value) -> Value:
@@ -58,13 +67,19 @@ _COMPOSED_ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
     "leakyrelu": _leaky_relu,
     "selu": _selu,
     "relu6": lambda graph, x: graph.clip(x, 0, 6),
+    "celu": lambda graph, x: graph.op("elu", x),
+    "hardsigmoid": _hard_sigmoid,
+    "hardswish": lambda graph, x: graph.mul(x, _hard_sigmoid(graph, x)),
+    "logsigmoid": lambda graph, x: graph.mul(graph.op("softplus", graph.mul(x, -1)), -1),
+    "softsign": _softsign,
+    "tanhshrink": lambda graph, x: graph.sub(x, graph.op("tanh", x)),
     "hardtanh": lambda graph, x: graph.clip(x, -1, 1),
 }
 
 
 def activate(graph: Graph, x: Value, activation: Any) -> Value:
     """Apply an activation, given RLlib's name, torch.nn's, the class's qualified name, or None."""
-    name = str(activation).removeprefix("torch.nn.modules.activation.").lower()
+    name = _TORCHS_MODULE.sub("", str(activation)).lower()
     if name in _NO_ACTIVATION:
         return x
     if name in _PRIMITIVE_ACTIVATIONS:
@@ -92,30 +107,33 @@ def linear(graph: Graph, x: Value, prefix: str) -> Value:
 
 
 def affine(
-    graph: Graph, x: Value, weight_name: str, bias_name: str, transposed: bool = False
+    graph: Graph, x: Value, weight_name: str, bias_name: str | None, transposed: bool = False
 ) -> Value:
-    """Flatten `x`, multiply it by a weight, and add the bias if the checkpoint has it.
+    """Flatten `x`, multiply it by a weight, and add the bias if the checkpoint has it."""
+    return on_last_axis(graph, graph.flatten(x), weight_name, bias_name, transposed)
 
-    The weight is stored as [out, in], or as [in, out] if it is `transposed`.
-    """
-    x = graph.flatten(x)
+
+def on_last_axis(
+    graph: Graph, x: Value, weight_name: str, bias_name: str | None, transposed: bool = False
+) -> Value:
+    """Apply a linear layer, whose weight is [out, in], or [in, out] if it is `transposed`."""
     if transposed:
-        weight = graph.weight(weight_name, x.size, None)
+        weight = graph.weight(weight_name, x.shape[-1], None)
         _, width = weight.shape
         options = {"transposed": True}
     else:
-        weight = graph.weight(weight_name, None, x.size)
+        weight = graph.weight(weight_name, None, x.shape[-1])
         width, _ = weight.shape
         options = {}
     inputs = [x, weight]
-    if graph.has(bias_name):
+    if bias_name and graph.has(bias_name):
         inputs.append(graph.weight(bias_name, width))
-    return graph.op("linear", *inputs, shape=(width,), options=options)
+    return graph.op("linear", *inputs, shape=(*x.shape[:-1], width), options=options)
 
 
 def layer_norm(graph: Graph, x: Value, prefix: str, eps: float) -> Value:
-    weight = graph.weight(f"{prefix}.weight", x.size)
-    bias = graph.weight(f"{prefix}.bias", x.size)
+    weight = graph.weight(f"{prefix}.weight", x.shape[-1])
+    bias = graph.weight(f"{prefix}.bias", x.shape[-1])
     return graph.op("layer_norm", x, weight, bias, options={"eps": eps})
 
 
@@ -134,17 +152,26 @@ def lstm(graph: Graph, x: Value, prefix: str, state_prefix: str = "") -> Value:
 
 def _lstm_layer(graph: Graph, x: Value, prefix: str, layer: int, state_prefix: str) -> Value:
     _, size = graph.weight(f"{prefix}.weight_hh_l{layer}", None, None).shape
-    state_suffix = str(layer) if layer else ""
-    hidden = graph.new_state(f"{state_prefix}h{state_suffix}", (size,))
-    cell = graph.new_state(f"{state_prefix}c{state_suffix}", (size,))
+    number = str(layer) if layer else ""
 
     def gates_from(source: Value, side: str) -> Value:
-        weight_name = f"{prefix}.weight_{side}_l{layer}"
-        bias_name = f"{prefix}.bias_{side}_l{layer}"
-        gates = affine(graph, source, weight_name, bias_name)
+        gates = affine(
+            graph, source, f"{prefix}.weight_{side}_l{layer}", f"{prefix}.bias_{side}_l{layer}"
+        )
         return graph.reshape(gates, (_LSTM_GATES * size,))
 
-    gates = graph.add(gates_from(x, "ih"), gates_from(hidden, "hh"))
+    def gates(hidden: Value) -> Value:
+        return graph.add(gates_from(x, "ih"), gates_from(hidden, "hh"))
+
+    return lstm_cell(graph, gates, size, (f"{state_prefix}h{number}", f"{state_prefix}c{number}"))
+
+
+def lstm_cell(
+    graph: Graph, gates_for: Callable[[Value], Value], size: int, state_names: tuple[str, str]
+) -> Value:
+    """Take one step. `gates_for` gives the four gates' inputs, given the last hidden state."""
+    hidden, cell = (graph.new_state(name, (size,)) for name in state_names)
+    gates = graph.reshape(gates_for(hidden), (_LSTM_GATES * size,))
     input_gate, forget_gate, cell_gate, output_gate = graph.split(gates, [size] * _LSTM_GATES)
     kept = graph.mul(graph.op("sigmoid", forget_gate), cell)
     added = graph.mul(graph.op("sigmoid", input_gate), graph.op("tanh", cell_gate))
@@ -162,20 +189,3 @@ def with_free_log_std(graph: Graph, means: Value, name: str) -> Value:
     zeros = graph.mul(means, 0)  # adding the weight to these gives it a row for each observation
     log_stds = graph.add(zeros, graph.weight(name, means.size))
     return graph.concat([means, log_stds])
-
-
-def atom_range(settings: Settings) -> tuple[float, float]:
-    """Return the values of the lowest and the highest atom in RLlib's distributional DQN."""
-    return settings.number("v_min", -10.0), settings.number("v_max", 10.0)
-
-
-def expected_values(graph: Graph, logits: Value, low: float, high: float) -> Value:
-    """Turn a distributional DQN's logits, of [actions, atoms], into each action's Q-value.
-
-    That is the mean of its distribution over atoms, which are spread evenly from low to high.
-    """
-    actions, atoms = logits.shape
-    atom_values = [low + (high - low) * index / (atoms - 1) for index in range(atoms)]
-    probabilities = graph.op("softmax", logits)
-    means = graph.sum(graph.mul(probabilities, atom_values), axis=1)
-    return graph.reshape(means, (actions,))

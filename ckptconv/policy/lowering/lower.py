@@ -35,6 +35,7 @@ _NETWORKS_BY_API = {
 }
 _GUESSED = "the weights' names"  # the origin of an algorithm that nothing names
 _KEYS_USED_ELSEWHERE = {"agent", "custom_model"}  # they take effect without being listed as used
+_KEYS_OF_THE_OBSERVER = {"statistics", "frame_stack"}
 
 # Stands in for a network that isn't ours to lower. It is told the width of dist_inputs.
 ExternalNetwork = Callable[[Context, int], Outputs]
@@ -91,14 +92,19 @@ def _refuse_custom_code(agent: Agent, overrides: Mapping[str, Any]) -> None:
             f"its network is {agent.custom_network}, which is code that we don't run"
         )
     # With --set algorithm, the user vouches that the class acts as that algorithm's own does.
-    if agent.unknown_class and "algorithm" not in overrides:
+    if not agent.unknown_class or "algorithm" in overrides:
+        return
+    if agent.is_class_of_the_framework:
         raise CustomNetwork(
-            f"it is the class {agent.unknown_class}, which is code that we don't run"
+            f"its algorithm, whose class is {agent.unknown_class}, is not implemented"
         )
+    raise CustomNetwork(f"it is the class {agent.unknown_class}, which is code that we don't run")
 
 
 def _candidates(agent: Agent, overrides: Mapping[str, Any]) -> Mapping[Any, Observer]:
     """Return the observers that may feed the model, by agent id: all, unless --set picks one."""
+    if agent.find_observer:
+        return {None: agent.find_observer(overrides)}
     if "agent" not in overrides or len(agent.observers) == 1:
         return agent.observers
     wanted = str(overrides["agent"])
@@ -136,13 +142,16 @@ def _lower_for_observer(
 ) -> Lowered:
     """Fill each stage of a new graph in turn, supposing that `observer` feeds the network."""
     graph = Graph(model.tensors)
+    prefix = settings.agent.weight_prefix
+    if prefix and not external_network:
+        graph.remake({n: {n.removeprefix(prefix): t} for n, t in model.tensors.items()})
     networks = _NETWORKS_BY_API[settings.agent.api]
     algorithm, origin = _find_algorithm(graph, networks, settings)
     # The weights' names tell the algorithm of a stock network only.
     is_algorithm_known = origin != _GUESSED or not external_network
     if is_algorithm_known:
         settings.record("algorithm", algorithm, origin)
-    observation_space, action_space = stand_ins.spaces(model, observer, settings)
+    observation_space, action_space = stand_ins.spaces(graph, observer, settings)
     observer = stand_ins.with_connectors(observer, observation_space, settings)
 
     with graph.in_stage("preprocess"):
@@ -164,7 +173,7 @@ def _lower_for_observer(
             outputs = _add_stock_network(context, networks)
     chosen = actions.choose(graph, outputs, action_space)
     with graph.in_stage("finish"):
-        _finish(context, chosen)
+        _finish(context, networks, chosen)
 
     return Lowered(
         graph=graph,
@@ -235,23 +244,31 @@ def _check_input_size(preprocessed: Space, settings: Settings) -> None:
         )
 
 
-def _finish(context: Context, chosen: Mapping[Path, Value]) -> None:
+def _finish(context: Context, networks: Networks, chosen: Mapping[Path, Value]) -> None:
     """Update the states that remember the chosen action, and scale it for the environment."""
     graph = context.graph
     for update_state in context.observation.after_action:
         update_state(chosen)
     for path, leaf in context.actions.leaves():
-        graph.action[path] = actions.scale(graph, chosen[path], leaf, context.settings)
+        if leaf.kind == "Box":
+            graph.action[path] = networks.scale(context, chosen[path], leaf)
+        else:
+            graph.action[path] = graph.cast(chosen[path], leaf.dtype)
 
 
 def _warnings(context: Context, observer: Observer, outputs: Outputs) -> tuple[str, ...]:
     settings = context.settings
-    warnings = list(settings.agent.warnings)
+    warnings = [*settings.agent.warnings, *observer.warnings]
     for step in observer.steps:
         if isinstance(step, Normalize) and step.warning:
             warnings.append(step.warning)
+        if isinstance(step, Normalize) and not step.is_finite:
+            warnings.append(f"the statistics in {step.source} hold NaN or infinite values.")
     warnings += _setting_warnings(settings)
-    has_values = outputs.value or context.algorithm == "DQN"  # whose dist_inputs are Q-values
+    has_values = outputs.value or context.algorithm in (
+        "DQN",
+        "QRDQN",
+    )  # whose dist_inputs are Q-values
     if context.with_value and not has_values:
         warnings.append("--with-value adds nothing: no value function of it can be run.")
     return tuple(warnings)
@@ -267,6 +284,8 @@ def _setting_warnings(settings: Settings) -> list[str]:
                 " Change it with --set."
             )
     unread = settings.overrides.keys() - settings.used.keys() - _KEYS_USED_ELSEWHERE
+    if settings.agent.find_observer:
+        unread -= _KEYS_OF_THE_OBSERVER
     for key in sorted(unread):
         warnings.append(f"--set {key} has no effect on this policy.")
     return warnings

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ckptconv.core.agent import Agent
 from ckptconv.policy.graph import Graph, Value
-from ckptconv.policy.lowering import layers, model_v2_tf
+from ckptconv.policy.lowering import layers, model_v2_tf, tf_nameless
 from ckptconv.policy.lowering.actions import (
     DETERMINISTIC,
     GAUSSIAN,
@@ -14,14 +11,19 @@ from ckptconv.policy.lowering.actions import (
     Distribution,
     Outputs,
 )
-from ckptconv.policy.lowering.context import Context, Networks
-from ckptconv.policy.lowering.model_v2_nets import StockModel, SubModelConfig, dense
-from ckptconv.policy.lowering.settings import FRAMEWORK_DEFAULT, Settings
-from ckptconv.policy.refusals import CannotRun, CustomNetwork, NeedsSettings
+from ckptconv.policy.lowering.context import Context, Networks, scale_as_rllib
+from ckptconv.policy.lowering.model_settings import (
+    SAC_FAMILY,
+    require_noise_to_be_dropped,
+    sac_actor_settings,
+    sac_critic_settings,
+)
+from ckptconv.policy.lowering.model_v2_nets import LAYER_NORM_EPS, StockModel, dense
+from ckptconv.policy.lowering.q_values import q_values
+from ckptconv.policy.lowering.settings import Settings
+from ckptconv.policy.refusals import CannotRun
 
-_LAYER_NORM_EPS = 1e-5
 _ACTOR_CRITIC = ("PPO", "APPO", "IMPALA", "A2C", "PG", "MARWIL")
-_SAC_FAMILY = ("SAC", "CQL")
 _STOCK_MODEL_PREFIXES = ("_hidden_layers.", "_convs.", "_logits.", "post_fc_stack.")
 
 
@@ -29,7 +31,7 @@ def _distribution(algorithm: str, settings: Settings) -> Distribution:
     custom = settings.peek_value("custom_action_dist")
     if custom:
         raise CannotRun(f"the action distribution {custom} is code that we don't run")
-    if algorithm in _SAC_FAMILY and settings.switch("normalize_actions", True):
+    if algorithm in SAC_FAMILY and settings.switch("normalize_actions", True):
         if settings.is_set("_use_beta_distribution"):
             raise CannotRun("SAC's Beta distribution is not implemented")
         return SQUASHED
@@ -37,12 +39,8 @@ def _distribution(algorithm: str, settings: Settings) -> Distribution:
 
 
 def _lower(context: Context) -> Outputs:
-    if context.settings.is_set("use_attention"):
-        raise CustomNetwork("its attention network is not implemented")
     if _is_tensorflow(context):
-        if context.algorithm not in _ACTOR_CRITIC:
-            raise CannotRun(f"{context.algorithm} on TensorFlow is not implemented")
-        return model_v2_tf.fully_connected(context)
+        return model_v2_tf.lower(context, _distribution(context.algorithm, context.settings))
     if context.algorithm in _ACTOR_CRITIC:
         return _actor_critic(context)
     if context.algorithm == "DQN":
@@ -54,7 +52,11 @@ def _lower(context: Context) -> Outputs:
 
 def _is_tensorflow(context: Context) -> bool:
     has_kernels = any(name.endswith("/kernel") for name in context.graph.available)
-    return has_kernels or context.settings.agent.framework == "tf"
+    return (
+        has_kernels
+        or context.graph.has(tf_nameless.FIRST)
+        or context.settings.agent.framework == "tf"
+    )
 
 
 def _actor_critic(context: Context) -> Outputs:
@@ -72,23 +74,10 @@ def _dqn(context: Context) -> Outputs:
     if not layers.has_prefix(graph, "advantage_module."):
         return _dqn_without_head_weights(context, trunk)
 
-    scores = _dqn_head(context, trunk, module="advantage_module", letter="A")
-    action_count = sum(context.actions.sizes) or 1
-    atoms = scores.size // action_count
-    is_distributional = atoms > 1
-    if is_distributional:
-        scores = graph.reshape(scores, (action_count, atoms))
-
+    advantages = _dqn_head(context, trunk, module="advantage_module", letter="A")
     is_dueling = graph.has("value_module.V._model.0.weight") or graph.has("value_module.V.w")
-    if is_dueling:
-        value = _dqn_head(context, trunk, module="value_module", letter="V")
-        value_shape = (1, atoms) if is_distributional else (1,)
-        scores = graph.add(graph.centred(scores), graph.reshape(value, value_shape))
-
-    if not is_distributional:
-        return Outputs(scores)
-    low, high = layers.atom_range(context.settings)
-    return Outputs(layers.expected_values(graph, scores, low, high))
+    value = _dqn_head(context, trunk, module="value_module", letter="V") if is_dueling else None
+    return Outputs(q_values(context, advantages, value))
 
 
 def _dqn_without_head_weights(context: Context, trunk: Value) -> Outputs:
@@ -118,10 +107,7 @@ def _dqn_layer(context: Context, x: Value, name: str) -> Value:
     is_noisy = graph.has(f"{name}.sigma_w")
     if not is_noisy:
         return dense(graph, x, name)
-    if settings.peek_value("noisy_layers") != "mean":
-        why = "its noisy layers draw new weights at every step, even when RLlib evaluates"
-        raise NeedsSettings({"noisy_layers": "mean"}, why)
-    settings.get("noisy_layers", "mean")  # lists it as used
+    require_noise_to_be_dropped(settings)
     return layers.affine(graph, x, f"{name}.w", f"{name}.b", transposed=True)
 
 
@@ -129,17 +115,18 @@ def _layer_norm_if_saved(graph: Graph, x: Value, name: str) -> Value:
     """Apply the LayerNorm that parameter noise adds after an activation, if there is one."""
     if not graph.has(f"{name}.weight"):
         return x
-    return layers.layer_norm(graph, x, name, _LAYER_NORM_EPS)
+    return layers.layer_norm(graph, x, name, LAYER_NORM_EPS)
 
 
 def _sac(context: Context) -> Outputs:
     distribution = _distribution(context.algorithm, context.settings)
-    config = _sac_config(context.settings, key="policy_model_config", old_key="policy_model")
-    dist_inputs = StockModel(context, prefix="action_model.", config=config).output()
+    dist_inputs = StockModel(
+        context, "action_model.", sac_actor_settings(context.settings)
+    ).output()
     if not context.with_value:
         return Outputs(dist_inputs, distribution)
-    q_values = _sac_q_values(context, dist_inputs, distribution)
-    return Outputs(dist_inputs, distribution, value=q_values)
+    values = _sac_q_values(context, dist_inputs, distribution)
+    return Outputs(dist_inputs, distribution, value=values)
 
 
 def _sac_q_values(context: Context, dist_inputs: Value, distribution: Distribution) -> Value | None:
@@ -157,50 +144,11 @@ def _sac_q_values(context: Context, dist_inputs: Value, distribution: Distributi
     if not graph.has("q_net._logits._model.0.weight"):
         raise CannotRun("its Q-networks are not fully connected: leave out --with-value")
 
-    config = _sac_config(context.settings, key="q_model_config", old_key="Q_model")
-    q_values = []
+    values = []
     for prefix in prefixes:
-        critic = StockModel(context, prefix=prefix, config=config, activation_key="q_activation")
-        q_values.append(critic.fully_connected(inputs))
-    return graph.concat(q_values)
-
-
-def _sac_config(settings: Settings, *, key: str, old_key: str) -> SubModelConfig | None:
-    """Return the model config of SAC's policy or Q-networks, or None if the user must give it."""
-    saved = settings.peek(key) or settings.peek(old_key)
-    if saved is None:
-        if settings.agent.settings_to_ask_for:
-            return None
-        return SubModelConfig({"fcnet_activation": "relu"}, FRAMEWORK_DEFAULT)
-    own_values = saved.value if isinstance(saved.value, dict) else {}
-    values = _sac_fallbacks(settings) | own_values
-    if values.get("fcnet_activation"):
-        return SubModelConfig(values, f"{key} in {saved.origin}")
-    return SubModelConfig(values, FRAMEWORK_DEFAULT)
-
-
-def _sac_fallbacks(settings: Settings) -> dict[str, Any]:
-    """Return the values that apply where a saved model config of SAC's lacks a key.
-
-    SAC's own default activation is relu, but a user's dict replaces SAC's defaults as a whole.
-    What it lacks then falls back to the general default, which is tanh.
-    """
-    agent = settings.agent
-    is_ray_1 = agent.version[:1] == (1,)
-    # A whole config has twin_q. Without it, this one holds only what the user set.
-    if is_ray_1 and settings.peek("twin_q") is None:
-        return {"fcnet_activation": "relu"}
-    if agent.version >= (2, 6):  # from here on it falls back to the policy's own `model` config
-        return _merged_configs(agent)
-    return {}
-
-
-def _merged_configs(agent: Agent) -> dict[str, Any]:
-    """Merge all saved configs, so that the first that has a key wins."""
-    merged: dict[str, Any] = {}
-    for config in reversed(agent.configs):
-        merged.update(config.values)
-    return merged
+        critic = StockModel(context, prefix, sac_critic_settings(context.settings))
+        values.append(critic.fully_connected(inputs))
+    return graph.concat(values)
 
 
 def _ddpg(context: Context) -> Outputs:
@@ -236,7 +184,7 @@ def _ddpg_actor(context: Context, x: Value) -> Value:
 def _ddpg_q_values(context: Context, trunk: Value, action: Value) -> Value | None:
     """Join each Q-network's value of the action, or return None if none was saved."""
     graph = context.graph
-    q_values = []
+    values = []
     for name in ("q", "twin_q"):
         if not layers.has_prefix(graph, f"{name}_model."):
             continue
@@ -245,12 +193,12 @@ def _ddpg_q_values(context: Context, trunk: Value, action: Value) -> Value | Non
         for index in layers.indexes_after(graph, hidden_prefix):
             activation = context.settings.get("critic_hidden_activation", "relu")
             x = dense(graph, x, f"{hidden_prefix}{index}", activation)
-        q_values.append(dense(graph, x, f"{name}_model.{name}_out"))
-    return graph.concat(q_values) if q_values else None
+        values.append(dense(graph, x, f"{name}_model.{name}_out"))
+    return graph.concat(values) if values else None
 
 
 NETWORKS = Networks(
-    algorithms=(*_ACTOR_CRITIC, "DQN", *_SAC_FAMILY, "DDPG"),
+    algorithms=(*_ACTOR_CRITIC, "DQN", *SAC_FAMILY, "DDPG"),
     algorithm_by_prefix={
         "advantage_module.": "DQN",
         "action_model.": "SAC",
@@ -258,13 +206,17 @@ NETWORKS = Networks(
     },
     distribution=_distribution,
     lower=_lower,
+    scale=scale_as_rllib,
     unused_weights=(
         # Value functions and Q-networks.
-        r".*(_value_branch|value_layer|value_module\.|/fc_value_|/value_out/).*",
+        r".*(_value_branch|value_layer|value_module\.).*",
+        r"(.*/)?(fc_value_\w+|conv_value_\w+|value_out\w*|values|(twin_)?q_(hidden_\w+|out))/.*",
+        r".*/(fc_\w+|conv\w+|post_fcnet_\w+|dense\w*|logits_[0-9]+)/(kernel|bias)",
         r"(twin_)?q_(net|model)\..*",
         # Exploration: curiosity, the noise of noisy layers, and SAC's temperature.
-        r".*(_curiosity_|\.sigma_[wb]$).*",
-        r"log_alpha|target_entropy",
+        r".*(_curiosity_|[._]sigma_[wb]$).*",
+        r"(.*/)?log_alpha|target_entropy",
+        r".*\.inverse_freq",  # of attention's positions, which become a constant
         # TensorFlow's optimizer state and schedules.
         r".*/(Adam|beta[12]_power|RMSProp|kl_coeff|lr|entropy_coeff|timestep).*",
         # The parts of a model for mixed observations, listed by their position.

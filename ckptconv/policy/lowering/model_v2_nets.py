@@ -1,4 +1,4 @@
-"""The old API's stock torch models: fully connected, vision, complex input, and their LSTM.
+"""The old API's stock torch models: fully connected, vision, complex input, LSTM and attention.
 
 RLlib wraps each layer in an nn.Sequential called `_model`, which shows in the weights' names:
 
@@ -8,13 +8,13 @@ RLlib wraps each layer in an nn.Sequential called `_model`, which shows in the w
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptconv.core.spaces import Space
 from ckptconv.policy.graph import Graph, Value
-from ckptconv.policy.lowering import convolutions, layers, observations
+from ckptconv.policy.lowering import attention, convolutions, layers, mixed_input, observations
 from ckptconv.policy.lowering.context import Context
+from ckptconv.policy.lowering.model_settings import ModelSettings
 from ckptconv.policy.refusals import CannotRun
 
 # Only the model for a complex input, which is an observation of several parts, has these.
@@ -26,14 +26,8 @@ _COMPLEX_INPUT_PREFIXES = (
     "flatten_",
     "one_hot_",
 )
+LAYER_NORM_EPS = 1e-5
 _SEPARATE_VALUE_PREFIX = "_value_branch_separate."
-
-
-class SubModelConfig(NamedTuple):
-    """A model config other than the policy's own, such as that of SAC's Q-networks."""
-
-    values: Mapping[str, Any]
-    origin: str
 
 
 def dense(graph: Graph, x: Value, name: str, activation: Any = None) -> Value:
@@ -53,19 +47,13 @@ class StockModel:
     """Lowers one ModelV2, whose kind is told by the names of the weights under `prefix`."""
 
     def __init__(
-        self,
-        context: Context,
-        *,
-        prefix: str = "",
-        config: SubModelConfig | None = None,
-        activation_key: str = "fcnet_activation",
+        self, context: Context, prefix: str = "", own_settings: ModelSettings | None = None
     ) -> None:
         self.context = context
         self.graph = context.graph
         self.settings = context.settings
         self.prefix = prefix
-        self.config = config  # None for the policy's own
-        self.activation_key = activation_key  # what --set calls this model's fcnet_activation
+        self.own_settings = own_settings or ModelSettings(context.settings)
         self.features: Value | None = None  # the last hidden layer's output, once it is lowered
 
     def output(self) -> Value:
@@ -78,16 +66,18 @@ class StockModel:
             x = self.fully_connected(self.context.observation.single_array())
         if self._has("lstm."):
             return self._recurrent(x)
-        return x
+        return self._attention(x) if self._has("gtrxl.") else x
 
     def value(self) -> Value | None:
         """Add the value function, after output(), and return its result if the model has one."""
         features = self.features
-        if self._has(_SEPARATE_VALUE_PREFIX) and not self._has("lstm."):
+        if self._has(_SEPARATE_VALUE_PREFIX) and not self._has("lstm.", "gtrxl."):
             obs = self.context.observation.single_array()
             if self._has("_convs."):
                 return self._separate_vision_value(obs)
-            features = self._dense_stack(obs, _SEPARATE_VALUE_PREFIX, self._hidden_activation())
+            features = self._dense_stack(
+                obs, _SEPARATE_VALUE_PREFIX, self.own_settings.hidden_activation()
+            )
         name = "_value_branch" if self._has("_value_branch.") else "value_layer"
         if features is None or not self._has(f"{name}."):
             return None
@@ -97,40 +87,18 @@ class StockModel:
         """Whether any weight of this model has a name that starts with one of `prefixes`."""
         return layers.has_prefix(self.graph, tuple(self.prefix + prefix for prefix in prefixes))
 
-    def _setting(self, key: str, default: Any) -> Any:
-        """Get a setting from --set, or else from this model's config."""
-        listed_key = self.activation_key if key == "fcnet_activation" else key
-        if self.config is None or listed_key in self.settings.overrides:
-            return self.settings.get(listed_key, default)
-        value = self.config.values.get(key, default)
-        return self.settings.record(listed_key, value, self.config.origin)
-
     # The fully connected model.
 
     def fully_connected(self, x: Value) -> Value:
         """Add the model to the graph as a fully connected one, and return its output for `x`."""
-        if not self._has("_hidden_layers.", "_logits.", "lstm."):
+        if not self._has("_hidden_layers.", "_logits.", "lstm.", "gtrxl."):
             raise CannotRun(f"its weights lack {self.prefix}_hidden_layers and _logits")
-        activation = self._hidden_activation() if self._has("_hidden_layers.") else None
+        activation = self.own_settings.hidden_activation() if self._has("_hidden_layers.") else None
         x = self._dense_stack(x, f"{self.prefix}_hidden_layers.", activation)
         self.features = x
         if self._has("_logits."):
             x = dense(self.graph, x, f"{self.prefix}_logits")
         return layers.with_free_log_std(self.graph, x, f"{self.prefix}_append_free_log_std.log_std")
-
-    def _hidden_activation(self) -> Any:
-        """Get the one activation that all hidden layers of a fully connected model have.
-
-        RLlib appends post_fcnet_hiddens to fcnet_hiddens, and uses post_fcnet_activation only if
-        fcnet_hiddens is empty.
-        """
-        if self.config is None:
-            hidden_sizes = self.settings.peek_value("fcnet_hiddens")
-        else:
-            hidden_sizes = self.config.values.get("fcnet_hiddens")
-        if hidden_sizes == []:
-            return self._setting("post_fcnet_activation", "relu")
-        return self._setting("fcnet_activation", "tanh")
 
     def _dense_stack(self, x: Value, prefix: str, activation: Any) -> Value:
         """Apply each numbered layer under `prefix`. The result is flat, even if there are none."""
@@ -158,7 +126,7 @@ class StockModel:
             if has_logits and index == dense_indexes[-1]:
                 activation = None  # the last before the logits has none
             else:
-                activation = self._setting("post_fcnet_activation", "relu")
+                activation = self.own_settings.get("post_fcnet_activation", "relu")
             x = dense(graph, x, f"{stack}{index}", activation)
         self.features = x
 
@@ -172,7 +140,7 @@ class StockModel:
     def _convolutions(self, image: Value, prefix: str, indexes: list[int]) -> Value:
         """Apply the given convolutions under `prefix`. The result has its channels first."""
         graph = self.graph
-        setting = self._setting("conv_filters", None)
+        setting = self.own_settings.get("conv_filters", None)
         filters = convolutions.read_filters(setting, image, len(indexes))
         x = convolutions.channels_first(graph, image)
         for index, conv_filter in zip(indexes, filters, strict=True):
@@ -182,7 +150,7 @@ class StockModel:
             x = convolutions.conv(
                 graph, x, f"{sequence}.{position}", stride=conv_filter.stride, is_padded=is_padded
             )
-            activation = self._setting("conv_activation", "relu")
+            activation = self.own_settings.get("conv_activation", "relu")
             x = _activate(graph, x, f"{sequence}.{position + 1}", activation)
         return x
 
@@ -200,11 +168,11 @@ class StockModel:
         """Encode each part of the observation on its own, and pass them all through one stack."""
         encoded = [
             self._encode_part(index, leaf, value)
-            for index, (leaf, value) in enumerate(self._observation_parts())
+            for index, (leaf, value) in enumerate(mixed_input.parts_of(self.context))
         ]
         activation = None
         if self._has("post_fc_stack._hidden_layers."):
-            activation = self._setting("post_fcnet_activation", "relu")
+            activation = self.own_settings.get("post_fcnet_activation", "relu")
         stack = f"{self.prefix}post_fc_stack._hidden_layers."
         self.features = self._dense_stack(self.graph.concat(encoded), stack, activation)
         if self._has("logits_layer."):
@@ -217,7 +185,7 @@ class StockModel:
         if kind == "cnn" and layers.has_prefix(self.graph, prefix):
             return self._vision(x, prefix)
         if layers.has_prefix(self.graph, f"{prefix}_hidden_layers."):
-            activation = self._setting("fcnet_activation", "tanh")
+            activation = self.own_settings.get("fcnet_activation", "tanh")
             return self._dense_stack(x, f"{prefix}_hidden_layers.", activation)
 
         # The part has no weights. Ray 1.9 passes such a part on as it is, whereas 1.10 to 2.0
@@ -229,51 +197,53 @@ class StockModel:
             )
         return self.graph.flatten(x)
 
-    def _observation_parts(self) -> list[tuple[Space, Value]]:
-        """List each leaf of the observation with its value: keys sorted, discrete ones one-hot."""
-        observation = self.context.observation
-        was_flattened = observation.space is not observation.original
-        if was_flattened:
-            return self._parts_of_flat_vector()
-        parts = []
-        with self.graph.in_stage("preprocess"):
-            for path, leaf in observation.space.leaves():
-                value = observation.values[path]
-                if leaf.sizes:
-                    value = self.graph.one_hot(value, leaf.sizes)
-                parts.append((leaf, value))
-        return parts
-
-    def _parts_of_flat_vector(self) -> list[tuple[Space, Value]]:
-        """Cut up a vector that was filled in the space's own order, and sort the parts by key."""
-        observation = self.context.observation
-        leaves_as_filled = dict(observation.original.leaves(sort_keys=False))
-        sizes = [observations.flat_size(leaf) for leaf in leaves_as_filled.values()]
-        pieces = self.graph.split(observation.single_array(), sizes)
-        piece_by_path = dict(zip(leaves_as_filled, pieces, strict=True))
-        parts = []
-        for path, leaf in observation.original.leaves(sort_keys=True):
-            value = piece_by_path[path]
-            if not leaf.sizes:  # a discrete one is one-hot already, and stays flat
-                value = self.graph.reshape(value, leaf.shape)
-            parts.append((leaf, value))
-        return parts
-
-    # The LSTM, which wraps any of the three.
+    # The LSTM and attention, which wrap any of the three.
 
     def _recurrent(self, x: Value) -> Value:
         """Feed the LSTM `x`, and the last action and reward if it takes them. Return the logits."""
         graph, context = self.graph, self.context
-        inputs = [x]
-        with graph.in_stage("preprocess"):
-            if self.settings.switch("lstm_use_prev_action", False):
-                action = observations.previous_action(graph, context.observation, context.actions)
-                inputs.append(observations.flattened(graph, context.actions, action))
-            if self.settings.switch("lstm_use_prev_reward", False):
-                reward = observations.previous_reward(graph, self.settings)
-                inputs.append(graph.flatten(reward))
-        self.features = layers.lstm(graph, graph.concat(inputs), f"{self.prefix}lstm")
+        previous = observations.previous_step(
+            graph, context.observation, context.actions, self.settings
+        )
+        self.features = layers.lstm(graph, graph.concat([x, *previous]), f"{self.prefix}lstm")
         return dense(graph, self.features, f"{self.prefix}_logits_branch")
+
+    def _attention(self, x: Value) -> Value:
+        """A unit is two entries of attention_layers: one attends, and the next feeds forward."""
+        graph = self.graph
+        x = dense(
+            graph, attention.with_history(self.context, x), f"{self.prefix}gtrxl.linear_layer"
+        )
+        stack = f"{self.prefix}gtrxl.attention_layers."
+        for number, index in enumerate(layers.indexes_after(graph, stack)[::2], start=1):
+            weights = _attention_unit(graph, f"{stack}{index}", f"{stack}{index + 1}")
+            x = attention.unit(self.context, x, weights, number)
+        self.features = x
+        return dense(graph, x, f"{self.prefix}_logits_branch")
+
+
+def _attention_unit(graph: Graph, attends: str, feeds: str) -> attention.Unit:
+    def linear(name: str) -> attention.Layer:
+        return lambda x: layers.on_last_axis(graph, x, f"{name}._model.0.weight", None)
+
+    def norm(name: str) -> attention.Layer:
+        return lambda x: layers.layer_norm(graph, x, name, LAYER_NORM_EPS)
+
+    def gate(scope: str) -> dict[str, str]:
+        return {part: f"{scope}._fan_in_layer._{part}" for part in attention.GATE_WEIGHTS}
+
+    return attention.Unit(
+        first_norm=norm(f"{attends}._layer._input_layernorm"),
+        queries_keys_values=linear(f"{attends}._layer._qkv_layer"),
+        positions=linear(f"{attends}._layer._pos_proj"),
+        content_bias=f"{attends}._layer._uvar",
+        position_bias=f"{attends}._layer._vvar",
+        output=linear(f"{attends}._layer._linear_layer"),
+        first_gate=gate(attends),
+        second_norm=norm(f"{feeds}._layer.0"),
+        feed_forward=(linear(f"{feeds}._layer.1"), linear(f"{feeds}._layer.2")),
+        second_gate=gate(feeds),
+    )
 
 
 def _kind_of_part(leaf: Space) -> str:

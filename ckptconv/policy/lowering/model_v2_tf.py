@@ -1,126 +1,161 @@
-"""The old API's default fully connected network on TensorFlow, whose kernels are [in, out].
-
-RLlib names its layers like this. The value function may share the policy's hidden layers instead.
-
-    observation -> fc_1       -> fc_2       -> ... -> fc_out
-                -> fc_value_1 -> fc_value_2 -> ... -> value_out
-"""
+"""The policies of RLlib's old API on TensorFlow: what each algorithm puts on a default network."""
 
 from __future__ import annotations
 
-import re
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from ckptconv.policy.graph import Graph, Value
-from ckptconv.policy.lowering import layers
-from ckptconv.policy.lowering.actions import Outputs
+from ckptconv.policy.graph import Value
+from ckptconv.policy.lowering import layers, tf_nameless
+from ckptconv.policy.lowering.actions import DETERMINISTIC, Distribution, Outputs, width_of
 from ckptconv.policy.lowering.context import Context
+from ckptconv.policy.lowering.model_settings import (
+    SAC_FAMILY,
+    ModelSettings,
+    require_noise_to_be_dropped,
+    sac_actor_settings,
+    sac_critic_settings,
+)
+from ckptconv.policy.lowering.model_v2_tf_nets import TfModel
+from ckptconv.policy.lowering.q_values import q_values
+from ckptconv.policy.lowering.tf_layers import TfLayers
 from ckptconv.policy.refusals import CannotRun
 
-_KERNEL = re.compile(r"(?:.*/)?(?P<layer>fc_(value_)?[0-9]{1,4}|fc_out|value_out)/kernel")
-_OUTPUT_LAYERS = ("fc_out", "value_out")
-_OTHER_NETWORK = "on TensorFlow, only the default fully connected network is implemented"
+
+def lower(context: Context, distribution: Distribution) -> Outputs:
+    tf = _find_layers(context, distribution)
+    if context.algorithm == "DQN":
+        return Outputs(_dqn(context, tf))
+    if context.algorithm == "DDPG":
+        return _ddpg(context, tf)
+    if context.algorithm in SAC_FAMILY:
+        return _sac(context, tf, distribution)
+    model = _own_model(context, tf, context.settings.is_set("no_final_linear"))
+    dist_inputs = model.output()
+    return Outputs(dist_inputs, value=model.value() if context.with_value else None)
 
 
-class _DenseNames(NamedTuple):
-    """The names that one layer's weights have in the checkpoint."""
-
-    kernel: str
-    bias: str
-
-
-class _TfVariables(NamedTuple):
-    """Which of the checkpoint's weights plays which part in the network."""
-
-    layers: dict[str, _DenseNames]  # by RLlib's name for the layer, such as fc_1
-    log_std: str | None  # the log standard deviations, if they are a weight of their own
+def _find_layers(context: Context, distribution: Distribution) -> TfLayers:
+    graph = context.graph
+    if tf_nameless.is_flat_vector(graph):
+        tf_nameless.cut_flat_vector(context, outputs=width_of(context.actions, distribution))
+    if graph.has(tf_nameless.FIRST):
+        return TfLayers(graph, tf_nameless.names_of_a_list(context, _model_configs(context)))
+    return TfLayers(graph, {name: name for name in graph.available})
 
 
-def fully_connected(context: Context) -> Outputs:
-    """Add the network to the graph, or refuse it if it is not the default one."""
-    graph, settings = context.graph, context.settings
-    if settings.is_set("use_lstm"):
-        raise CannotRun(_OTHER_NETWORK)
-    variables = _find_by_position(context) if graph.has("weights.0") else _find_by_name(graph)
-    if "fc_out" not in variables.layers:
-        raise CannotRun(_OTHER_NETWORK)
-    obs = context.observation.single_array()
-    is_image = len(obs.shape) == 3
-    if is_image:
-        raise CannotRun(_OTHER_NETWORK)
-
-    features = _hidden_layers(context, obs, variables, "fc_")
-    output = _dense(graph, features, variables.layers["fc_out"])
-    if settings.is_set("no_final_linear"):
-        output = _activate(context, output)
-    if variables.log_std is not None:
-        output = layers.with_free_log_std(graph, output, variables.log_std)
-
-    if not context.with_value or "value_out" not in variables.layers:
-        return Outputs(output)
-    if "fc_value_1" in variables.layers:
-        features = _hidden_layers(context, obs, variables, "fc_value_")
-    value = _dense(graph, features, variables.layers["value_out"])
-    return Outputs(output, value=graph.reshape(value, ()))
-
-
-def _hidden_layers(context: Context, x: Value, variables: _TfVariables, prefix: str) -> Value:
-    """Apply the layers PREFIX1, PREFIX2 and so on, each with its activation."""
-    number = 1
-    while f"{prefix}{number}" in variables.layers:
-        x = _dense(context.graph, x, variables.layers[f"{prefix}{number}"])
-        x = _activate(context, x)
-        number += 1
-    return x
-
-
-def _dense(graph: Graph, x: Value, names: _DenseNames) -> Value:
-    return layers.affine(graph, x, names.kernel, names.bias, transposed=True)
-
-
-def _activate(context: Context, x: Value) -> Value:
-    """Apply fcnet_activation, or post_fcnet_activation if fcnet_hiddens is empty, as RLlib does."""
+def _model_configs(context: Context) -> list[Mapping[str, Any]]:
+    """The config of each default network that the policy has, in the order of its weights."""
     settings = context.settings
-    if settings.peek_value("fcnet_hiddens") == []:
-        activation = settings.get("post_fcnet_activation", "relu")
-    else:
-        activation = settings.get("fcnet_activation", "tanh")
-    return layers.activate(context.graph, x, activation)
+    if context.algorithm in SAC_FAMILY:
+        critics = [sac_critic_settings(settings).values] * (1 + settings.switch("twin_q", True))
+        return [sac_actor_settings(settings).values, *critics]
+    if context.algorithm == "DDPG":
+        raise CannotRun("its weights have no names, and DDPG is implemented only with names")
+    is_shared = settings.switch("vf_share_layers", default=context.algorithm != "PPO")
+    config = {**ModelSettings(settings).values, "vf_share_layers": is_shared}
+    if context.algorithm == "DQN" and settings.is_set("hiddens"):
+        config["no_final_linear"] = True
+    return [config]
 
 
-def _find_by_name(graph: Graph) -> _TfVariables:
-    """Find the layers among weights with names such as default_policy/fc_1/kernel."""
-    found: dict[str, _DenseNames] = {}
-    for name in graph.available:
-        match = _KERNEL.fullmatch(name)
-        if not match:
-            continue
-        if match["layer"] in found:  # there are several networks
-            raise CannotRun(_OTHER_NETWORK)
-        found[match["layer"]] = _DenseNames(kernel=name, bias=name.removesuffix("kernel") + "bias")
-    log_stds = [name for name in graph.available if name.split("/")[-1] == "log_std"]
-    return _TfVariables(found, log_std=log_stds[0] if log_stds else None)
+def _own_model(context: Context, tf: TfLayers, ends_activated: bool) -> TfModel:
+    return TfModel(context, tf, tf.networks[0], ModelSettings(context.settings), ends_activated)
 
 
-def _find_by_position(context: Context) -> _TfVariables:
-    """Find the layers in the nameless list that tf2 saves: a kernel, its bias, a kernel...
+def _dqn(context: Context, tf: TfLayers) -> Value:
+    """Only their order tells the layers of the advantage head from those of the value head."""
+    settings = context.settings
+    unnamed = tf.unnamed("dense")
+    norms = tf.unnamed("layer_normalization")  # which parameter noise adds, with unnamed layers
+    is_noisy = bool(tf.find("action_value"))
+    hidden = tf.find("hidden_[0-9]+")
+    if norms:
+        depth = len(norms) // (1 + settings.switch("dueling", True))
+        hidden, unnamed = unnamed[:depth], unnamed[depth:]
+    has_hidden_layers = bool(hidden) or (is_noisy and settings.is_set("hiddens"))
+    model = _own_model(context, tf, has_hidden_layers or settings.is_set("no_final_linear"))
+    trunk = model.output()
+    if is_noisy:
+        return q_values(context, *_noisy_heads(context, tf, trunk))
 
-    Keras orders layers by depth, so the two stacks alternate: fc_1, fc_value_1, fc_2 and so on.
-    """
-    weights = context.graph.available
-    names = list(weights)
-    log_std = None
-    if len(names) % 2 == 1:  # the odd one out is at one end of the list
-        starts_with_vector = len(weights[names[0]].shape) == 1
-        log_std = names.pop(0) if starts_with_vector else names.pop()
-    kernels, biases = names[0::2], names[1::2]
-    saved = [_DenseNames(kernel, bias) for kernel, bias in zip(kernels, biases, strict=True)]
+    def head(paths: list[str], own_norms: list[str]) -> Value:
+        x = trunk
+        for index, path in enumerate(paths[:-1]):
+            x = tf.dense(x, path, "relu")
+            x = tf.layer_norm(x, own_norms[index]) if index < len(own_norms) else x
+        return tf.dense(x, paths[-1])
 
-    is_shared = context.settings.switch("vf_share_layers", default=context.algorithm != "PPO")
-    stacks = ("fc_",) if is_shared else ("fc_", "fc_value_")
-    depth, left_over = divmod(len(saved) - len(_OUTPUT_LAYERS), len(stacks))
-    if left_over or depth < 0 or context.settings.is_set("no_final_linear"):
-        raise CannotRun(_OTHER_NETWORK)
-    hidden = [f"{stack}{number}" for number in range(1, depth + 1) for stack in stacks]
-    found = dict(zip([*hidden, *_OUTPUT_LAYERS], saved, strict=True))
-    return _TfVariables(found, log_std)
+    of_advantages, of_value = (unnamed[:1], unnamed[1:]) if hidden else ([], unnamed)
+    advantages = head([*hidden, *of_advantages], norms[: len(hidden)]) if hidden else trunk
+    value = head(of_value, norms[len(hidden) :]) if of_value else None
+    return q_values(context, advantages, value)
+
+
+def _noisy_heads(context: Context, tf: TfLayers, trunk: Value) -> tuple[Value, Value | None]:
+    require_noise_to_be_dropped(context.settings)
+
+    def head(scope: str) -> Value:
+        kernels = [name for name in tf.names if f"/{scope}/" in name and name.endswith("_fc_w")]
+        x = trunk
+        for kernel in kernels:
+            x = layers.affine(
+                context.graph, x, kernel, kernel.removesuffix("w") + "b", transposed=True
+            )
+            x = x if kernel == kernels[-1] else context.graph.op("relu", x)
+        return x
+
+    return head("action_value"), head("state_value") if tf.find("state_value") else None
+
+
+def _sac(context: Context, tf: TfLayers, distribution: Distribution) -> Outputs:
+    graph, settings = context.graph, context.settings
+    obs = context.observation.single_array()
+    actor, *critics = tf.networks
+    if not tf.find(r"(fc|conv)_out"):
+        raise CannotRun("on TensorFlow, SAC's networks for a mixed observation are not implemented")
+    dist_inputs = TfModel(context, tf, actor, sac_actor_settings(settings)).output(obs)
+    if not context.with_value or not critics:
+        return Outputs(dist_inputs, distribution)
+    if len(obs.shape) != 1:
+        raise CannotRun("its Q-networks are not fully connected: leave out --with-value")
+    inputs = obs
+    if not context.actions.sizes:  # with discrete actions, it gives a value for each instead
+        action = graph.slice(dist_inputs, 0, dist_inputs.size // 2)
+        action = graph.op("tanh", action) if distribution.tanh_when_greedy else action
+        inputs = graph.concat([obs, action])
+    models = [TfModel(context, tf, critic, sac_critic_settings(settings)) for critic in critics]
+    values = graph.concat([model.output(inputs) for model in models])
+    return Outputs(dist_inputs, distribution, value=values)
+
+
+def _ddpg(context: Context, tf: TfLayers) -> Outputs:
+    """Lower DDPG or TD3, whose actor and Q-networks may share a default network as their trunk."""
+    graph = context.graph
+    trunk = context.observation.single_array()
+    if tf.networks[0]:
+        trunk = _own_model(context, tf, ends_activated=True).output(trunk)
+    action = _ddpg_actor(context, tf, graph.flatten(trunk))
+    if not context.with_value:
+        return Outputs(action, DETERMINISTIC)
+    values = []
+    for name in ("q", "twin_q"):
+        x = graph.concat([graph.flatten(trunk), action])
+        for path in tf.find(f"{name}_hidden_[0-9]+"):
+            x = tf.dense(x, path, context.settings.get("critic_hidden_activation", "relu"))
+        values += [tf.dense(x, path) for path in tf.find(f"{name}_out")]
+    return Outputs(action, DETERMINISTIC, value=graph.concat(values) if values else None)
+
+
+def _ddpg_actor(context: Context, tf: TfLayers, x: Value) -> Value:
+    graph, box = context.graph, context.actions
+    norms = tf.find("LayerNorm_[0-9]+")
+    for index, path in enumerate(tf.find("actor_hidden_[0-9]+")):
+        x = tf.dense(x, path, context.settings.get("actor_hidden_activation", "relu"))
+        x = tf.layer_norm(x, norms[index]) if index < len(norms) else x
+    for path in tf.find("actor_out"):
+        x = tf.dense(x, path)
+    if not box.is_bounded or x.shape != box.shape:
+        return x
+    fraction = graph.op("sigmoid", graph.mul(x, 2))
+    return graph.add(graph.mul(fraction, box.high - box.low), box.low)

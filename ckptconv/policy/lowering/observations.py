@@ -10,23 +10,27 @@ import numpy as np
 
 from ckptconv.core.agent import (
     AddHistory,
+    ChannelsFirst,
     Flatten,
     Moments,
     Normalize,
     Observer,
+    ScalePixels,
     StackFrames,
     Unknown,
 )
 from ckptconv.core.spaces import Path, Space
 from ckptconv.policy.graph import REWARD, Graph, Value
+from ckptconv.policy.lowering.convolutions import channels_first
 from ckptconv.policy.lowering.settings import Settings
-from ckptconv.policy.refusals import CannotRun
+from ckptconv.policy.refusals import CannotRun, Undecided
 
 Leaves = Mapping[Path, Value]  # an observation or an action: a value for each leaf of its space
 
 _LONGEST_KEY_IN_A_NAME = 100
 _WIDER_THAN_FLOAT32 = ("float64", "int32", "int64")
 _ATARI_RAM_SHAPE = (128,)
+_BRIGHTEST = 255
 _MIDDLE_BYTE = 128  # halfway through the values that a byte can have
 
 
@@ -45,6 +49,20 @@ class Observation:
         if self.space.kind not in ("Box", "MultiBinary"):
             raise CannotRun(f"its network takes one array, and nothing flattens {self.space}")
         return self.values[()]
+
+    def array_at(self, path: Path) -> Value:
+        if path not in self.values or self.values[path].dtype == "int64":
+            raise CannotRun(f"its steps need an array where {self.space} has none")
+        return self.values[path]
+
+    def replace(self, path: Path, array: Value) -> None:
+        """Replace the whole observation, or one entry of a Dict, with an array."""
+        if not path:
+            self.become(array)
+            return
+        (key,) = path
+        self.space = Space("Dict", children={**self.space.children, key: _unbounded_box(array)})
+        self.values = {**self.values, path: array}
 
     def become(self, array: Value) -> None:
         """Replace the whole observation with one array."""
@@ -98,9 +116,12 @@ def observe(
     """Declare the graph's inputs, add the observer's steps, and return what the network gets."""
     is_filtered = any(isinstance(step, Normalize) for step in observer.steps)
     _declare_inputs(graph, space, is_filtered)
+    graph.other_layouts = observer.other_layouts
     observation = Observation(space, values=dict(graph.observation), original=space)
     for step in observer.steps:
         match step:
+            case Unknown() if step.example_settings:
+                raise Undecided(step.why, step.example_settings)
             case Unknown():
                 raise CannotRun(step.why)
             case Flatten():
@@ -108,6 +129,12 @@ def observe(
             case Normalize():
                 _normalize(graph, observation, step)
                 settings.record("observation filter", "mean and standard deviation", step.source)
+            case ChannelsFirst():
+                for path in step.paths:
+                    observation.replace(path, channels_first(graph, observation.array_at(path)))
+            case ScalePixels():
+                for path in step.paths:
+                    observation.replace(path, graph.div(observation.array_at(path), _BRIGHTEST))
             case StackFrames():
                 _stack_frames(graph, observation, step, settings)
             case AddHistory():
@@ -179,7 +206,7 @@ def _normalize_leaf(
     return graph.cast(value, "float32")
 
 
-def _window(graph: Graph, state_name: str, newest: Value, count: int) -> Value:
+def window(graph: Graph, state_name: str, newest: Value, count: int) -> Value:
     """Join the last `count` values along the last axis, oldest first.
 
     The earlier ones are kept in a state, so those from before the episode are zeros.
@@ -188,24 +215,30 @@ def _window(graph: Graph, state_name: str, newest: Value, count: int) -> Value:
         return newest
     width = newest.shape[-1]
     earlier = graph.new_state(state_name, (*newest.shape[:-1], (count - 1) * width))
-    window = graph.concat([earlier, newest])
-    graph.state[earlier] = graph.slice(window, width, count * width)  # all but the oldest
-    return window
+    joined = graph.concat([earlier, newest])
+    graph.state[earlier] = graph.slice(joined, width, count * width)  # all but the oldest
+    return joined
 
 
 def _stack_frames(
     graph: Graph, observation: Observation, step: StackFrames, settings: Settings
 ) -> None:
-    frame = graph.cast(observation.single_array(), "float32")
-    count = _frame_count(frame, step, settings)
-    observation.become(_window(graph, "frames", frame, count))
+    """Stack one array, or each entry of a Dict of arrays."""
+    if observation.space.kind != "Dict":
+        observation.single_array()  # which refuses any other space
+    names = port_names("frames", observation.space)
+    for path, name in names.items():
+        if len(path) > 1:
+            raise CannotRun(f"it stacks frames of {observation.space}, which is nested too deeply")
+        frame = graph.cast(observation.array_at(path), "float32")
+        observation.replace(path, window(graph, name, frame, _frame_count(frame, step, settings)))
 
 
 def _frame_count(frame: Value, step: StackFrames, settings: Settings) -> int:
-    """Return the connector's count, or else as many frames as fill the network's input."""
+    """Return the step's own count, or else as many frames as fill the network's input."""
     can_be_stacked = bool(frame.size and frame.shape)
     if can_be_stacked and step.count:
-        settings.record("num_frames", step.count, "the connector")
+        settings.record("num_frames", step.count, step.source)
         return step.count
     stacked = settings.agent.network_space
     if can_be_stacked and stacked and stacked.shape:
@@ -226,7 +259,7 @@ def _add_history(
         histories["prev_n_actions"] = _action_history(graph, observation, actions, action_count)
     if reward_count > 0:
         reward = graph.flatten(REWARD)
-        histories["prev_n_rewards"] = _window(graph, "rewards", reward, reward_count)
+        histories["prev_n_rewards"] = window(graph, "rewards", reward, reward_count)
 
     children = {"_orig_obs": observation.space}
     values = {("_orig_obs", *path): value for path, value in observation.values.items()}
@@ -256,6 +289,20 @@ def _action_history(graph: Graph, observation: Observation, actions: Space, coun
 
     observation.after_action.append(remember)
     return history
+
+
+def previous_step(
+    graph: Graph, observation: Observation, actions: Space, settings: Settings
+) -> list[Value]:
+    """Return the last action and the last reward, as far as the old API's LSTM is fed them."""
+    takes_both = settings.peek_value("lstm_use_prev_action_reward") is True  # up to Ray 1.0
+    inputs = []
+    with graph.in_stage("preprocess"):
+        if settings.switch("lstm_use_prev_action", takes_both):
+            inputs.append(flattened(graph, actions, previous_action(graph, observation, actions)))
+        if settings.switch("lstm_use_prev_reward", takes_both):
+            inputs.append(graph.flatten(previous_reward(graph, settings)))
+    return inputs
 
 
 def previous_action(graph: Graph, observation: Observation, actions: Space) -> Leaves:

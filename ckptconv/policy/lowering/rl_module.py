@@ -5,16 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from ckptconv.core.arrays import to_numpy
+from ckptconv.errors import UsageError
 from ckptconv.policy.graph import Graph, Value
 from ckptconv.policy.lowering import convolutions, layers
 from ckptconv.policy.lowering.actions import GAUSSIAN, Distribution, Outputs
-from ckptconv.policy.lowering.context import Context, Networks
+from ckptconv.policy.lowering.context import Context, Networks, scale_as_rllib
+from ckptconv.policy.lowering.q_values import q_values
 from ckptconv.policy.lowering.settings import Settings
 from ckptconv.policy.refusals import CannotRun
 
 _LAYER_NORM_EPS = 1e-3
 _MASKING = "PPO with action masking"
 _MASKED_LOGIT = -3.4e38  # about the lowest float32, which RLlib adds in place of minus infinity
+_LAST_TO_CENTRE_OVER_ACTIONS = (2, 40)
 _SAC_FAMILY = ("SAC", "CQL")
 
 
@@ -74,23 +77,25 @@ def _mask_logits(graph: Graph, logits: Value, mask: Value) -> Value:
 
 def _dqn(context: Context) -> Outputs:
     """Lower the advantage head (af) and, in a dueling network, the value head (vf)."""
-    graph = context.graph
-    action_count = sum(context.actions.sizes) or 1
     features = _encoder(context, context.observation.single_array(), "encoder.")
     advantages = _head(context, features, "af.")
+    is_distributional = advantages.size > sum(context.actions.sizes)
+    is_dueling = layers.has_prefix(context.graph, "vf.")
+    if is_dueling and is_distributional and not _centres_over_actions(context.settings):
+        is_dueling = False  # V and the mean then shift all atoms alike, and so they cancel
+    value = _head(context, features, "vf.") if is_dueling else None
+    return Outputs(q_values(context, advantages, value))
 
-    is_distributional = advantages.size > action_count
-    if is_distributional:
-        # Dueling is left out here: V and the mean shift all atoms alike, and so they cancel.
-        low, high = layers.atom_range(context.settings)
-        atoms = max(2, advantages.size // action_count)
-        logits = graph.reshape(advantages, (action_count, atoms))
-        return Outputs(layers.expected_values(graph, logits, low, high))
-    if not layers.has_prefix(graph, "vf."):
-        return Outputs(advantages)
-    centred = graph.centred(advantages)
-    value = graph.reshape(_head(context, features, "vf."), (1,))
-    return Outputs(graph.add(centred, value))
+
+def _centres_over_actions(settings: Settings) -> bool:
+    """Whether a distributional network's advantages lose their mean over actions, or over atoms."""
+    version = settings.agent.version
+    if version and "dueling_mean" not in settings.overrides:
+        return version <= _LAST_TO_CENTRE_OVER_ACTIONS
+    over = settings.get("dueling_mean", "atoms", required=True)
+    if over not in ("actions", "atoms"):
+        raise UsageError("--set dueling_mean takes actions (up to Ray 2.40) or atoms.")
+    return bool(over == "actions")
 
 
 def _sac(context: Context) -> Outputs:
@@ -113,11 +118,11 @@ def _sac_q_values(context: Context, obs: Value, dist_inputs: Value) -> Value | N
     if not context.actions.sizes:
         mean = graph.slice(dist_inputs, 0, dist_inputs.size // 2)
         action = graph.clip(mean, -1, 1)
-    q_values = []
+    values = []
     for name in critics:
         features = _q_encoder(context, obs, action, f"{name}_encoder.")
-        q_values.append(_head(context, features, f"{name}."))
-    return graph.concat(q_values)
+        values.append(_head(context, features, f"{name}."))
+    return graph.concat(values)
 
 
 def _q_encoder(context: Context, obs: Value, action: Value | None, prefix: str) -> Value:
@@ -138,7 +143,7 @@ def _fusion_encoder(context: Context, obs: Value, action: Value | None, prefix: 
     encoded.append(_encoder(context, obs, f"{prefix}base_encoders.obs."))
     joined = graph.concat(encoded)
 
-    activation = context.settings.get("fusionnet_activation", "relu")
+    activation = context.settings.get("fusionnet_activation", "tanh")
     inputs = joined
     for index in layers.indexes_after(graph, f"{prefix}fusion_layers."):
         hidden = layers.linear(graph, inputs, f"{prefix}fusion_layers.{index}")
@@ -234,6 +239,7 @@ NETWORKS = Networks(
     algorithm_by_prefix={"af.": "DQN", "pi_encoder.": "SAC", "_pi_head.": "BC"},
     distribution=_distribution,
     lower=_lower,
+    scale=scale_as_rllib,
     unused_weights=(
         r"(encoder\.critic_encoder\.|vf\.|qf).*",  # value functions
         r"(_?target_|_old_|old_).*",  # target networks

@@ -19,6 +19,8 @@ KEYS = (
     "algorithm",
     "agent",
     "connectors",
+    "statistics",
+    "frame_stack",
     "normalize_actions",
     "clip_actions",
     "fcnet_activation",
@@ -34,11 +36,15 @@ KEYS = (
     "v_min",
     "v_max",
     "dueling",
+    "dueling_mean",
     "no_final_linear",
     "noisy_layers",
     "lstm_use_prev_action",
     "lstm_use_prev_reward",
     "clip_reward_inputs",
+    "attention_memory_inference",
+    "attention_use_n_prev_actions",
+    "attention_use_n_prev_rewards",
     "n_prev_actions",
     "n_prev_rewards",
     "custom_model",
@@ -74,6 +80,8 @@ def _parse_literal(value: Any) -> Any:
             return parse(value)
         except (ValueError, SyntaxError, RecursionError):
             continue
+        except (TypeError, MemoryError) as error:  # it is a literal, but not of any value
+            raise UsageError(f"--set cannot read {value[:100]}. Give JSON, or a word.") from error
     return value
 
 
@@ -85,6 +93,11 @@ class Settings:
         self.overrides = overrides
         self.used: dict[str, Setting] = {}
         self.missing: dict[str, str] = {}  # those that the user must give, with an example value
+
+    @property
+    def has_old_connectors(self) -> bool:
+        """Whether the old API's sampler had connectors. Only they record this setting."""
+        return any("clip_reward_inputs" in config.values for config in self.agent.configs)
 
     def peek(self, key: str) -> Setting | None:
         """Look a setting up without listing it, for those that only matter when unusual."""

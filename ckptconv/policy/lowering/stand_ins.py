@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptconv.core.agent import Flatten, ObservationStep, Observer, Unknown
-from ckptconv.core.model import Model
 from ckptconv.core.spaces import Space
 from ckptconv.errors import UsageError
+from ckptconv.policy.graph import Graph
+from ckptconv.policy.lowering import tf_nameless
 from ckptconv.policy.lowering.settings import Settings
 from ckptconv.policy.lowering.space_text import parse_space
 from ckptconv.policy.refusals import CannotRun
@@ -35,13 +36,13 @@ class _NetworkWidths(NamedTuple):
 _EXAMPLE_WIDTHS = _NetworkWidths(inputs=1, outputs=2)  # where the weights give no hint
 
 
-def spaces(model: Model, observer: Observer, settings: Settings) -> tuple[Space, Space]:
+def spaces(graph: Graph, observer: Observer, settings: Settings) -> tuple[Space, Space]:
     """Return the observation space and the action space, each as --set gives it or else as saved.
 
     One that is in neither place is noted as missing. An example that fits the weights is then
     used for it, so that lowering can go on and find the other gaps too.
     """
-    widths = _guess_widths(model)
+    widths = _guess_widths(graph, settings)
     observation_space = _space(
         settings, "observation_space", observer.space, f"Box(-inf, inf, ({widths.inputs},))"
     )
@@ -57,12 +58,16 @@ def _space(settings: Settings, key: str, saved: Space | None, example: str) -> S
     return parse_space(key, settings.get(key, example, required=True))
 
 
-def _guess_widths(model: Model) -> _NetworkWidths:
+def _guess_widths(graph: Graph, settings: Settings) -> _NetworkWidths:
     """Take the inputs of the first matrix, and the outputs of the last that looks like a head."""
-    matrices = _matrices(model)
+    hiddens = tf_nameless.hidden_sizes(settings)
+    if tf_nameless.is_flat_vector(graph) and hiddens:
+        widths = tf_nameless.widths_that_add_up(graph.available[tf_nameless.FIRST].numel, hiddens)
+        return _NetworkWidths(*widths) if widths else _EXAMPLE_WIDTHS
+    matrices = _matrices(graph)
     if not matrices:
-        if len(model.tensors) == 1:
-            raise CannotRun("its weights are one flat vector, whose layers are not recorded")
+        if len(graph.available) == 1:
+            raise CannotRun("its weights are one flat vector, and its config's layers are lost")
         return _EXAMPLE_WIDTHS
     first, *_ = matrices.values()
     heads = [widths for name, widths in matrices.items() if _HEAD_WEIGHT.fullmatch(name)]
@@ -70,10 +75,10 @@ def _guess_widths(model: Model) -> _NetworkWidths:
     return _NetworkWidths(inputs=first.inputs, outputs=last_head.outputs)
 
 
-def _matrices(model: Model) -> dict[str, _NetworkWidths]:
+def _matrices(graph: Graph) -> dict[str, _NetworkWidths]:
     """Return the widths of each weight that has two dimensions and is not empty."""
     matrices = {}
-    for name, tensor in model.tensors.items():
+    for name, tensor in graph.available.items():
         if len(tensor.shape) != 2 or not tensor.numel:
             continue
         rows, columns = tensor.shape

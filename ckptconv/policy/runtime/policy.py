@@ -19,6 +19,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -27,7 +28,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HERE = os.path.dirname(os.path.abspath(__file__))
 
 Json = dict[str, Any]  # policy.json, or an object inside it
@@ -196,26 +197,31 @@ class Policy:
             cleared[finished] = 0
             self._state[name] = cleared
 
-    def act(self, obs: Any, reward: float = 0.0, explore: bool = False) -> Any:
+    def act(self, obs: Any, reward: float = 0.0, explore: bool = False, mask: Any = None) -> Any:
         """Return the action for one observation: the greedy one, or a sample if `explore`.
 
         `reward` is the one that came with `obs`. Only some recurrent policies use it.
+        `mask` says which actions are allowed, for a policy that was trained with one.
         """
-        values = self._run(obs, reward, explore, is_batch=False)
+        values = self._run(obs, reward, explore, mask, is_batch=False)
         return _assemble(self.spec["action"], values, _ONLY_ROW)
 
-    def step(self, obs: Any, reward: float = 0.0, explore: bool = False) -> Step:
+    def step(self, obs: Any, reward: float = 0.0, explore: bool = False, mask: Any = None) -> Step:
         """Do as act() does, but return the network's outputs with the action."""
-        values = self._run(obs, reward, explore, is_batch=False)
+        values = self._run(obs, reward, explore, mask, is_batch=False)
         return self._make_step(values, _ONLY_ROW)
 
-    def act_batch(self, obs: Any, reward: Any = 0.0, explore: bool = False) -> Any:
+    def act_batch(
+        self, obs: Any, reward: Any = 0.0, explore: bool = False, mask: Any = None
+    ) -> Any:
         """Act for a vector environment: each array in `obs` has a row for each environment."""
-        return self.step_batch(obs, reward, explore).action
+        return self.step_batch(obs, reward, explore, mask).action
 
-    def step_batch(self, obs: Any, reward: Any = 0.0, explore: bool = False) -> Step:
+    def step_batch(
+        self, obs: Any, reward: Any = 0.0, explore: bool = False, mask: Any = None
+    ) -> Step:
         """Do as act_batch() does, but return the network's outputs with the actions."""
-        values = self._run(obs, reward, explore, is_batch=True)
+        values = self._run(obs, reward, explore, mask, is_batch=True)
         return self._make_step(values, _ALL_ROWS)
 
     def _make_step(self, values: Values, rows: Any) -> Step:
@@ -226,7 +232,7 @@ class Policy:
             return Step(action, dist_inputs)
         return Step(action, dist_inputs, value[rows])
 
-    def _run(self, obs: Any, reward: Any, explore: bool, is_batch: bool) -> Values:
+    def _run(self, obs: Any, reward: Any, explore: bool, mask: Any, is_batch: bool) -> Values:
         """Run the policy once, keep its next state, and return every value by name."""
         values = self._arrays.copy()
         batch_size = None  # the first array of the observation sets it
@@ -237,6 +243,8 @@ class Policy:
                 raise ValueError(self._explain(error, path, is_batch)) from None
             values[leaf["name"]] = batch
             batch_size = len(batch)
+        if mask is not None or "mask" in self.spec:
+            values["mask"] = self._checked_mask(mask, batch_size or 0)
         if self.spec["state"] or self.spec["uses_reward"]:
             values["reward"] = np.full(batch_size or 0, reward, np.float32)
             values.update(self._state_for(batch_size or 0))
@@ -245,6 +253,20 @@ class Policy:
         for state in self.spec["state"]:
             self._state[state["name"]] = values[state["next"]]
         return values
+
+    def _checked_mask(self, mask: Any, batch_size: int) -> Any:
+        """Return a row for each observation, which is true for each action that is allowed."""
+        if "mask" not in self.spec:
+            raise ValueError("this policy takes no mask: it was not trained with one")
+        (width,) = self.spec["mask"]["shape"]
+        if mask is None:
+            advice = "pass mask=env.action_masks(), or it may choose an action that is not allowed"
+            warnings.warn(f"this policy was trained with a mask: {advice}", stacklevel=4)
+            return np.ones((batch_size, width), bool)
+        allowed = np.asarray(mask, bool)
+        if allowed.size != batch_size * width:
+            raise ValueError(f"expected a mask of {width} values, not the shape {allowed.shape}")
+        return allowed.reshape(batch_size, width)
 
     def _state_for(self, batch_size: int) -> Values:
         """Return the current state, which is all zeros after a reset."""
@@ -318,6 +340,8 @@ def _checked_batch(part: Any, leaf: Json, is_batch: bool, batch_size: int | None
     """Return one part of an observation as an array with a batch axis, if it fits its `leaf`."""
     array = np.asarray(part, leaf["dtype"])
     batch = array if is_batch else array[np.newaxis]
+    if "other_layout" in leaf and batch.ndim == 4 and list(batch.shape[1:]) != leaf["shape"]:
+        batch = batch.transpose(0, *(axis + 1 for axis in leaf["other_layout"]))  # an image
     if list(batch.shape[1:]) != leaf["shape"] or batch_size not in (None, len(batch)):
         raise ValueError(f"it has the shape {array.shape}")
     if "sizes" in leaf:  # it is discrete
@@ -327,6 +351,8 @@ def _checked_batch(part: Any, leaf: Json, is_batch: bool, batch_size: int | None
         was_rounded = array != part
         if (is_too_low | is_too_high).any() or was_rounded.any():
             raise ValueError(f"it is {part}")
+    elif np.isnan(array).any():  # which is also what None has become
+        raise ValueError("it holds NaN or None")
     return batch
 
 

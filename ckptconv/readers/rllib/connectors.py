@@ -102,6 +102,27 @@ class ActionPipeline:
         values = self._ctor.document.plain(scalers[-1].options, depth=1)
         return SavedConfig(source, values) if values else None
 
+    def space_scaled_to(self, module_id: str, of_module: Space | None) -> Space | Unknown | None:
+        """The environment's action space, whose bounds may differ from the module's own."""
+        of_env = read_space(self._ctor.argument(1), self._ctor.document)
+        if of_env is None or of_module is None or of_env.matches(of_module):
+            return of_module
+        if _outline(of_env) == _outline(of_module):
+            return of_env
+        by_agent = of_env.children if of_env.kind == "Dict" else {}
+        alike = {key: one for key, one in by_agent.items() if _outline(one) == _outline(of_module)}
+        if module_id in alike:
+            return alike[module_id]
+        if not alike or any(map(of_module.matches, alike.values())):
+            return of_module
+        first, *others = alike.values()
+        if all(map(first.matches, others)):
+            return first
+        return Unknown(
+            "the agents that may use it have other action bounds than it has, and than each other. "
+            "Give the right ones with --set action_space=... --set connectors=none"
+        )
+
     def unknown_steps(self) -> list[ObservationStep]:
         """A step for each connector that cannot be run, which keeps the policy from extraction."""
         return [
@@ -291,3 +312,8 @@ def _connector_after_filter(pipeline: Ctor, filter_ctor: Ctor) -> str:
 def _input_observation_space(ctor: Ctor) -> Space | None:
     """Read the observation space that a pipeline or connector took as its first argument."""
     return read_space(ctor.argument(0), ctor.document)
+
+
+def _outline(space: Space) -> list[tuple[object, ...]]:
+    """All of a space but its bounds and dtypes."""
+    return [(path, leaf.kind, leaf.shape, leaf.sizes) for path, leaf in space.leaves()]

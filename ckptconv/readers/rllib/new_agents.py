@@ -115,6 +115,7 @@ def _agent_from_spec(spec: _ModuleSpec) -> Agent:
         configs=(config,),
         network_space=observations,
         unknown_class=unknown_class,
+        is_class_of_the_framework=spec.class_path.startswith("ray.rllib."),
         custom_network=custom_network,
     )
 
@@ -152,6 +153,11 @@ def _with_connectors(agent: Agent, module_id: str, root: Folder) -> Agent:
         action_pipeline = ActionPipeline(pipelines.module_to_env)
         scaling = action_pipeline.scaling()
         unknown_steps = action_pipeline.unknown_steps()
+        actions = action_pipeline.space_scaled_to(module_id, agent.action_space)
+        if isinstance(actions, Unknown):
+            unknown_steps.append(actions)
+        else:
+            agent = replace(agent, action_space=actions)
 
     observers = agent.observers
     if pipelines.env_to_module:

@@ -16,7 +16,7 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, class_name, dig, fields, qualified_name
 from ckptconv.readers.rllib import weights_alone
 from ckptconv.readers.rllib.filters import read_filter
-from ckptconv.readers.rllib.old_configs import find_shared_config, read_config
+from ckptconv.readers.rllib.old_configs import find_shared_config, read_config, spec_in_the_config
 from ckptconv.readers.rllib.old_specs import agent_from_spec
 from ckptconv.readers.rllib.versions import version_in_json, version_in_tune_metadata
 from ckptconv.storage.tree import File, Folder
@@ -25,6 +25,7 @@ ALGORITHM_STATE = ("algorithm_state.pkl", "algorithm_state.msgpck")  # RLlib's o
 CHECKPOINT_JSON = "rllib_checkpoint.json"
 
 _SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
+_IN_A_WHOLE_CONFIG = {"clip_actions", "clip_rewards", "preprocessor_pref", "tf_session_args"}
 _STOCK_MODELS = ("FullyConnectedNetwork", "VisionNetwork", "ComplexInputNetwork", "SACTorchModel")
 
 # These either only move data, or do what the spaces and the settings already tell.
@@ -151,31 +152,37 @@ def from_worker(
     worker: Document, file: File, *, policy_id: Any, tune_metadata: File | None
 ) -> Agent:
     """Describe one policy of a checkpoint-N file, whose inner pickle is `worker`."""
-    spec = _spec_as_dict(dig(worker.root, "policy_specs", policy_id))
+    own_spec = _spec_as_dict(dig(worker.root, "policy_specs", policy_id))
+    spec, document, source = own_spec, worker, file.name
+    if not own_spec and (listed := spec_in_the_config(file, tune_metadata, policy_id)):
+        spec, document, source = _spec_as_dict(listed.saved), listed.document, listed.source
     shared_config = find_shared_config(worker, file, tune_metadata)
-    overrides = read_config(worker, spec.get("config"), file.name)
+    overrides = read_config(document, spec.get("config"), source)
     configs = [overrides, shared_config] if shared_config else [overrides]
     steps = _filter_steps(worker, dig(worker.root, "filters", policy_id), file.name)
     version = version_in_tune_metadata(tune_metadata)
 
-    agent = agent_from_spec(worker, spec, configs=configs, filter_steps=steps, version=version)
+    agent = agent_from_spec(document, spec, configs=configs, filter_steps=steps, version=version)
     if not agent.version:
         agent = replace(agent, version=(1,))  # this layout is Ray 1's, and ended with 2.0
     if shared_config is None:
         return replace(
             agent, settings_to_assume=weights_alone.ACTION_SCALING | weights_alone.NETWORK_SETTINGS
         )
-    if not spec and "normalize_actions" not in shared_config.values:
-        # Without a spec it is from before Ray 1.5, whose defaults differed.
-        return replace(agent, settings_to_ask_for=weights_alone.ACTION_SCALING)
-    return agent
+    if own_spec or "normalize_actions" in shared_config.values:
+        return agent
+    # Without a spec it is from before Ray 1.5, whose defaults differed.
+    if shared_config.values.keys() >= _IN_A_WHOLE_CONFIG:  # so this Ray had no such setting yet
+        absent = SavedConfig(f"the age of {shared_config.source}", {"normalize_actions": False})
+        return replace(agent, configs=(*agent.configs, absent))
+    return replace(agent, settings_to_ask_for=weights_alone.ACTION_SCALING)
 
 
 def _spec_as_dict(saved: Any) -> dict[Any, Any]:
     """The fields of a PolicySpec, which is a namedtuple in Ray 1 and an object in Ray 2.0."""
     if isinstance(saved, Record) and saved.args:  # a namedtuple is pickled as a call
         return dict(zip(_SPEC_FIELDS, saved.args, strict=False))
-    if isinstance(saved, tuple):
+    if isinstance(saved, tuple | list):
         return dict(zip(_SPEC_FIELDS, saved, strict=False))
     return fields(saved)
 

@@ -22,6 +22,14 @@ class _ConfigPlace(NamedTuple):
     keys: tuple[str, ...] = ()
 
 
+class SpecInAConfig(NamedTuple):
+    """A policy's class, spaces and settings, as the config in the file `source` lists them."""
+
+    document: Document
+    saved: Any
+    source: str
+
+
 def read_config(document: Document, saved: Any, source: str) -> SavedConfig:
     """Turn a config saved in `document` into plain values. `source` names its file in messages.
 
@@ -61,6 +69,22 @@ def find_shared_config(
             return read_config(document, saved, place.file.name)
     if errors:
         raise errors[0]
+    return None
+
+
+def spec_in_the_config(
+    file: File, tune_metadata: File | None, policy_id: Any
+) -> SpecInAConfig | None:
+    """A policy's entry in multiagent.policies, with the spaces that early saves omit."""
+    for place in _places_outside(file, tune_metadata):
+        if place.file.name.endswith(".json"):
+            continue  # which has the spaces only as words
+        try:
+            document = Document(place.file)
+        except CkptconvError:
+            continue
+        if saved := dig(document.root, *place.keys, "multiagent", "policies", policy_id):
+            return SpecInAConfig(document, saved, place.file.name)
     return None
 
 

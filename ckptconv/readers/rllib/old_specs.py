@@ -89,6 +89,7 @@ def agent_from_spec(
         observers={None: Observer(original or preprocessed, tuple(steps))},
         configs=tuple(configs),
         unknown_class=unknown_class,
+        is_class_of_the_framework=_is_of_rllib(policy_class),
         custom_network=_custom_network(settings),
         framework=_framework_of(policy_name),
         version=major_and_minor(version),
@@ -151,6 +152,15 @@ def _is_stock(policy_class: Any) -> bool:
     bases = dig(policy_class.args, 2)
     base = dig(bases, 0)
     return class_name(base) == "new_base" or qualified_name(base).startswith("ray.rllib.policy.")
+
+
+def _is_of_rllib(policy_class: Any) -> bool:
+    """Whether a class ships with RLlib, or with the packages that its older algorithms moved to."""
+    if isinstance(policy_class, str):
+        return False
+    name = qualified_name(policy_class)
+    is_moved = name.startswith("rllib_") or name.endswith(".MADDPGTFPolicy")  # often copied, too
+    return is_moved or _is_stock(policy_class)
 
 
 def _algorithm_of(policy_name: str) -> str | None:

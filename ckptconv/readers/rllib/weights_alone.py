@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from ckptconv.core.agent import Agent, Observer
@@ -17,6 +20,7 @@ NETWORK_SETTINGS = frozenset(
         "conv_activation",
         "conv_filters",
         "actor_hidden_activation",
+        "attention_memory_inference",
         "v_min",
         "v_max",
     }
@@ -28,17 +32,21 @@ NO_CONNECTORS = (
 )
 
 # How weights' names start in RLlib's own networks, in the new API and in the old.
-_RL_MODULE_PREFIXES = ("pi.net.mlp.", "af.net.mlp.", "_pi_head.net.mlp.")
-_MODEL_V2_PREFIXES = ("_hidden_layers.0._model.", "_convs.0._model.", "action_model._logits.")
+_TELLING_NAME = re.compile(
+    r"(?P<prefix>(\w+\.){0,3}?)"
+    r"((?P<of_the_new_api>(pi|af|_pi_head)\.net\.mlp\.)"
+    r"|(_hidden_layers|_convs)\.0\._model\.|action_model\._logits\.)"
+)
 
 
-def agent_of_weights_alone(names: Iterable[str]) -> Callable[[], Agent] | None:
+def agent_of_weights_alone(names: Collection[str]) -> Callable[[], Agent] | None:
     """A function that gives a state dict's agent, or None if its names are not RLlib's."""
     for name in names:
-        if name.startswith(_RL_MODULE_PREFIXES):
-            return lambda: unknown_agent("RLModule")
-        if name.startswith(_MODEL_V2_PREFIXES):
-            return lambda: unknown_agent("ModelV2")
+        if match := _TELLING_NAME.match(name):
+            agent = unknown_agent("RLModule" if match["of_the_new_api"] else "ModelV2")
+            prefix = match["prefix"] if all(n.startswith(match["prefix"]) for n in names) else None
+            if prefix is not None:
+                return partial(replace, agent, weight_prefix=prefix)
     return None
 
 

@@ -1,0 +1,155 @@
+"""One step of RLlib's attention network (GTrXL), on torch or TensorFlow.
+
+Each unit attends to its present input and to its own last few, which start as zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckptconv.core.spaces import Space
+from ckptconv.policy.graph import Graph, Value
+from ckptconv.policy.lowering import layers, observations
+from ckptconv.policy.lowering.context import Context
+from ckptconv.policy.lowering.observations import Leaves
+from ckptconv.policy.lowering.settings import Settings
+from ckptconv.policy.refusals import CannotRun
+
+Layer = Callable[[Value], Value]  # which acts on the last axis
+
+GATE_WEIGHTS = ("w_r", "w_z", "w_h", "u_r", "u_z", "u_h", "bias_z")  # in the order of their making
+_USUAL_MEMORY = 50
+_MOST_STEPS = 10_000  # that a memory or a history may have
+_LONGEST_WAVE = 10_000
+
+
+class Unit(NamedTuple):
+    """The layers of one transformer unit, and the names of its bare weights."""
+
+    first_norm: Layer
+    queries_keys_values: Layer
+    positions: Layer
+    content_bias: str  # u and v in the paper on Transformer-XL
+    position_bias: str
+    output: Layer
+    first_gate: Mapping[str, str]  # by GATE_WEIGHTS
+    second_norm: Layer
+    feed_forward: Sequence[Layer]
+    second_gate: Mapping[str, str]
+
+
+def unit(context: Context, x: Value, weights: Unit, number: int) -> Value:
+    graph = context.graph
+    steps = 1 + _steps(context.settings, "attention_memory_inference", _USUAL_MEMORY)
+    recent = graph.reshape(observations.window(graph, f"memory{number}", x, steps), (steps, x.size))
+    attended = _attend(graph, weights.first_norm(recent), weights)
+    x = _gated(graph, x, graph.op("relu", weights.output(attended)), weights.first_gate)
+    fed = weights.second_norm(x)
+    for layer in weights.feed_forward:
+        fed = graph.op("relu", layer(fed))
+    return _gated(graph, x, fed, weights.second_gate)
+
+
+def _steps(settings: Settings, key: str, default: int) -> int:
+    steps = settings.number(key, default)
+    if type(steps) is not int or not 0 <= steps <= _MOST_STEPS:
+        raise CannotRun(f"its {key} is not a number of steps up to {_MOST_STEPS:,}")
+    return steps
+
+
+def _attend(graph: Graph, recent: Value, weights: Unit) -> Value:
+    """`recent` has a row for each step, oldest first. Only the last row asks."""
+    steps, width = recent.shape
+    content_bias = graph.weight(weights.content_bias, None, None)
+    heads, size = content_bias.shape
+    position_bias = graph.weight(weights.position_bias, heads, size)
+    by_head = (steps, heads, size)
+
+    joined = graph.reshape(weights.queries_keys_values(recent), (steps, 3 * heads * size))
+    queries, keys, values = graph.split(joined, [heads * size] * 3)
+    last = graph.slice(graph.flatten(queries), queries.size - heads * size, queries.size)
+    query = graph.reshape(last, (1, heads, size))
+
+    # The table has no batch axis, so its rows stand in for one.
+    table = graph.constant(_position_table(steps, width))._replace(shape=(width + width % 2,))
+    positions = graph.reshape(weights.positions(table), (heads, size))
+    by_content = graph.mul(graph.reshape(keys, by_head), graph.add(query, content_bias))
+    by_position = graph.op("mul", graph.add(query, position_bias), positions, shape=by_head)
+    scores = graph.div(graph.sum(graph.add(by_content, by_position), axis=2), math.sqrt(size))
+
+    shares = graph.op("softmax", graph.transpose(scores, 2, 1, 0))
+    weighted = graph.mul(graph.reshape(values, by_head), graph.transpose(shares, 2, 1, 0))
+    return graph.flatten(graph.sum(weighted, axis=0))
+
+
+def _position_table(steps: int, width: int) -> object:
+    """The sines, and then the cosines, of how long ago each step was."""
+    frequencies = _LONGEST_WAVE ** -(np.arange(0, width, 2) / width)
+    angles = np.outer(np.arange(steps)[::-1], frequencies)
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
+
+
+def _gated(graph: Graph, old: Value, new: Value, names: Mapping[str, str]) -> Value:
+    """Mix a layer's input and its output as a GRU mixes its state and its input."""
+
+    def mixed(letter: str, state: Value) -> Value:
+        from_new = layers.affine(graph, new, names.get(f"w_{letter}", "a gate"), None, True)
+        from_old = layers.affine(graph, state, names.get(f"u_{letter}", "a gate"), None, True)
+        return graph.add(graph.reshape(from_new, old.shape), graph.reshape(from_old, old.shape))
+
+    reset = graph.op("sigmoid", mixed("r", old))
+    bias = graph.weight(names.get("bias_z", "a gate"), old.size)
+    update = graph.op("sigmoid", graph.sub(mixed("z", old), bias))
+    candidate = graph.op("tanh", mixed("h", graph.mul(old, reset)))
+    return graph.add(old, graph.mul(update, graph.sub(candidate, old)))
+
+
+def with_history(context: Context, x: Value) -> Value:
+    """Append the earlier actions and rewards that the network is fed, oldest first.
+
+    Connectors feed several of them one step late, leaving out the newest.
+    """
+    graph, settings = context.graph, context.settings
+    parts = [x]
+    with graph.in_stage("preprocess"):
+        if count := _steps(settings, "attention_use_n_prev_actions", 0):
+            parts.append(_earlier_actions(context, count, _lag(settings, count)))
+        if count := _steps(settings, "attention_use_n_prev_rewards", 0):
+            reward = graph.flatten(observations.previous_reward(graph, settings))
+            rewards = observations.window(graph, "rewards", reward, count + _lag(settings, count))
+            parts.append(graph.slice(rewards, 0, count))
+    return graph.concat(parts)
+
+
+def _lag(settings: Settings, count: int) -> int:
+    return int(settings.has_old_connectors)
+
+
+def _earlier_actions(context: Context, count: int, lag: int) -> Value:
+    """Before the episode they are action 0, so the state holds each one's difference to that."""
+    graph, actions = context.graph, context.actions
+    if actions.kind not in ("Box", "Discrete") and not context.settings.is_set(
+        "_disable_action_flattening"
+    ):
+        raise CannotRun(f"feeding attention its earlier actions of {actions} is not implemented")
+    zero = np.concatenate([_flat_zero(leaf) for _, leaf in actions.leaves()])
+    history = graph.new_state("actions", ((count + lag) * zero.size,))
+
+    def remember(action: Leaves) -> None:
+        newest = graph.sub(observations.flattened(graph, actions, action), zero)
+        graph.state[history] = graph.slice(
+            graph.concat([history, newest]), zero.size, history.size + zero.size
+        )
+
+    context.observation.after_action.append(remember)
+    return graph.add(graph.slice(history, 0, count * zero.size), np.tile(zero, count))
+
+
+def _flat_zero(leaf: Space) -> Any:
+    if not leaf.sizes:
+        return np.zeros(math.prod(leaf.shape))
+    return np.concatenate([np.arange(size) == 0 for size in leaf.sizes]).astype(float)

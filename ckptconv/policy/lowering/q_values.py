@@ -1,0 +1,32 @@
+"""From the outputs of RLlib's DQN heads to a Q-value for each action."""
+
+from __future__ import annotations
+
+from ckptconv.policy.graph import Value
+from ckptconv.policy.lowering.context import Context
+
+
+def q_values(context: Context, advantages: Value, value: Value | None) -> Value:
+    """`value` is the value head's output in a dueling network.
+
+    A distributional network gives logits for each action's atoms, which are spread evenly from
+    v_min to v_max. The Q-value is then the mean of that distribution.
+    """
+    graph = context.graph
+    actions = sum(context.actions.sizes) or 1
+    atoms = advantages.size // actions
+    if atoms <= 1:
+        return (
+            graph.add(graph.centred(advantages), graph.reshape(value, (1,)))
+            if value
+            else advantages
+        )
+
+    logits = graph.reshape(advantages, (actions, atoms))
+    if value:
+        by_atom = graph.reshape(value, (1, atoms if value.size > 1 else 1))
+        logits = graph.add(graph.centred(logits), by_atom)
+    low, high = context.settings.number("v_min", -10.0), context.settings.number("v_max", 10.0)
+    atom_values = [low + (high - low) * index / (atoms - 1) for index in range(atoms)]
+    means = graph.sum(graph.mul(graph.op("softmax", logits), atom_values), axis=1)
+    return graph.reshape(means, (actions,))

@@ -1,0 +1,108 @@
+"""The layers of a TensorFlow policy, by the names that RLlib gives them in graph mode."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckptconv.policy.graph import Graph, Value
+from ckptconv.policy.lowering import layers
+from ckptconv.policy.refusals import CannotRun
+
+# TensorFlow adds _1, _2 and so on to a name that an earlier network has taken.
+_STOCK_LAYER = re.compile(
+    r"(?P<name>(fc_|fc_value_|conv|conv_value_|post_fcnet_)[0-9]{1,6}|(fc|conv|conv_value|value)_out)"
+    r"(_[0-9]+)?"
+)
+_POLICY_OUTPUTS = ("fc_out", "conv_out")
+_VALUE_OUTPUTS = ("value_out", "conv_value_out")
+_LAYER_NORM_EPS = 1e-3
+
+Network = Mapping[str, str]  # each layer's path, by RLlib's name for the layer, such as fc_1
+
+
+@dataclass(frozen=True)
+class TfLayers:
+    """Finds and applies layers. A layer's path is its variables' names up to the last slash."""
+
+    graph: Graph
+    # For each variable's name in graph mode, its name in the checkpoint, in the checkpoint's order.
+    names: Mapping[str, str]
+
+    def find(self, pattern: str) -> list[str]:
+        """The paths that end as the pattern does, in the checkpoint's order."""
+        compiled = re.compile(rf"(.*/)?({pattern})")
+        paths = dict.fromkeys(name.rpartition("/")[0] for name in self.names)
+        return list(filter(compiled.fullmatch, paths))
+
+    def only(self, pattern: str) -> str:
+        found = self.find(pattern)
+        if len(found) != 1:
+            raise CannotRun(f"its weights should have one layer {pattern}, and have {len(found)}")
+        return found[0]
+
+    def unnamed(self, kind: str) -> list[str]:
+        """The layers that Keras named itself, in the order of their making: dense, dense_1..."""
+        return sorted(self.find(rf"{kind}(_[0-9]{{1,6}})?"), key=order_of_making)
+
+    @cached_property
+    def networks(self) -> list[Network]:
+        """The default networks among the layers. SAC has three: the actor and its Q-networks."""
+        networks: list[dict[str, str]] = [{}]
+        for path in self.find(".*"):
+            match = _STOCK_LAYER.fullmatch(path.rpartition("/")[2])
+            if not match:
+                continue
+            name, current = match["name"], networks[-1].keys()
+            is_whole = not current.isdisjoint(_POLICY_OUTPUTS) and not current.isdisjoint(
+                _VALUE_OUTPUTS
+            )
+            if name in current or (is_whole and not name.startswith("post_fcnet")):
+                networks.append({})
+            networks[-1][name] = path
+        return list(networks)
+
+    @cached_property
+    def headless_networks(self) -> list[Network]:
+        """The networks within the one for a mixed input, each of which ends with a value."""
+        networks: list[dict[str, str]] = [{}]
+        for path in self.find(".*"):
+            if match := _STOCK_LAYER.fullmatch(path.rpartition("/")[2]):
+                networks[-1][match["name"]] = path
+                networks += [{}] * (match["name"] in _VALUE_OUTPUTS)
+        return list(networks[:-1])
+
+    def saved_name(self, variable: str) -> str:
+        return self.names.get(variable, variable)
+
+    def weight(self, variable: str, *shape: int | None) -> Value:
+        return self.graph.weight(self.saved_name(variable), *shape)
+
+    def dense(self, x: Value, path: str, activation: object = None) -> Value:
+        kernel, bias = self.saved_name(f"{path}/kernel"), self.saved_name(f"{path}/bias")
+        output = layers.affine(self.graph, x, kernel, bias, transposed=True)
+        return layers.activate(self.graph, output, activation)
+
+    def layer_norm(self, x: Value, path: str) -> Value:
+        gamma, beta = (self.weight(f"{path}/{part}", x.shape[-1]) for part in ("gamma", "beta"))
+        return self.graph.op("layer_norm", x, gamma, beta, options={"eps": _LAYER_NORM_EPS})
+
+    def with_free_log_std(self, means: Value) -> Value:
+        for variable, saved_name in self.names.items():
+            if variable.rpartition("/")[2] == "log_std":
+                return layers.with_free_log_std(self.graph, means, saved_name)
+        return means
+
+
+def numbered(network: Network, prefix: str) -> list[str]:
+    """The paths of the layers whose names are the prefix and a number, in that order."""
+    numbers = [name.removeprefix(prefix) for name in network if name.startswith(prefix)]
+    return [network[prefix + number] for number in sorted(filter(str.isdecimal, numbers), key=int)]
+
+
+def order_of_making(path: str) -> tuple[int, str]:
+    """Sorts layers of one name by the number that TensorFlow has added to it."""
+    own_name = path.rpartition("/")[2]
+    return len(own_name), own_name

@@ -1,0 +1,168 @@
+"""Naming TensorFlow weights that were saved without names.
+
+Eager mode (tf2) saves a list, whose order follows from the config. Ray 0.7 and earlier save one
+flat vector, which the config cuts into layers only if their sizes add up to its length.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+from ckptconv.core.tensor import Segment, Shape
+from ckptconv.policy.graph import Graph
+from ckptconv.policy.lowering.context import Context
+from ckptconv.policy.lowering.convolutions import filter_count
+from ckptconv.policy.lowering.settings import Settings
+from ckptconv.policy.refusals import CannotRun
+
+FIRST = "weights.0"
+_MOST_SCALARS = 2  # after the layers of a flat vector: the KL and the entropy coefficient
+_MOST_EXAMPLE_OUTPUTS = 64
+_USUAL_HIDDENS = [256, 256]
+
+
+def is_flat_vector(graph: Graph) -> bool:
+    return list(graph.available) == [FIRST] and len(graph.available[FIRST].shape) == 1
+
+
+def cut_flat_vector(context: Context, outputs: int) -> None:
+    """Put the policy's layers in the vector's place. They come first, and then the value's."""
+    graph, settings = context.graph, context.settings
+    vector = graph.available[FIRST]
+    inputs = context.observation.single_array().size
+    hiddens = hidden_sizes(settings)
+    is_plain = not any(map(settings.is_set, ("use_lstm", "free_log_std", "no_final_linear")))
+    if hiddens is None or not is_plain or not _adds_up(vector.numel, inputs, hiddens, outputs):
+        raise CannotRun(
+            f"its weights are one flat vector, and no network that its config and spaces describe "
+            f"has its {vector.numel:,} values"
+        )
+    names = [*(f"fc_{number + 1}" for number in range(len(hiddens))), "fc_out"]
+    layers = {}
+    start = 0
+    for name, (rows, columns) in zip(names, pairwise([inputs, *hiddens, outputs]), strict=True):
+        shapes: dict[str, Shape] = {"kernel": (rows, columns), "bias": (columns,)}
+        for part, shape in shapes.items():
+            layers[f"{name}/{part}"] = Segment(vector, start, shape)
+            start += math.prod(shape)
+    graph.remake({FIRST: layers})
+
+
+def hidden_sizes(settings: Settings) -> list[int] | None:
+    sizes = settings.peek_value("fcnet_hiddens")
+    is_valid = isinstance(sizes, list) and all(type(size) is int and size > 0 for size in sizes)
+    return sizes if is_valid and sizes else None
+
+
+def widths_that_add_up(length: int, hiddens: list[int]) -> tuple[int, int] | None:
+    """A number of inputs and of outputs with which a flat vector would have this length."""
+    for outputs in range(2, _MOST_EXAMPLE_OUTPUTS):
+        for stacks in (2, 1):
+            without_inputs = _size([0, *hiddens, outputs]) + _value_size(0, hiddens, stacks)
+            inputs = (length - without_inputs) // (stacks * hiddens[0])
+            if inputs > 0 and _adds_up(length, inputs, hiddens, outputs):
+                return inputs, outputs
+    return None
+
+
+def _adds_up(length: int, inputs: int, hiddens: list[int], outputs: int) -> bool:
+    policy = _size([inputs, *hiddens, outputs])
+    rests = (length - policy - _value_size(inputs, hiddens, stacks) for stacks in (1, 2))
+    return any(0 <= rest <= _MOST_SCALARS for rest in rests)
+
+
+def _value_size(inputs: int, hiddens: list[int], stacks: int) -> int:
+    """The value function has hidden layers of its own, or only an output on the policy's."""
+    return _size([inputs, *hiddens, 1] if stacks == 2 else [hiddens[-1], 1])
+
+
+def _size(widths: list[int]) -> int:
+    return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+
+
+def names_of_a_list(context: Context, model_configs: list[Mapping[str, Any]]) -> dict[str, str]:
+    """The name that graph mode would give each weight of the list, with its name in the list.
+
+    `model_configs` are those of the default networks in it, in order.
+    """
+    saved = list(context.graph.available)
+    variables: list[str] = []
+    for index, config in enumerate(model_configs):
+        layers = _default_network(context, config)
+        variables += _variables_of(f"{layer}_{index}" if index else layer for layer in layers)
+    if context.settings.is_set("use_lstm"):
+        variables += [f"lstm/{part}" for part in ("kernel", "recurrent_kernel", "bias")]
+        variables += _variables_of(["logits", "values"])
+    if context.algorithm == "DQN":
+        variables += _dqn_heads(context.settings)
+
+    # One more weight is SAC's temperature, or else log standard deviations at either end.
+    if len(saved) == len(variables) + 1:
+        first_is_a_vector = len(context.graph.available[FIRST].shape) == 1
+        extra = "log_alpha" if len(model_configs) > 1 else "log_std"
+        variables.insert(0 if first_is_a_vector else len(variables), extra)
+    if len(saved) != len(variables):
+        raise CannotRun(
+            f"its {len(saved)} weights have no names, and its config describes {len(variables)}"
+        )
+    return dict(zip(variables, saved, strict=True))
+
+
+def _variables_of(layers: Iterator[str] | list[str]) -> list[str]:
+    return [f"{layer}/{part}" for layer in layers for part in ("kernel", "bias")]
+
+
+def _default_network(context: Context, config: Mapping[str, Any]) -> list[str]:
+    """A default network's layers. Keras lists those furthest from an output first."""
+    is_image = len(context.observation.single_array().shape) == 3
+    policy, value = (_vision if is_image else _fully_connected)(context, config)
+    if config.get("vf_share_layers"):
+        return [name for name in (*policy, "value_out") if name]
+    depths = [
+        (len(chain) - place, name) for chain in (policy, value) for place, name in enumerate(chain)
+    ]
+    return [name for _, name in sorted(depths, key=lambda pair: -pair[0]) if name]
+
+
+def _fully_connected(context: Context, config: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The policy's chain of layers and the value's. "" stands for a layer without weights."""
+    depth = _count(config.get("fcnet_hiddens", _USUAL_HIDDENS))
+    depth += _count(config.get("post_fcnet_hiddens"))
+    policy = [f"fc_{number + 1}" for number in range(depth)]
+    if not config.get("use_lstm"):
+        policy = [*(policy[:-1] if config.get("no_final_linear") else policy), "fc_out"]
+        policy += [""] * bool(config.get("free_log_std"))
+    return policy, [*(f"fc_value_{number + 1}" for number in range(depth)), "value_out"]
+
+
+def _vision(context: Context, config: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    depth = filter_count(config.get("conv_filters"), context.observation.single_array())
+    post = range(_count(config.get("post_fcnet_hiddens")))
+    policy = [f"conv{number + 1}" for number in range(depth)]
+    if config.get("use_lstm"):
+        policy += ["", *(f"post_fcnet_{number}" for number in post)]
+    elif config.get("no_final_linear"):
+        policy = [*policy[:-1], "conv_out", *(f"post_fcnet_{number}" for number in post)]
+    else:
+        policy += ["conv_out", *(f"post_fcnet_{number + 1}" for number in post)]
+    return policy, [*(f"conv_value_{number + 1}" for number in range(depth)), "conv_value_out", ""]
+
+
+def _dqn_heads(settings: Settings) -> list[str]:
+    if settings.is_set("noisy"):
+        raise CannotRun(
+            "its weights have no names, and noisy layers among them are not implemented"
+        )
+    if settings.peek("hiddens") is None:  # SimpleQ has no heads
+        return []
+    depth = _count(settings.peek_value("hiddens"))
+    unnamed = bool(depth) + (depth + 1) * settings.is_set("dueling")
+    hidden = [f"hidden_{number}" for number in range(depth)]
+    return _variables_of([*hidden, *(f"dense_{number}" for number in range(unnamed))])
+
+
+def _count(sizes: object) -> int:
+    return len(sizes) if isinstance(sizes, list) else 0

@@ -1,0 +1,269 @@
+"""Finding the VecNormalize that a model was trained with, which is saved apart and unlabelled.
+
+The evidence is what the model shows of its training, the RL Zoo's config, and each file's space,
+count and name. Where it contradicts itself or doesn't decide, the user has to.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ckptconv.core.agent import Unknown
+from ckptconv.core.spaces import Space
+from ckptconv.errors import CkptconvError, listing
+from ckptconv.formats.sniff import kind_of
+from ckptconv.readers.sb3.saved_model import SavedModel, stem_of
+from ckptconv.readers.sb3.statistics import Normalizer, read_statistics
+from ckptconv.readers.sb3.zoo import ZooConfig
+from ckptconv.storage.tree import File, Folder
+
+CALLBACKS_NAME = re.compile(r"(?P<prefix>.*)_(?P<step>[0-9]{1,18})_steps", re.DOTALL)
+_PICKLE_NAME = re.compile(r"(?!.*replay_buffer)(.*\.(pkl|pickle|p)|[^.]*(norm|stat)[^.]*)", re.I)
+_STEP_IN_A_NAME = re.compile(r"_([0-9]{1,18})_steps")
+_CLASS_WITHIN_BYTES = 256
+_MOST_FILES = 200  # to look into; of zips and of sub-folders, too
+_ROUGHLY = 0.5  # standard deviations by which one run's statistics may drift
+_STRAY_SHARE = 0.25  # of a Box's range
+_HOW_TO_SAY = "Find the file that was saved with it, and pass --set statistics=PATH"
+_NOT_NORMALIZED = (
+    "it is assumed that no VecNormalize was used. Pass --set statistics=PATH if one was, or "
+    "--set statistics=none to say that none was."
+)
+
+
+class Pairing(NamedTuple):
+    """The statistics to use, if any; or else why the policy cannot be extracted."""
+
+    statistics: Normalizer | None = None
+    warning: str | None = None
+    refusal: Unknown | None = None
+
+
+def callbacks_statistics_name(zip_name: str) -> str | None:
+    """What CheckpointCallback calls the statistics that it saves with a zip of this name."""
+    name = CALLBACKS_NAME.fullmatch(stem_of(zip_name))
+    return f"{name['prefix']}_vecnormalize_{name['step']}_steps.pkl" if name else None
+
+
+def find_statistics(model: SavedModel, zoo: ZooConfig | None) -> Pairing:
+    was_normalized = _was_normalized(model)
+    if was_normalized is False:
+        return Pairing()
+    search = _Search(model, is_needed=bool(was_normalized))
+    if own := model.place.parent.files.get(callbacks_statistics_name(model.place.name) or ""):
+        return search.judged(read_statistics(own), is_named=True)
+    if zoo and zoo.normalizes and zoo.statistics:
+        statistics = read_statistics(zoo.statistics)
+        return Pairing(statistics) if search.fits(statistics) else search.misfit(statistics)
+    if zoo and not zoo.normalizes and not was_normalized:
+        return Pairing()
+    search.is_needed |= bool(zoo)
+    return search.among_the_neighbours()
+
+
+def _was_normalized(model: SavedModel) -> bool | None:
+    """What the model itself shows, or None if it shows neither."""
+    if not model.timesteps:
+        return None  # its weights came from elsewhere
+    raw = model.observations("_last_original_obs")
+    if not model.is_off_policy:
+        return bool(raw)  # which it keeps only under a VecNormalize
+    seen = model.observations("_last_obs")
+    if seen and not any(array.dtype.kind == "f" for array in seen.values()):
+        return False
+    leaves = dict(model.observation_space.leaves()) if model.observation_space else {}
+    for path in leaves.keys() & raw.keys() & seen.keys():
+        if _is_far_outside(seen[path], leaves[path]) and not _is_far_outside(
+            raw[path], leaves[path]
+        ):
+            return True
+    return None
+
+
+def _is_far_outside(observations: Any, box: Space) -> bool:
+    """Whether some value lies further outside its space than an environment's would stray."""
+    if box.kind != "Box" or observations.shape[1:] != box.shape:
+        return False
+    excess = abs(observations - observations.clip(box.low, box.high))
+    return bool((excess > _STRAY_SHARE * (box.high.astype(float) - box.low)).any())
+
+
+@dataclass
+class _Search:
+    """Weighs files of statistics against one model."""
+
+    model: SavedModel
+    is_needed: bool  # it is known that training went through a VecNormalize
+
+    def fits(self, statistics: Normalizer) -> bool:
+        space = self.model.observation_space
+        return space is None or statistics.frames_in(space) is not None
+
+    def among_the_neighbours(self) -> Pairing:
+        files = list(islice(self._pickles_near(), _MOST_FILES + 1))
+        if len(files) > _MOST_FILES:
+            return _undecided("there are too many pickles around it to look through", files[0])
+        candidates = []
+        others = []
+        for file in filter(_holds_statistics, files):
+            owner = self._owner_by_name(file)
+            statistics = None if owner not in (None, self._stem) else _glanced_at(file)
+            if statistics and not self.fits(statistics):
+                if owner:
+                    return self.misfit(statistics)
+            elif statistics and (owner or not self._is_of_another_run(statistics)):
+                candidates.append(statistics)
+            else:
+                others.append(file)
+                self.is_needed |= self._is_a_save_of_this_run(owner)
+        return self._chosen(candidates) if candidates else self._without_any(others)
+
+    def _chosen(self, candidates: list[Normalizer]) -> Pairing:
+        """Narrow the candidates by each kind of evidence in turn, the strongest first."""
+        model = self.model
+        kinds_of_evidence: list[Callable[[Normalizer], bool]] = [
+            self._reproduces,
+            lambda one: self._owner_by_name(one.file) == self._stem,
+            lambda one: one.was_saved_with(model),
+            lambda one: one.file.path.startswith(f"{model.place.parent.path}/"),
+        ]
+        for has_evidence in kinds_of_evidence:
+            candidates = list(filter(has_evidence, candidates)) or candidates
+        if candidates[0].was_saved_with(model):
+            least = min(one.lead_over(model) for one in candidates)
+            candidates = [one for one in candidates if one.lead_over(model) == least]
+
+        first, *others = candidates
+        if not all(map(first.equals, others)):
+            names = listing(one.file.name for one in candidates)
+            return _undecided(f"its VecNormalize could be any of {names}", first.file)
+        is_named = self._owner_by_name(first.file) == self._stem
+        return self.judged(read_statistics(first.file), is_named)
+
+    def judged(self, statistics: Normalizer, is_named: bool) -> Pairing:
+        """Decide about the one file that is left. `is_named` if it is named after the model."""
+        model, file = self.model, statistics.file
+        if not self.fits(statistics):
+            return self.misfit(statistics)
+        if not statistics.moments or self._reproduces(statistics):
+            return Pairing(statistics)
+        is_beside_it = file.parent.path == model.place.parent.path
+        if not model.timesteps and (is_named or is_beside_it):
+            return Pairing(statistics)
+
+        error = statistics.error_for(model)
+        if statistics.was_saved_with(model):
+            if error is None:
+                return Pairing(statistics)
+            return _undecided(f"{file.name} doesn't reproduce its last observation", file)
+        counts = f"{file.name} has seen {round(statistics.count):,} observations"
+        counts += f", and the model took {model.timesteps or 0:,} steps"
+        is_of_this_run = any(statistics.was_saved_with(other) for other in self._rest_of_the_run)
+        is_like_it = self.is_needed if error is None else error < _ROUGHLY
+        if statistics.lead_over(model) > 0 and model.timesteps and (is_of_this_run or is_like_it):
+            warning = f"{counts}, so it was saved later. Actions may differ a little from training."
+            return Pairing(statistics, warning)
+        return _undecided(f"{counts}, so they were not saved together", file)
+
+    def misfit(self, statistics: Normalizer) -> Pairing:
+        why = f"{statistics.file.name} is for other observations than it has"
+        return Pairing(refusal=Unknown(f"{why}. {_HOW_TO_SAY}"))
+
+    def _without_any(self, others: list[File]) -> Pairing:
+        """`others` are statistics that belong to other models."""
+        if not self.is_needed:
+            return Pairing(warning=_NOT_NORMALIZED if self.model.timesteps else None)
+        why = "it was trained with VecNormalize, whose statistics are in no file near it"
+        if others:
+            why += f" ({listing([file.name for file in others], 3)}: saved with another model)"
+        return Pairing(refusal=Unknown(f"{why}. {_HOW_TO_SAY}"))
+
+    def _reproduces(self, statistics: Normalizer) -> bool:
+        error = statistics.error_for(self.model)
+        return error is not None and error < statistics.tolerance_for(self.model)
+
+    def _is_of_another_run(self, statistics: Normalizer) -> bool:
+        if statistics.was_saved_with(self.model) or self._reproduces(statistics):
+            return False
+        owners = [other for other in self._other_models if statistics.was_saved_with(other)]
+        return bool(owners) and not any(map(self.model.is_of_the_same_run, owners))
+
+    def _is_a_save_of_this_run(self, stem: str | None) -> bool:
+        return any(stem_of(other.place.name) == stem for other in self._rest_of_the_run)
+
+    def _owner_by_name(self, file: File) -> str | None:
+        """The stem of the model that a file, or its sub-folder, is named after.
+
+        A name with another step in it belongs to that step's model, even if that has gone.
+        """
+        is_below = file.parent.parent.path == self.model.place.parent.path
+        name = f"{file.parent.name}/{file.name}" if is_below else file.name
+        step = _STEP_IN_A_NAME.search(file.name)
+        if step and int(step[1]) != self.model.timesteps:
+            return stem_of(file.name).replace("_vecnormalize_", "_")
+        stems = [self._stem, *(stem_of(other.name) for other in self._other_zips)]
+        return max((stem for stem in stems if _has_the_word(name, stem)), key=len, default=None)
+
+    @property
+    def _stem(self) -> str:
+        return stem_of(self.model.place.name)
+
+    @cached_property
+    def _folders(self) -> list[Folder]:
+        """The model's folder, those in it, and the one above."""
+        folder = self.model.place.parent
+        below = [inner for name, inner in folder.folders.items() if not name.startswith(".")]
+        return [folder, *below[:_MOST_FILES], *folder.ancestors(1)]
+
+    def _files_near(self) -> Iterator[File]:
+        for folder in self._folders:
+            with suppress(CkptconvError):  # a folder that we may not list
+                yield from folder.files.values()
+
+    def _pickles_near(self) -> Iterator[File]:
+        return (file for file in self._files_near() if _PICKLE_NAME.fullmatch(file.name))
+
+    @cached_property
+    def _other_zips(self) -> list[File]:
+        zips = (file for file in self._files_near() if file.name.endswith(".zip"))
+        return [file for file in zips if file.path != self.model.place.path]
+
+    @cached_property
+    def _other_models(self) -> list[SavedModel]:
+        return list(filter(None, map(SavedModel.glanced_at, self._other_zips[-_MOST_FILES:])))
+
+    @cached_property
+    def _rest_of_the_run(self) -> list[SavedModel]:
+        return list(filter(self.model.is_of_the_same_run, self._other_models))
+
+
+def _undecided(why: str, likeliest: File) -> Pairing:
+    why += ". Name the right file with --set statistics=PATH, or say --set statistics=none"
+    return Pairing(refusal=Unknown(why, example_settings={"statistics": likeliest.label}))
+
+
+def _has_the_word(name: str, word: str) -> bool:
+    """Whether a name has the word, and not as a part of a longer one: run_1 is not in run_10."""
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])", name, re.IGNORECASE))
+
+
+def _holds_statistics(file: File) -> bool:
+    """Whether a file is a VecNormalize, or is named as one and is too damaged to tell."""
+    try:
+        with file.glance():
+            if b"VecNormalize" in file.read(0, _CLASS_WITHIN_BYTES):
+                return True
+            return kind_of(file) == "other" and "normaliz" in file.name.lower()
+    except CkptconvError:
+        return "normaliz" in file.name.lower()
+
+
+def _glanced_at(file: File) -> Normalizer:
+    with file.glance():
+        return read_statistics(file)

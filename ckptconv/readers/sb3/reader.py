@@ -1,0 +1,76 @@
+"""Reading the .zip that Stable-Baselines3 saves, or a folder that it was unpacked into.
+
+model.zip
+    data                          JSON; what JSON cannot hold is {":serialized:": a pickle}
+    policy.pth                    the state dict
+    _stable_baselines3_version    text
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from ckptconv.core.left_out import NO_WEIGHTS, OF_NO_MODEL, TRAINING_STATE, LeftOut, Reason
+from ckptconv.core.model import Checkpoint, single
+from ckptconv.formats.text import decode
+from ckptconv.readers.reader import Opener, Probe, Reader
+from ckptconv.readers.sb3.agents import read_agent
+from ckptconv.readers.sb3.saved_model import DATA, WEIGHTS, SavedModel, members_of
+from ckptconv.readers.single_file import read_state_dict
+from ckptconv.storage.sources import Source
+from ckptconv.storage.tree import File, Folder
+
+FORMAT = "stable-baselines3"
+_VERSION = "_stable_baselines3_version"
+_MOST_VERSION_BYTES = 20
+# pytorch_variables.pth, which was once tensors.pth, has SAC's entropy coefficient.
+_TRAINING_MEMBER = re.compile(r".*optimizer\.pth|pytorch_variables\.pth|tensors\.pth")
+
+
+def _find_unpacked(place: File | Folder) -> Opener | None:
+    """A way to open an unpacked zip, given its folder or one of the two members that matter."""
+    if isinstance(place, File):
+        return _find_unpacked(place.parent) if place.name in (DATA, WEIGHTS) else None
+    if DATA not in place.files or WEIGHTS not in place.files:
+        return None
+    used = {name: place.files[name] for name in (DATA, WEIGHTS, _VERSION) if name in place.files}
+    return partial(_read, place, used)
+
+
+def _probe(probe: Probe) -> Opener | None:
+    """Recognise the zip by its members, whatever it is called."""
+    members = members_of(probe.file) if probe.container == "zip" else None
+    return partial(_read, probe.file, members) if members else None
+
+
+READER = Reader(
+    by_name=_find_unpacked,
+    by_content=_probe,
+    spare_files={
+        re.compile(r"(.*/)?evaluations\.npz"): NO_WEIGHTS,
+        re.compile(r"pytorch_variables\.pth"): TRAINING_STATE,
+    },
+)
+
+
+def _read(place: File | Folder, members: Mapping[str, Source]) -> Checkpoint:
+    """Read the weights. How the policy acts is read later, and only if that is asked for."""
+    saved = SavedModel.read(place, members)
+    version = ""
+    if version_file := members.get(_VERSION):
+        version = decode(version_file.read(0, _MOST_VERSION_BYTES), errors="replace")
+    model = read_state_dict(members[WEIGHTS])
+    agent = partial(read_agent, saved, weight_names=list(model.tensors))
+    model = replace(model, step=saved.timesteps, agent=agent)
+    others = [name for name in members if name not in (DATA, WEIGHTS, _VERSION)]
+    model = model.leaving_out([LeftOut(name, "file", _why_not(name)) for name in others])
+    return single(FORMAT, model, producer=f"Stable-Baselines3 {version}".strip())
+
+
+def _why_not(member: str) -> Reason:
+    if _TRAINING_MEMBER.fullmatch(member):
+        return TRAINING_STATE
+    return OF_NO_MODEL if member.endswith(".pth") else NO_WEIGHTS

@@ -1,0 +1,167 @@
+"""The attributes of a saved algorithm, which the member `data` of its zip holds."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import math
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ckptconv.core.spaces import Path, Space
+from ckptconv.errors import CkptconvError, damaged
+from ckptconv.formats.document import Document
+from ckptconv.formats.gym_spaces import read_space
+from ckptconv.formats.records import dig, fields, qualified_name
+from ckptconv.formats.sniff import kind_of
+from ckptconv.formats.text import read_json
+from ckptconv.formats.zip_archive import read_members
+from ckptconv.storage.checksums import verify
+from ckptconv.storage.sources import Memory, Source
+from ckptconv.storage.tree import File, Folder
+
+DATA = "data"
+WEIGHTS = "policy.pth"
+_GOAL = ("desired_goal",)
+_PICKLE = ":serialized:"
+_FIRST_HEADER_BYTES = 512
+_SUFFIXES = (".zip", ".pkl", ".pt", ".pth", ".model")
+
+
+def members_of(file: File) -> dict[str, Source] | None:
+    """The members of a zip, if it is one of Stable-Baselines3's.
+
+    They may be inside one folder, as they are when somebody has zipped them again.
+    """
+    if b"/data.pkl" in file.read(0, _FIRST_HEADER_BYTES):
+        return None  # a torch file, whose long directory needn't be read twice
+    members = read_members(file)
+    prefixes = [
+        name.removesuffix(WEIGHTS) for name in members if posixpath.basename(name) == WEIGHTS
+    ]
+    if len(prefixes) != 1 or prefixes[0] + DATA not in members:
+        return None
+    return {name.removeprefix(prefixes[0]): member for name, member in members.items()}
+
+
+def stem_of(name: str) -> str:
+    """A saved model's name without its suffix. In ppo_lr0.5, the .5 is not one."""
+    stem, suffix = posixpath.splitext(name)
+    return stem if suffix in _SUFFIXES else name
+
+
+@dataclass(frozen=True, eq=False)
+class SavedModel:
+    """What one save says of its algorithm. `place` is the zip, or the folder of its members."""
+
+    place: File | Folder
+    values: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, place: File | Folder, members: Mapping[str, Source]) -> SavedModel:
+        verify(members[DATA])
+        return cls(place, read_json(members[DATA]))
+
+    @classmethod
+    def glanced_at(cls, file: File) -> SavedModel | None:
+        """A neighbouring zip, which doesn't become an input. None if it is not a readable one."""
+        try:
+            with file.glance():
+                members = members_of(file) if kind_of(file) == "zip" else None
+                return cls.read(file, members) if members else None
+        except CkptconvError:
+            return None
+
+    @property
+    def timesteps(self) -> int | None:
+        return self._count("num_timesteps")
+
+    @property
+    def environments(self) -> int:
+        """How many ran in parallel."""
+        return self._count("n_envs") or 1
+
+    @property
+    def is_off_policy(self) -> bool:
+        """Whether it learns from a replay buffer, as SAC does, and not from rollouts."""
+        return "buffer_size" in self.values
+
+    def is_of_the_same_run(self, other: SavedModel) -> bool:
+        """Whether one call of learn() saved both. Each call records when it started."""
+        started = self.values.get("start_time")
+        return bool(started) and started == other.values.get("start_time")
+
+    @cached_property
+    def policy_class(self) -> str:
+        return qualified_name(self._unpickled("policy_class").root)
+
+    @cached_property
+    def policy_options(self) -> dict[Any, Any]:
+        """The policy_kwargs, which are plain JSON unless they hold something like a class."""
+        options = fields(self.values.get("policy_kwargs"))
+        if _PICKLE not in options:
+            return options
+        document = self._unpickled("policy_kwargs")
+        return dict(document.plain(fields(document.root)))
+
+    @cached_property
+    def observation_space(self) -> Space | None:
+        """As the model saw it, and so after any frame stacking and transposing."""
+        space = self._space("observation_space")
+        return self._goal_space(space) if space and self.is_early_her else space
+
+    @property
+    def is_early_her(self) -> bool:
+        """Up to release 1.0, HER was an algorithm that wrapped another and flattened its Dicts."""
+        return "model_class" in self.values and _GOAL in self.observations("_last_obs")
+
+    def _goal_space(self, flat: Space) -> Space:
+        """The Dict that a Box of an observation and then a goal was made from."""
+        goal_size = math.prod(self.observations("_last_obs")[_GOAL].shape[1:])
+        if flat.kind != "Box" or len(flat.shape) != 1 or not 0 < goal_size < flat.shape[0]:
+            raise damaged(self.place.label, "its goals don't fit its observation space")
+
+        def part(places: slice) -> Space:
+            low, high = flat.low[places], flat.high[places]
+            return replace(flat, shape=low.shape, low=low, high=high)
+
+        goal = part(slice(-goal_size, None))
+        parts = {
+            "observation": part(slice(-goal_size)),
+            "desired_goal": goal,
+            "achieved_goal": goal,
+        }
+        return Space("Dict", children=parts)
+
+    @cached_property
+    def action_space(self) -> Space | None:
+        return self._space("action_space")
+
+    def observations(self, key: str) -> dict[Path, Any]:
+        """The arrays of a saved observation, each with a row for each environment. {} if none."""
+        if self.values.get(key) is None:
+            return {}
+        document = self._unpickled(key)
+        if document.is_tensor(document.root):
+            return {(): document.array(document.root)}
+        parts = fields(document.root).items()
+        return {(name,): document.array(part) for name, part in parts if document.is_tensor(part)}
+
+    def _count(self, key: str) -> int | None:
+        value = self.values.get(key)
+        return value if type(value) is int and 0 <= value < 1 << 63 else None
+
+    def _space(self, key: str) -> Space | None:
+        document = self._unpickled(key)
+        return read_space(document.root, document)
+
+    def _unpickled(self, key: str) -> Document:
+        """Open an attribute that is stored as a pickle in base64."""
+        encoded = dig(self.values, key, _PICKLE) or b""
+        try:
+            return Document(Memory(base64.b64decode(encoded), self.place.label))
+        except (binascii.Error, TypeError, ValueError) as error:
+            raise damaged(self.place.label, f"its {key} cannot be decoded") from error

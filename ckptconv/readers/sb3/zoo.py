@@ -1,0 +1,84 @@
+"""What the RL Zoo records of a run, in a sub-folder that is named after the environment.
+
+CartPole-v1_1/CartPole-v1.zip
+              best_model.zip
+              CartPole-v1/config.yml
+                          vecnormalize.pkl
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptconv import limits
+from ckptconv.errors import damaged
+from ckptconv.formats.text import read_text
+from ckptconv.storage.tree import File, Folder
+
+CONFIG = "config.yml"
+_ARGUMENTS = "args.yml"
+_STATISTICS = "vecnormalize.pkl"
+_MOST_CONFIG_BYTES = 100_000
+_MOST_FOLDERS = 20  # a run has one; listing each of a great many would be slow in a bucket
+_FALSE = ("", "false", "null", "~")
+
+
+@dataclass(frozen=True)
+class ZooConfig:
+    """A run's hyperparameters. Each value is text, or a list or dict of texts."""
+
+    folder: Folder
+    values: Mapping[str, Any]
+
+    @property
+    def normalizes(self) -> bool:
+        return str(self.values.get("normalize", "")).lower() not in _FALSE
+
+    @property
+    def statistics(self) -> File | None:
+        """The run's one VecNormalize, with which the zoo plays every model of the run."""
+        return self.folder.files.get(_STATISTICS)
+
+    @property
+    def frame_stack(self) -> int | None:
+        count = self.values.get("frame_stack")
+        is_a_count = isinstance(count, str) and count.isdecimal() and len(count) < 6
+        return int(str(count)) if is_a_count else None
+
+    @property
+    def wrappers(self) -> list[str]:
+        """The names of the wrappers' classes. Each is listed alone, or as a key with arguments."""
+        names = []
+        for key in ("env_wrapper", "vec_env_wrapper"):
+            listed = self.values.get(key, [])
+            for entry in listed if isinstance(listed, list) else [listed]:
+                paths = entry if isinstance(entry, dict) else [entry]
+                names += [path.rpartition(".")[2] for path in paths if isinstance(path, str)]
+        return [name for name in names if name.lower() not in _FALSE]
+
+
+def settings_folder(run: Folder) -> Folder | None:
+    """The zoo's sub-folder, if this is the folder of one of its runs."""
+    if len(run.folders) > _MOST_FOLDERS:
+        return None
+    found = [inner for inner in run.folders.values() if {CONFIG, _ARGUMENTS} <= inner.files.keys()]
+    return found[0] if len(found) == 1 else None
+
+
+def config_of(run: Folder) -> ZooConfig | None:
+    folder = settings_folder(run)
+    return ZooConfig(folder, _read_config(folder.files[CONFIG])) if folder else None
+
+
+def _read_config(file: File) -> dict[str, Any]:
+    """The zoo dumps an OrderedDict, which YAML holds as a tagged list of one list of pairs."""
+    import yaml
+
+    limits.check(file.label, "bytes of settings", file.size, _MOST_CONFIG_BYTES)
+    try:
+        saved = yaml.load(read_text(file), yaml.BaseLoader)  # which builds no object for any tag
+        return dict(saved[0] if isinstance(saved, list) else saved)
+    except (yaml.YAMLError, RecursionError, TypeError, ValueError, IndexError) as error:
+        raise damaged(file.label, "it should hold the RL Zoo's settings, and does not") from error

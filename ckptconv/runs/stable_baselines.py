@@ -1,0 +1,178 @@
+"""The folders of Stable-Baselines3's callbacks, and of the RL Zoo, as runs.
+
+CheckpointCallback   PREFIX_1000_steps.zip ...   each prefix is a trial
+EvalCallback         best_model.zip              and evaluations.npz, which has the metrics
+the RL Zoo           ENV.zip, the final model    and all of the above
+"""
+
+from __future__ import annotations
+
+import io
+import zipfile
+import zlib
+from functools import cached_property, partial
+
+from ckptconv import limits
+from ckptconv.errors import CkptconvError
+from ckptconv.readers import detect
+from ckptconv.readers.sb3 import zoo
+from ckptconv.readers.sb3.pairing import CALLBACKS_NAME, callbacks_statistics_name
+from ckptconv.readers.sb3.reader import FORMAT
+from ckptconv.readers.sb3.saved_model import SavedModel, stem_of
+from ckptconv.runs.run import Curve, Run, Saved, Trial
+from ckptconv.storage.tree import File, Folder
+
+_BEST = "best_model.zip"
+_EVALUATIONS = "evaluations.npz"
+# Each metric under the name that EvalCallback logs it by, with its array in that file.
+_METRICS = {
+    "eval/mean_reward": "results",
+    "eval/mean_ep_length": "ep_lengths",
+    "eval/success_rate": "successes",
+}
+_MOST_EVALUATION_BYTES = 32 << 20
+_WAYS_TO_BE_UNREADABLE = (
+    CkptconvError,
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    KeyError,
+    TypeError,
+    ValueError,
+    MemoryError,
+)
+
+
+def find(folder: Folder) -> Run | None:
+    """Return the run in `folder`, if a callback or the zoo has saved there."""
+    zips = [file for name, file in folder.files.items() if name.endswith(".zip")]
+    by_prefix: dict[str, list[Saved]] = {}
+    others = []
+    for file in zips:
+        if name := CALLBACKS_NAME.fullmatch(stem_of(file.name)):
+            by_prefix.setdefault(name["prefix"], []).append(_checkpoint(file, int(name["step"])))
+        else:
+            others.append(file)
+    settings = zoo.settings_folder(folder) if zips else None
+    was_evaluated = _BEST in folder.files and _EVALUATIONS in folder.files
+    if not (by_prefix or settings or was_evaluated) or not _has_a_model(zips):
+        return None
+
+    run = Run(kind=FORMAT, folder=folder, trials=[])
+    for prefix, saved in by_prefix.items():
+        _await_statistics(saved, folder)
+        run.trials.append(Trial(id=prefix, folder=folder, saved=saved, order="known"))
+    _add_other_models(run, others, final_name=f"{settings.name}.zip" if settings else None)
+    for trial in run.trials:
+        trial.saved.sort(key=lambda saved: (saved.step or 0, saved.name != _BEST))
+    if len(run.trials) == 1:
+        run.trials[0].id = ""
+    _add_metrics(run)
+    return run
+
+
+def _has_a_model(zips: list[File]) -> bool:
+    """The newest zip may be unfinished, so more than one is tried."""
+    return any(map(SavedModel.glanced_at, zips[:3]))
+
+
+def _checkpoint(file: File, step: int | None) -> Saved:
+    return Saved(
+        path=file.name,
+        folders=[],
+        open=partial(detect.read, file),
+        find_step=lambda: step,
+        file=file,
+        may_be_rewritten=True,
+    )
+
+
+def _await_statistics(checkpoints: list[Saved], folder: Folder) -> None:
+    """The callback saves the statistics after the zip, if it saves them at all."""
+    names = {saved: str(callbacks_statistics_name(saved.name)) for saved in checkpoints}
+    newest = max(checkpoints, key=lambda saved: saved.step or 0)
+    if names[newest] not in folder.files and any(name in folder.files for name in names.values()):
+        newest.awaits = names[newest]
+
+
+def _add_other_models(run: Run, files: list[File], final_name: str | None) -> None:
+    """Add each model to the trial that it was saved by, or else as a trial of its own."""
+    models = {trial: _newest_model(trial) for trial in run.trials}
+    for file in sorted(files, key=lambda file: file.name != _BEST):
+        model = SavedModel.glanced_at(file)
+        is_the_runs = file.name in (_BEST, final_name)
+        if model is None and not is_the_runs:
+            continue  # somebody's archive
+        owners = [
+            t for t, other in models.items() if model and other and model.is_of_the_same_run(other)
+        ]
+        if not owners and is_the_runs and len(run.trials) == 1:
+            owners = run.trials
+        if not owners:
+            owners = [Trial(id=stem_of(file.name), folder=run.folder, saved=[], order="known")]
+            run.trials.append(owners[0])
+            models[owners[0]] = model
+        saved = _checkpoint(file, model.timesteps if model else None)
+        owners[0].saved.append(saved)
+        if file.name == final_name:
+            owners[0].default = saved
+
+
+def _newest_model(trial: Trial) -> SavedModel | None:
+    newest = max(trial.saved, key=lambda saved: saved.step or 0)
+    return SavedModel.glanced_at(newest.file) if newest.file else None
+
+
+def _add_metrics(run: Run) -> None:
+    """The evaluations are of the trial that has the best model, or else of the only one."""
+    file = run.folder.files.get(_EVALUATIONS)
+    trials = [trial for trial in run.trials if any(saved.name == _BEST for saved in trial.saved)]
+    trials = trials or run.trials
+    if file is None or len(trials) != 1:
+        return
+    evaluations = _Evaluations(file, run.warnings)
+    (trial,) = trials
+    trial.curve = evaluations.curve
+    trial.metric_names = lambda: list(evaluations.curves)
+    for saved in trial.saved:
+        saved.value = partial(evaluations.value_at, saved.step)
+    run.metric, run.mode = next(iter(_METRICS)), "max"
+
+
+class _Evaluations:
+    """evaluations.npz, which has a row of episodes for each evaluation. It is read on demand."""
+
+    def __init__(self, file: File, warnings: list[str]) -> None:
+        self._file = file
+        self._warnings = warnings
+
+    def curve(self, metric: str) -> Curve:
+        return self.curves.get(metric, [])
+
+    def value_at(self, step: int | None, metric: str) -> float | None:
+        return dict(self.curve(metric)).get(step) if step is not None else None
+
+    @cached_property
+    def curves(self) -> dict[str, Curve]:
+        try:
+            return self._read()
+        except _WAYS_TO_BE_UNREADABLE:
+            self._warnings.append(f"{self._file.label} cannot be read, so the run has no metrics.")
+            return {}
+
+    def _read(self) -> dict[str, Curve]:
+        import numpy as np
+
+        data = self._file.store.snapshot(self._file.path, _MOST_EVALUATION_BYTES)
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+        limits.check(self._file.label, "bytes of evaluations", unpacked, _MOST_EVALUATION_BYTES)
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            steps = arrays["timesteps"].astype(int).reshape(-1).tolist()
+            rows = {metric: arrays[key] for metric, key in _METRICS.items() if key in arrays}
+        return {
+            metric: list(zip(steps, episodes.astype(float).mean(axis=1).tolist(), strict=True))
+            for metric, episodes in rows.items()
+        }

@@ -1,0 +1,146 @@
+"""A zip gets the VecNormalize that it was trained with, or a refusal."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+from tests.support import sb3
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+each_kind = pytest.mark.parametrize("algorithm", ["PPO", "SAC"])
+
+
+def trained(algorithm, zip_path, statistics=None, steps=32, seed=0, observations=sb3.VECTOR):
+    """Normalized, if there is a path for the statistics."""
+    env = sb3.toy(observations)
+    observations.seed(seed)
+    model = sb3.build(algorithm, VecNormalize(env) if statistics else env, seed=seed).learn(steps)
+    save(model, zip_path, statistics)
+    return model
+
+
+def save(model, zip_path, statistics):
+    for path in filter(None, [zip_path, statistics]):
+        Path(path).parent.mkdir(exist_ok=True)
+    if zip_path:
+        model.save(zip_path)
+    if statistics:
+        model.get_vec_normalize_env().save(statistics)
+
+
+def assert_paired(cli, model, zip_path, *flags):
+    assert cli("extract-policy", zip_path, "policy", *flags).err == ""
+    sb3.assert_acts_as("policy", sb3.live_episodes(model))
+
+
+def refusal(cli, zip_path):
+    said = cli("extract-policy", zip_path, "policy", exits=3).err
+    assert "--set statistics=PATH" in said
+    return said
+
+
+@each_kind
+@pytest.mark.parametrize("statistics", ["run/env.pkl", "run/stats/a.pkl", "vec_normalize.pkl"])
+def test_they_are_found_beside_below_or_above_whatever_their_name(cli, algorithm, statistics):
+    Path("run").mkdir()
+    assert_paired(cli, trained(algorithm, "run/model.zip", statistics), "run/model.zip")
+
+
+@each_kind
+def test_of_two_runs_of_one_length_each_gets_its_own(cli, algorithm):
+    trained(algorithm, "run_10.zip", "run_10_vecnormalize.pkl", seed=1)
+    assert_paired(cli, trained(algorithm, "run_1.zip", "run_1_stats.pkl"), "run_1.zip")
+
+
+def test_of_several_saves_the_count_decides(cli):
+    model = trained("PPO", None, "early.pkl")
+    save(model.learn(32, reset_num_timesteps=False), "model.zip", "middle.pkl")
+    episodes = sb3.live_episodes(model)
+    model.get_vec_normalize_env().training = True
+    save(model.learn(32, reset_num_timesteps=False), None, "late.pkl")
+    assert cli("extract-policy", "model.zip", "policy").err == ""
+    sb3.assert_acts_as("policy", episodes)
+
+
+@each_kind
+@pytest.mark.parametrize("theirs", ["other_stats.pkl", "vecnormalize.pkl"])
+def test_a_model_that_had_none_doesnt_take_its_neighbours(cli, algorithm, theirs):
+    trained("PPO", "other.zip", theirs, steps=64)
+    model = trained(algorithm, "model.zip")
+    cli("extract-policy", "model.zip", "policy")
+    sb3.assert_acts_as("policy", sb3.live_episodes(model))
+
+
+@pytest.mark.parametrize("theirs", ["other_stats.pkl", "vecnormalize.pkl"])
+def test_a_model_that_has_lost_its_own_doesnt_take_its_neighbours(cli, theirs):
+    trained("PPO", "other.zip", theirs, steps=64)
+    model = trained("PPO", "model.zip", "far/lost.pkl")
+    shutil.move("far/lost.pkl", "far/lost.dat")
+    assert theirs in refusal(cli, "model.zip")
+    assert_paired(cli, model, "model.zip", "--set", "statistics=far/lost.dat")
+
+
+def test_an_off_policy_model_shows_it_by_an_observation_outside_its_space(cli):
+    trained("SAC", "model.zip", "lost.pkl", observations=spaces.Box(100, 101, (3,)))
+    Path("lost.pkl").unlink()
+    refusal(cli, "model.zip")
+    assert cli("extract-policy", "model.zip", "policy", "--set", "statistics=none").err == ""
+
+
+def test_an_off_policy_model_that_cannot_show_it_gets_a_warning(cli):
+    trained("SAC", "model.zip")
+    assert "no VecNormalize was used" in cli("extract-policy", "model.zip", "policy").err
+
+
+def test_where_nothing_decides_the_command_that_is_offered_works(cli):
+    model = trained("PPO", "model.zip", "a.pkl")
+    trained("PPO", None, "b.pkl", seed=1)
+    command = shlex.split(refusal(cli, "model.zip").splitlines()[-1])
+    assert_paired(cli, model, "model.zip", *command[4:])
+
+
+def test_statistics_from_earlier_are_refused_and_from_later_are_warned_of(cli):
+    model = trained("PPO", "early.zip", "vecnormalize.pkl")
+    save(model.learn(32, reset_num_timesteps=False), "late.zip", None)
+    Path("early.zip").rename("early.old")
+    assert "not saved together" in refusal(cli, "late.zip")
+
+    Path("late.zip").unlink()
+    Path("early.old").rename("early.zip")
+    save(model, None, "vecnormalize.pkl")
+    assert "saved later" in cli("extract-policy", "early.zip", "policy").err
+
+
+def test_statistics_of_one_frame_show_that_frames_were_stacked(cli):
+    model = sb3.build("PPO", VecFrameStack(VecNormalize(sb3.toy()), 3)).learn(16)
+    save(model, "model.zip", "vecnormalize.pkl")
+    assert_paired(cli, model, "model.zip")
+
+
+def test_statistics_of_another_space_are_never_used(cli):
+    trained("PPO", None, "other.pkl", observations=spaces.Box(-1, 1, (4,)))
+    trained("PPO", "model.zip", "lost.pkl")
+    Path("lost.pkl").unlink()
+    refusal(cli, "model.zip")
+    flags = ["--set", "statistics=other.pkl"]
+    assert "Box(-1, 1" in cli("extract-policy", "model.zip", "policy", *flags, exits=2).err
+
+
+def test_a_file_that_was_cut_off_is_named(cli):
+    trained("SAC", "model.zip", "vecnormalize.pkl")
+    Path("vecnormalize.pkl").write_bytes(b"")
+    assert "vecnormalize.pkl" in cli("extract-policy", "model.zip", "policy", exits=None).err
+    assert not Path("policy").exists()
+
+
+def test_statistics_that_are_not_finite_are_warned_of_and_unsound(cli):
+    model = trained("PPO", None, "vecnormalize.pkl")
+    model.get_vec_normalize_env().obs_rms.mean[0] = np.nan
+    save(model, "model.zip", "vecnormalize.pkl")
+    assert "hold NaN" in cli("extract-policy", "model.zip", "policy").err
+    assert "hold NaN" in cli("inspect", "model.zip", "--check", exits=1).err
