@@ -22,6 +22,9 @@ from ckptconv.policy.refusals import CannotRun
 Layer = Callable[[Value], Value]  # which acts on the last axis
 
 GATE_WEIGHTS = ("w_r", "w_z", "w_h", "u_r", "u_z", "u_h", "bias_z")  # in the order of their making
+_MEMORY = "attention_memory_inference"
+_EARLIER_ACTIONS = "attention_use_n_prev_actions"
+_EARLIER_REWARDS = "attention_use_n_prev_rewards"
 _USUAL_MEMORY = 50
 _MOST_STEPS = 10_000  # that a memory or a history may have
 _LONGEST_WAVE = 10_000
@@ -44,7 +47,7 @@ class Unit(NamedTuple):
 
 def unit(context: Context, x: Value, weights: Unit, number: int) -> Value:
     graph = context.graph
-    steps = 1 + _steps(context.settings, "attention_memory_inference", _USUAL_MEMORY)
+    steps = 1 + _steps(context.settings, _MEMORY, _USUAL_MEMORY)
     recent = graph.reshape(observations.window(graph, f"memory{number}", x, steps), (steps, x.size))
     attended = _attend(graph, weights.first_norm(recent), weights)
     x = _gated(graph, x, graph.op("relu", weights.output(attended)), weights.first_gate)
@@ -109,27 +112,45 @@ def _gated(graph: Graph, old: Value, new: Value, names: Mapping[str, str]) -> Va
 
 
 def with_history(context: Context, x: Value) -> Value:
-    """Append the earlier actions and rewards that the network is fed, oldest first.
-
-    Connectors feed several of them one step late, leaving out the newest.
-    """
+    """Append the earlier actions and rewards that the network is fed, oldest first."""
     graph, settings = context.graph, context.settings
     parts = [x]
     with graph.in_stage("preprocess"):
-        if count := _steps(settings, "attention_use_n_prev_actions", 0):
-            parts.append(_earlier_actions(context, count, _lag(settings, count)))
-        if count := _steps(settings, "attention_use_n_prev_rewards", 0):
+        if count := _steps(settings, _EARLIER_ACTIONS, 0):
+            parts.append(_earlier_actions(context, count))
+        if count := _steps(settings, _EARLIER_REWARDS, 0):
             reward = graph.flatten(observations.previous_reward(graph, settings))
-            rewards = observations.window(graph, "rewards", reward, count + _lag(settings, count))
-            parts.append(graph.slice(rewards, 0, count))
+            rewards = observations.window(graph, "rewards", reward, count + 1)
+            parts.append(_as_fed(context, graph.flatten(rewards), count))
     return graph.concat(parts)
 
 
-def _lag(settings: Settings, count: int) -> int:
-    return int(settings.has_old_connectors)
+def _as_fed(context: Context, history: Value, count: int) -> Value:
+    """The `count` steps that RLlib's sampler takes from a history of one more, oldest first.
+
+    Connectors are one step late, and leave out the newest. Their buffer is only as long as the
+    longest history, so in that one the index of the oldest step wraps round to the newest.
+    """
+    graph, settings = context.graph, context.settings
+    width = history.size // (count + 1)
+
+    def steps(start: int, stop: int) -> Value:
+        return graph.slice(history, start * width, stop * width)
+
+    if not settings.has_old_connectors:
+        return steps(1, count + 1)
+    buffer_length = max(
+        _steps(settings, _MEMORY, _USUAL_MEMORY),
+        _steps(settings, _EARLIER_ACTIONS, 0),
+        _steps(settings, _EARLIER_REWARDS, 0),
+    )
+    if count < buffer_length:
+        return steps(0, count)
+    newest = steps(count, count + 1)
+    return graph.concat([newest, steps(1, count)]) if count > 1 else newest
 
 
-def _earlier_actions(context: Context, count: int, lag: int) -> Value:
+def _earlier_actions(context: Context, count: int) -> Value:
     """Before the episode they are action 0, so the state holds each one's difference to that."""
     graph, actions = context.graph, context.actions
     if actions.kind not in ("Box", "Discrete") and not context.settings.is_set(
@@ -137,7 +158,7 @@ def _earlier_actions(context: Context, count: int, lag: int) -> Value:
     ):
         raise CannotRun(f"feeding attention its earlier actions of {actions} is not implemented")
     zero = np.concatenate([_flat_zero(leaf) for _, leaf in actions.leaves()])
-    history = graph.new_state("actions", ((count + lag) * zero.size,))
+    history = graph.new_state("actions", ((count + 1) * zero.size,))
 
     def remember(action: Leaves) -> None:
         newest = graph.sub(observations.flattened(graph, actions, action), zero)
@@ -146,7 +167,7 @@ def _earlier_actions(context: Context, count: int, lag: int) -> Value:
         )
 
     context.observation.after_action.append(remember)
-    return graph.add(graph.slice(history, 0, count * zero.size), np.tile(zero, count))
+    return graph.add(_as_fed(context, history, count), np.tile(zero, count))
 
 
 def _flat_zero(leaf: Space) -> Any:

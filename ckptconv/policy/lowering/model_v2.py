@@ -213,6 +213,7 @@ NETWORKS = Networks(
         r"(.*/)?(fc_value_\w+|conv_value_\w+|value_out\w*|values|(twin_)?q_(hidden_\w+|out))/.*",
         r".*/(fc_\w+|conv\w+|post_fcnet_\w+|dense\w*|logits_[0-9]+)/(kernel|bias)",
         r"(twin_)?q_(net|model)\..*",
+        r".*/(actor_hidden_[0-9]+|actor_out|LayerNorm_[0-9]+)_1/.*",  # DDPG's target network
         # Exploration: curiosity, the noise of noisy layers, and SAC's temperature.
         r".*(_curiosity_|[._]sigma_[wb]$).*",
         r"(.*/)?log_alpha|target_entropy",

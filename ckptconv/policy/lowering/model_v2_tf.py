@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -141,9 +142,14 @@ def _ddpg(context: Context, tf: TfLayers) -> Outputs:
     values = []
     for name in ("q", "twin_q"):
         x = graph.concat([graph.flatten(trunk), action])
-        for path in tf.find(f"{name}_hidden_[0-9]+"):
+        outputs = tf.find(f"{name}_out")
+        if not outputs:
+            continue
+        # The target network has the same layers, in a later scope.
+        scope = re.escape(outputs[0].removesuffix(f"{name}_out"))
+        for path in tf.find(f"{scope}{name}_hidden_[0-9]+"):
             x = tf.dense(x, path, context.settings.get("critic_hidden_activation", "relu"))
-        values += [tf.dense(x, path) for path in tf.find(f"{name}_out")]
+        values.append(tf.dense(x, outputs[0]))
     return Outputs(action, DETERMINISTIC, value=graph.concat(values) if values else None)
 
 
