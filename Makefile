@@ -6,7 +6,7 @@ DEMO := fixtures/checkpoints/rllib-new-cartpole-solved-2.42/input
 VERSION_4 := $(OTHERS)/configs-4.51.3 $(OTHERS)/configs-4.57.6
 FUZZ_SECONDS ?= 600
 
-.PHONY: demo test lint slow bench fuzz catalogue published clean
+.PHONY: demo test lint slow windows bench fuzz catalogue published clean
 
 demo: .venv/demo.done
 	$(BIN)/ckptconv inspect $(DEMO)
@@ -21,12 +21,16 @@ lint: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 ckptconv/storage/system/windows.py
 	$(BIN)/lint-imports
 
-slow: .venv/tools.done $(foreach name,ray210 tf210 ray261 hf4 ds,$(OTHERS)/$(name)/done) $(VERSION_4:%=%/done)
+slow: .venv/tools.done $(foreach name,ray210 tf210 ray261 hf4 ds lowest,$(OTHERS)/$(name)/done) $(VERSION_4:%=%/done)
 	$(BIN)/pytest -q -m slow
 
-bench: .venv/dev.done $(OTHERS)/ray261/done $(OTHERS)/ds/done
+windows: .venv/dev.done $(OTHERS)/windows/done
+	$(BIN)/pytest -q -m windows
+
+bench: .venv/tools.done $(OTHERS)/ray261/done $(OTHERS)/ds/done
 	$(BIN)/python -m benchmarks $(ONLY)
 
 fuzz: .venv/tools.done
@@ -54,7 +58,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/tools.done: .venv/dev.done
-	$(BIN)/pip install -q atheris psutil 'ray==2.61.*'
+	$(BIN)/pip install -q atheris obstore psutil 'ray==2.61.*'
 	touch $@
 
 # The live frameworks need versions that cannot share one environment.
@@ -69,6 +73,21 @@ ds := deepspeed==0.20.3 transformers accelerate
 $(OTHERS)/configs-%/done:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q transformers==$*
+	touch $@
+
+$(OTHERS)/lowest/done: pyproject.toml | .venv/dev.done
+	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/python -m tests.support.requirements --lowest onnx hub s3 > $(@D)/wanted.txt
+	$(@D)/bin/pip install -q -r $(@D)/wanted.txt
+	touch $@
+
+# pip picks by this system's markers, so it must be told of colorama. Wine 8 cannot load NumPy 2.
+$(OTHERS)/windows/done: pyproject.toml | .venv/dev.done
+	rm -rf $(@D)
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge --platform win-64 python=3.11
+	$(BIN)/python -m tests.support.requirements > $(@D)/wanted.txt
+	$(BIN)/pip install -q --platform win_amd64 --python-version 3.11 --only-binary :all: \
+		--target $(@D)/Lib/site-packages -r $(@D)/wanted.txt colorama 'numpy<2'
 	touch $@
 
 $(OTHERS)/%/done:

@@ -1,6 +1,7 @@
-"""python -m benchmarks [cp] [experts] [speed] [startup] [memory] [scale] [limits] [bucket] [huge]
+"""python -m benchmarks [GROUP ...]
 
-With no names, all but `huge`, which needs 65 GB of disk. BENCH_DIR says where the files go.
+With no names, all of GROUPS but `huge`, which needs 65 GB of disk. BENCH_DIR says where the
+files go.
 """
 
 import compileall
@@ -8,7 +9,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import bucket, scale, speed
+from benchmarks import bucket, race, scale, speed
 from tests.support.cases import ROOT
 
 GROUPS = {
@@ -19,6 +20,7 @@ GROUPS = {
     "memory": scale.memory,
     "scale": scale.counts,
     "limits": scale.limits,
+    "race": race.against_rclone,
     "bucket": bucket.convert_in_a_bucket,  # after the others, since it makes this process large
     "huge": scale.huge,
 }

@@ -1,9 +1,12 @@
 """One exception for each exit code."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 _MOST_NAME_LENGTH = 200
+_LOGIN_IN_A_URL = r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@"
+_QUERY_IN_A_URL = r"(https?://[^\s?]*)\?\S*"
 
 
 class Suggestion(NamedTuple):
@@ -63,6 +66,31 @@ class OutputError(CkptconvError):
     exit_code = 6
 
 
+class MissingError(UsageError):
+    """There is nothing at a path. A watch waits for it to appear."""
+
+
+class DeniedError(UsageError):
+    """A file or a folder may not be read."""
+
+
+class DiskError(DamagedError):
+    """The system failed to read a file, as it does while a mount is away."""
+
+
+class UnreachableError(IncompleteError):
+    """A server gave no answer, or only errors, through every try."""
+
+
+# These say nothing of what a checkpoint holds, so it is worth another try even if it is unchanged.
+PASSING_ERRORS = (MissingError, DeniedError, DiskError, UnreachableError)
+
+
+def extended(error: CkptconvError, sentence: str) -> CkptconvError:
+    """The same error, with one more sentence about its problem."""
+    return type(error)(f"{error._problem} {sentence}", error._suggestions)
+
+
 def damaged(label: str, cause: str) -> DamagedError:
     return DamagedError(f"{label} is damaged: {cause}. Copy it again, or use another checkpoint.")
 
@@ -79,3 +107,9 @@ def listing(names: Iterable[object], most: int = 6) -> str:
 def no_effect(flag: str, why: str) -> str:
     """The warning for a flag that can do nothing here."""
     return f"{flag} has no effect, since {why}."
+
+
+def without_secrets(text: str) -> str:
+    """Text whose URLs have lost any login, and the query that holds a signature."""
+    text = re.sub(_LOGIN_IN_A_URL, "", text)
+    return re.sub(_QUERY_IN_A_URL, r"\1?...", text)

@@ -135,3 +135,20 @@ def test_watch_pushes_each_export_once_and_again_after_a_failure(hub):
         == contents("exports/step-1")["model.safetensors"]
     )
     assert "pushed" not in hub.run(*command).stdout
+
+
+def test_a_name_without_an_owner_and_a_url_with_models_in_it(hub):
+    folder = case("hf-tied").source
+    hub.branches["gpt2", "main"] = hub.branches["org/gpt2", "main"] = contents(folder)
+    assert "weights of gpt2" in hub.run("convert", folder, "out", "--base", "gpt2").stdout
+    assert ModelCard.load("out/README.md").data.base_model == "gpt2"
+    hub.run("diff", "hf://models/org/gpt2", folder)
+    said = hub.run("convert", folder, "other", "--base", "typo", exits=2).stderr
+    assert "not on the Hub" in said and "no folder typo" in said
+
+
+def test_the_rate_limit_is_waited_out(hub):
+    hub.rate_limited = {"/commit/", "/resolve/"}
+    hub.run("convert", case("hf-tied").source, "out", "--push", "me/m")
+    hub.run("diff", "hf://me/m", "out")
+    assert not hub.rate_limited

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 import rich.progress
@@ -166,7 +166,8 @@ def progress_bar(verb: str, stays: bool) -> Iterator[Progress]:
     def update(done: int, total: int) -> None:
         bar.update(task, completed=done, total=total)
         if done < total:
-            bar.start()
+            with suppress(RuntimeError):  # no thread is allowed to move the bar
+                bar.start()
         else:
             stop()
 

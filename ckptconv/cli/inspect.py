@@ -5,10 +5,11 @@ from typing import Annotated
 from ckptconv.cli import options, run_view, summary, tensor_tree, terminal
 from ckptconv.cli.options import switch
 from ckptconv.cli.terminal import say
-from ckptconv.cli.text import Piece, Styled, count, plural, size
+from ckptconv.cli.text import Piece, Row, Styled, Table, count, plural, size
 from ckptconv.commands.inspect import NOTHING_PICKED, InspectReport, inspect
 from ckptconv.errors import no_effect
 from ckptconv.pipeline.describe import ModelInfo, PolicyInfo
+from ckptconv.pipeline.watch.listing import ExportInfo
 from ckptconv.pipeline.weight_check import Check
 
 _MOST_PROBLEMS = 20
@@ -74,6 +75,9 @@ def _show(report: InspectReport, lists_tensors: bool) -> None:
     if report.run:
         say()
         run_view.show(report.run)
+    if report.exports:
+        say()
+        terminal.say_table(_table_of(report.exports))
     if report.selected:
         say()
         say(Styled("Selected ", "bold"), summary.selection_in_words(report.selected))
@@ -96,6 +100,16 @@ def _show(report: InspectReport, lists_tensors: bool) -> None:
         say(Styled("Next", "bold"))
         for command in report.next:
             terminal.say_verbatim("  ", Styled(command, "cyan"))
+
+
+def _table_of(exports: list[ExportInfo]) -> Table:
+    rows = []
+    for export in exports:
+        step = "" if export.step is None else f"{export.step:,}"
+        score = "" if export.value is None else f"{export.value:.6g}"
+        cells = [step, export.metric or "", score]
+        rows.append(Row(export.folder, cells, remark="best" if export.is_best else ""))
+    return Table("export", ["step", "metric", "score"], rows, ["step", "score"])
 
 
 def _show_model(name: str, model: ModelInfo) -> None:

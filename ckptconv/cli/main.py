@@ -10,9 +10,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from ckptconv.cli import terminal
+from ckptconv.cli import streams, terminal
 from ckptconv.cli.help import CommandWithHelp, GroupWithHelp
-from ckptconv.errors import CkptconvError, UsageError
+from ckptconv.errors import (
+    CkptconvError,
+    OutputError,
+    UnsupportedError,
+    UsageError,
+    without_secrets,
+)
+from ckptconv.storage import system
 from ckptconv.version import __version__
 
 # Each is a module here, whose function `run` has the flags as its parameters.
@@ -27,8 +34,10 @@ COMMANDS = {
 }
 _PROGRAM = "ckptconv"
 _COMPLETING = "_CKPTCONV_COMPLETE"  # set by the script that --completion prints
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _KILLED_BY = 128  # plus the signal's number, as a shell reports it
+_SIGPIPE = 13  # which Windows lacks
+# A lack of memory shows as any of these, since it also stops a library from being loaded.
+_SIGNS_OF_NO_MEMORY = (MemoryError, ImportError, OSError, SystemError, RuntimeError)
 
 _Version = Annotated[bool, typer.Option("--version", help="print the version")]
 _Completion = Annotated[
@@ -42,9 +51,13 @@ _Completion = Annotated[
 
 
 class _Stopped(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM. It unwinds the stack, so that staging is cleaned up."""
+    """Ctrl-C, SIGTERM or SIGHUP. It unwinds the stack, so that staging is cleaned up.
+
+    Its arguments are warnings about what could not be.
+    """
 
     def __init__(self, signal_number: int) -> None:
+        super().__init__()
         self.signal_number = signal_number
 
 
@@ -54,28 +67,57 @@ def main() -> None:
     # The engine has its own threads, and BLAS's would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)  # parsing makes many objects, and hardly any cycles
-    for number in _STOP_SIGNALS:
-        signal.signal(number, _stop)
+    _stop_on_signals()
+    output = streams.guard()
     try:
         code = run(sys.argv[1:])
-        sys.stdout.flush()
+        output.flush()
     except _Stopped as stopped:
+        terminal.warn(*stopped.args)
         code = _KILLED_BY + stopped.signal_number
     except BrokenPipeError:
-        # Python flushes standard output once more as it exits, and would complain again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = _KILLED_BY + signal.SIGPIPE
+        code = _KILLED_BY + _SIGPIPE
+    if output.failure and code < UsageError.exit_code:
+        code = _report(_unwritable(output.failure), as_json=False)
     gc.freeze()  # so that exiting doesn't walk every object once more
     sys.exit(code)
 
 
 def run(arguments: list[str]) -> int:
     """Run one command line, and return its exit code."""
+    as_json = "--json" in arguments
     try:
         return _invoke(arguments)
     except CkptconvError as error:
-        terminal.fail(error, as_json="--json" in arguments)
-        return error.exit_code
+        return _report(error, as_json)
+    except _SIGNS_OF_NO_MEMORY as error:
+        is_of_memory = isinstance(error, MemoryError) or system.memory_limit()
+        if not is_of_memory or isinstance(error, BrokenPipeError):
+            raise
+        kind = type(error).__name__
+    return _report(_out_of_memory(kind), as_json)  # only now has the job's memory been freed
+
+
+def _report(error: CkptconvError, as_json: bool) -> int:
+    terminal.fail(error, as_json)
+    return error.exit_code
+
+
+def _unwritable(failure: OSError) -> OutputError:
+    return OutputError(
+        f"standard output could not be written: {failure.strerror}. The command itself ran to "
+        "its end, and only what it printed is lost."
+    )
+
+
+def _out_of_memory(kind: str) -> UnsupportedError:
+    limit = system.memory_limit()
+    if limit is None:
+        return UnsupportedError("there is not enough memory. Close other programs, and try again.")
+    return UnsupportedError(
+        f"there is not enough memory within the limit of {limit // 1024:,} kB ({kind}). "
+        "Raise it with `ulimit -v`, which counts address space that is never used."
+    )
 
 
 def _invoke(arguments: list[str]) -> int:
@@ -88,7 +130,7 @@ def _invoke(arguments: list[str]) -> int:
     except typer.Exit:  # after --help
         return 0
     except typer.TyperException as error:
-        problem = error.format_message().strip()
+        problem = without_secrets(error.format_message()).strip()
         if not problem.endswith((".", "?", "?)")):
             problem += "."
         raise UsageError(f"{problem} Try `{' '.join([_PROGRAM, *named])} --help`.") from None
@@ -157,7 +199,14 @@ def _complete() -> None:
     _app(imported=COMMANDS)(prog_name=_PROGRAM, complete_var=_COMPLETING)
 
 
+def _stop_on_signals() -> None:
+    for number in system.STOP_SIGNALS:
+        is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
+            signal.signal(number, _stop)
+
+
 def _stop(signal_number: int, frame: object) -> None:
-    for number in _STOP_SIGNALS:
+    for number in system.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # cleaning up is short, and must finish
     raise _Stopped(signal_number)

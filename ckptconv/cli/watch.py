@@ -11,6 +11,7 @@ from ckptconv.cli.options import argument, option, switch
 from ckptconv.cli.summary import TRUST_WARNING
 from ckptconv.cli.text import Styled
 from ckptconv.commands.watch import WatchReport, watch
+from ckptconv.errors import without_secrets
 from ckptconv.pipeline.extraction import Extraction
 from ckptconv.pipeline.publish import Writing
 from ckptconv.pipeline.push import repository_for
@@ -113,6 +114,27 @@ def run(
         lora_alpha=lora_alpha,
         with_value=with_value,
     )
+    flags = {
+        "--extract-policy": extracts,
+        "--model": policy or model,
+        "--best": best,
+        "--mode": mode,
+        "--to": recipe.layout.format.name,
+        "--include": include,
+        "--exclude": exclude,
+        "--rename": rename,
+        "--unwrap": unwrap,
+        "--dtype": recipe.dtype and recipe.dtype.name,
+        "--base": base,
+        "--merge-lora": merge_lora,
+        "--lora-alpha": lora_alpha,
+        "--with-value": with_value,
+        "--onnx": onnx,
+        "--set": settings,
+        "--weights-only": weights_only,
+        "--trust": trust,
+        "--max-shard-size": recipe.layout.max_shard_size,
+    }
     if trust:
         terminal.warn(TRUST_WARNING)
     terminal.warn(*options.warnings_if_both(policy, model))
@@ -123,6 +145,7 @@ def run(
         model=policy or model,
         recipe=recipe,
         extraction=extraction if extracts else None,
+        flags={flag: _in_words(value) for flag, value in flags.items() if value},
         writing=Writing(Rules(force, sync=not no_sync), dry_run),
         repository=repository_for(dst, push, revision, public),
         on_event=_ignore_event if quiet or as_json else _show_event,
@@ -135,6 +158,13 @@ def run(
     if schedule.once and report.failed:
         return max(report.failed.values())
     return 0
+
+
+def _in_words(value: object) -> str:
+    if value is True:
+        return "given"
+    words = value if isinstance(value, list) else [value]
+    return without_secrets(" ".join(map(str, words)))
 
 
 def _show_event(verb: str, text: str) -> None:

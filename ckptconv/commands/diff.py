@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 
 from ckptconv.commands.reports import Report
@@ -11,7 +10,7 @@ from ckptconv.engine.progress import Progress
 from ckptconv.pipeline.accounting import Omission
 from ckptconv.pipeline.compare import Difference, compare, open_sides
 from ckptconv.runs.choose import Choice
-from ckptconv.storage.locate import PathLike
+from ckptconv.storage.locate import PathLike, as_shown
 from ckptconv.storage.session import ReadSession
 
 
@@ -56,8 +55,8 @@ def diff(
         side_a, side_b = open_sides(a, b, model, choice, session)
         comparison = compare(side_a.tensors, side_b.tensors, tolerance, session, progress)
     return DiffReport(
-        a=os.fspath(a),
-        b=os.fspath(b),
+        a=as_shown(a),
+        b=as_shown(b),
         equal=not comparison.differences,
         compared=comparison.compared,
         max_abs=comparison.gap.max_abs,

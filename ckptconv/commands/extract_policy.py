@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from ckptconv.pipeline.publish import Writing, publish
 from ckptconv.pipeline.recipe import Recipe, layout_for
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.destination import Rules
-from ckptconv.storage.locate import PathLike
+from ckptconv.storage.locate import PathLike, as_shown
 from ckptconv.storage.session import ReadSession
 from ckptconv.transforms.cast import parse_dtype
 
@@ -62,13 +61,13 @@ def extract_policy(
     )
     if recipe.layout.is_one_file:
         raise UsageError(
-            f"{os.fspath(dst)} names a file, and a policy is a folder. "
+            f"{as_shown(dst)} names a file, and a policy is a folder. "
             "For the weights alone, use `ckptconv convert`."
         )
     extraction = Extraction(onnx, settings or {}, weights_only, trust, python)
     choice = Choice(tag, trial, iteration, best, mode)
     writing = Writing(Rules(force, sync), dry_run, progress=progress)
-    command = ["ckptconv", "extract-policy", os.fspath(src), os.fspath(dst), *choice.flags]
+    command = ["ckptconv", "extract-policy", as_shown(src), as_shown(dst), *choice.flags]
     with ReadSession() as session:
         source = open_input(src, choice, session, policy)
         output = plan_policies(source, policy, extraction, recipe, command)

@@ -6,11 +6,18 @@ from dataclasses import dataclass, field
 
 from ckptconv.commands.reports import Report
 from ckptconv.engine.progress import Progress
-from ckptconv.errors import IncompleteError, no_effect
+from ckptconv.errors import (
+    IncompleteError,
+    UnreachableError,
+    UnsupportedError,
+    UsageError,
+    no_effect,
+)
 from ckptconv.pipeline.accounting import Omission
 from ckptconv.pipeline.describe import ModelInfo, describe
 from ckptconv.pipeline.opening import Selected, locate_input, open_located
 from ckptconv.pipeline.run_listing import RunInfo, commands_for, list_run
+from ckptconv.pipeline.watch.listing import ExportInfo, exports_in
 from ckptconv.pipeline.weight_check import Check, check_weights
 from ckptconv.runs.choose import Choice, needs_a_choice
 from ckptconv.storage.locate import PathLike
@@ -33,6 +40,7 @@ class InspectReport(Report):
     next: list[str]  # commands to run
     warnings: list[str]
     left_out: list[Omission] = field(default_factory=list)
+    exports: list[ExportInfo] | None = None  # of a watch's destination
 
 
 def inspect(
@@ -53,21 +61,28 @@ def inspect(
     with session:
         located = locate_input(src, session, model)
         given, run = located.given, located.run
+        exports = exports_in(located.place)
         listed = list_run(run, choice) if run else None
         if run and listed and not check and needs_a_choice(run, choice):
             idle = [no_effect("--model", NOTHING_PICKED)] if model else []
             commands = commands_for(given, listed)
-            return _of_the_run_alone(given, listed, commands, run.warnings + idle)
+            warnings = [*run.warnings, *session.warnings, *idle]
+            return _of_the_run_alone(given, listed, commands, warnings)
 
     try:
         with session:
             source = open_located(located, choice)
             models = source.load(model)
     except IncompleteError as error:
-        if not run or not listed or check or choice.flags:
+        if not run or not listed or check or choice.flags or isinstance(error, UnreachableError):
             raise
         # The run is worth listing even though its default checkpoint is unfinished.
-        return _of_the_run_alone(given, listed, [], [*run.warnings, str(error)])
+        return _of_the_run_alone(given, listed, [], [*run.warnings, *session.warnings, str(error)])
+    except (UsageError, UnsupportedError):
+        if exports is None or check or model or choice.flags:
+            raise
+        # Each export holds several models, or there is none yet.
+        return _of_the_exports_alone(given, exports)
 
     with session:
         verdict = check_weights(models.values(), session, progress) if check else None
@@ -83,6 +98,7 @@ def inspect(
         next=description.commands,
         warnings=description.warnings,
         left_out=description.left_out,
+        exports=exports,
     )
 
 
@@ -99,4 +115,19 @@ def _of_the_run_alone(
         check=None,
         next=commands,
         warnings=warnings,
+    )
+
+
+def _of_the_exports_alone(given: str, exports: list[ExportInfo]) -> InspectReport:
+    return InspectReport(
+        source=given,
+        format="folder",
+        producer=None,
+        models={},
+        run=None,
+        selected=None,
+        check=None,
+        next=[],
+        warnings=[],
+        exports=exports,
     )

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-import os
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field, is_dataclass
 from typing import TYPE_CHECKING, Any
 
+from ckptconv.storage.locate import PathLike, as_shown
+
 if TYPE_CHECKING:
     from ckptconv.pipeline.accounting import Omission
     from ckptconv.pipeline.opening import Selected
     from ckptconv.pipeline.output import Output
-    from ckptconv.storage.locate import PathLike
     from ckptconv.storage.session import Checksums
 
 
@@ -65,7 +65,7 @@ class OutputReport(Report):
 
 
 def report_of(output: Output, dst: PathLike, checksums: Checksums, dry_run: bool) -> OutputReport:
-    destination = os.fspath(dst)
+    destination = as_shown(dst)
     models = {}
     for name, (model, folder) in output.models.items():
         models[name] = WrittenModel(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -17,9 +17,10 @@ from ckptconv.pipeline.publish import Writing
 from ckptconv.pipeline.push import Repository
 from ckptconv.pipeline.recipe import Naming, Recipe
 from ckptconv.pipeline.watch.journal import Journal
+from ckptconv.pipeline.watch.record import Export
 from ckptconv.pipeline.watch.schedule import Schedule
-from ckptconv.pipeline.watch.state import Export
 from ckptconv.pipeline.watch.watcher import Watch, run_watch
+from ckptconv.storage.locate import as_shown
 from ckptconv.writers.formats import HF
 
 
@@ -44,6 +45,7 @@ def watch(
     model: str | None,
     recipe: Recipe,
     extraction: Extraction | None,
+    flags: Mapping[str, str],
     writing: Writing,
     repository: Repository | None,
     on_event: Callable[[str, str], None],
@@ -52,6 +54,7 @@ def watch(
     """Export each new checkpoint of a run, until Ctrl-C or, with `schedule.once`, at once.
 
     Each is exported as `convert` would or, given an `extraction`, as `extract_policy` would.
+    `flags` are recorded, so that a later watch with others can say so.
     """
     if extraction and (recipe.naming != Naming() or recipe.layout.format is not HF):
         raise UsageError("--to, --include, --exclude, --rename and --unwrap are not for policies.")
@@ -59,16 +62,16 @@ def watch(
     def plan(source: Input) -> Output:
         if extraction is None:
             return plan_models(source, model, recipe)
-        command = ["ckptconv", "watch", src, dst, "--extract-policy"]
+        command = ["ckptconv", "watch", as_shown(src), dst, "--extract-policy"]
         return plan_policies(source, model, extraction, recipe, command)
 
     journal = Journal(on_event, on_warning)
     if not schedule.once:
-        on_event("watching", f"{src}; Ctrl-C stops")
+        on_event("watching", f"{as_shown(src)}; Ctrl-C stops")
     with suppress(KeyboardInterrupt):
-        run_watch(Watch(src, dst, schedule, plan, writing, repository), journal)
+        run_watch(Watch(src, dst, schedule, plan, flags, writing, repository), journal)
     return WatchReport(
-        source=src,
+        source=as_shown(src),
         destination=dst,
         exported=journal.exported,
         pruned=journal.pruned,

@@ -1,12 +1,14 @@
 """A file, laid out before any byte moves."""
 
 import posixpath
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from ckptconv.core.dtypes import UINT8
 from ckptconv.core.tensor import Stored, Tensor
+from ckptconv.storage.destination import Blank
 from ckptconv.storage.sources import Source
 
 
@@ -17,6 +19,9 @@ class Checksum(NamedTuple):
     stop: int
     slots: tuple[int, ...]
     as_text: bool = False  # eight hex digits, rather than four little-endian bytes
+
+    def encoded(self, crc: int) -> bytes:
+        return b"%08x" % crc if self.as_text else crc.to_bytes(4, "little")
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,11 @@ class FilePlan:
     @cached_property
     def size(self) -> int:
         return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in self.parts)
+
+    def blanks(self) -> Iterator[Blank]:
+        for checksum in self.checksums:
+            size = len(checksum.encoded(0))
+            yield from (Blank(slot, size) for slot in checksum.slots)
 
     def inside(self, folder: str) -> "FilePlan":
         """The same file, in a subfolder of the output."""

@@ -10,11 +10,11 @@ from zlib_ng.zlib_ng import crc32
 
 from ckptconv.core.plan import Checksum, FilePlan
 from ckptconv.engine.jobs import Job, cut
+from ckptconv.engine.pace import Pace
 from ckptconv.engine.progress import Advance
-from ckptconv.engine.threads import Pace, for_each
-from ckptconv.storage import output_file
-from ckptconv.storage.destination import Stage
+from ckptconv.storage.destination import Stage, Writer
 from ckptconv.storage.ledger import Ledger, Spans
+from ckptconv.storage.threads import for_each
 
 _SLACK = 16  # jobs differ in size by up to one element, and shouldn't each need a new buffer
 
@@ -28,8 +28,8 @@ def write_all(
 
 
 def _write(plan: FilePlan, stage: Stage, pace: Pace, ledger: Ledger, advance: Advance) -> None:
-    with stage.file(plan.name) as path, output_file.create(path, plan.size, stage.sync) as file:
-        checksums = _OutputChecksums(plan.checksums)
+    with stage.writer(plan.name, plan.size, plan.blanks()) as file:
+        checksums = _OutputChecksums(plan.checksums, file)
 
         def make_worker() -> Callable[[Job], None]:
             buffer = memoryview(b"")
@@ -46,19 +46,27 @@ def _write(plan: FilePlan, stage: Stage, pace: Pace, ledger: Ledger, advance: Ad
 
             return run
 
-        threads = min(pace.threads, 1 + plan.size // pace.chunk)
-        for_each(cut(plan.parts, pace.chunk), make_worker, threads)
-        checksums.write_into(file)
+        threads, chunk = pace.sending(stage.streams_for(plan.size))
+        threads = min(threads, 1 + plan.size // chunk)
+        for_each(cut(plan.parts, chunk), make_worker, threads)
 
 
 class _OutputChecksums:
-    """The CRCs that a file records of its own bytes, gathered as its chunks pass in any order."""
+    """The CRCs that a file records of its own bytes, gathered as its chunks pass in any order.
 
-    def __init__(self, wanted: tuple[Checksum, ...]) -> None:
-        self._wanted = wanted
-        self._stops = [checksum.stop for checksum in wanted]
-        self._values = [0] * len(wanted)
-        self._unfinished: dict[int, Spans] = {}  # by index in `wanted`
+    Each is filled in as soon as it is known, since an upload holds back the part that it is in.
+    """
+
+    def __init__(self, wanted: tuple[Checksum, ...], file: Writer) -> None:
+        self._file = file
+        self._wanted = []
+        for checksum in wanted:
+            if checksum.start == checksum.stop:
+                self._fill_in(checksum, crc32(b""))
+            else:
+                self._wanted.append(checksum)
+        self._stops = [checksum.stop for checksum in self._wanted]
+        self._unfinished: dict[int, Spans] = {}  # by index in `_wanted`
         self._lock = threading.Lock()
 
     def add(self, offset: int, data: memoryview) -> None:
@@ -72,7 +80,7 @@ class _OutputChecksums:
             stop = min(checksum.stop, end)
             crc = crc32(data[start - offset : stop - offset])
             if (start, stop) == (checksum.start, checksum.stop):
-                self._values[index] = crc
+                self._fill_in(checksum, crc)
             else:
                 self._add_part(index, start, stop - start, crc)
 
@@ -82,12 +90,12 @@ class _OutputChecksums:
             spans = self._unfinished.setdefault(index, Spans())
             spans.add(start, length, crc)
             joined_length, joined_crc = spans.by_start.get(checksum.start, (0, 0))
-            if joined_length == checksum.stop - checksum.start:
-                self._values[index] = joined_crc
-                del self._unfinished[index]
+            if joined_length != checksum.stop - checksum.start:
+                return
+            del self._unfinished[index]
+        self._fill_in(checksum, joined_crc)
 
-    def write_into(self, file: output_file.OutputFile) -> None:
-        for checksum, crc in zip(self._wanted, self._values, strict=True):
-            data = b"%08x" % crc if checksum.as_text else crc.to_bytes(4, "little")
-            for slot in checksum.slots:
-                file.write(slot, memoryview(data))
+    def _fill_in(self, checksum: Checksum, crc: int) -> None:
+        data = checksum.encoded(crc)
+        for slot in checksum.slots:
+            self._file.fill_in(slot, data)

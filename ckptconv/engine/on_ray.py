@@ -10,8 +10,8 @@ from typing import Any
 from ckptconv import extras
 from ckptconv.core.plan import FilePlan
 from ckptconv.engine import local
+from ckptconv.engine.pace import Pace
 from ckptconv.engine.progress import Advance
-from ckptconv.engine.threads import Pace
 from ckptconv.errors import OutputError, UsageError
 from ckptconv.storage.destination import Stage
 from ckptconv.storage.ledger import Ledger
@@ -25,12 +25,15 @@ def write_all(
     """Write each file into `stage` on the cluster. The ledger learns what the tasks read."""
     with _connected(address) as ray:
         task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_write)
-        pending_sizes = {task.remote(plan, stage, pace): plan.size for plan in plans}
+        pending = {task.remote(plan, stage, pace): plan for plan in plans}
         try:
-            while pending_sizes:
-                (done,), _ = ray.wait(list(pending_sizes))
-                ledger.absorb(ray.get(done))
-                advance(pending_sizes.pop(done))
+            while pending:
+                (done,), _ = ray.wait(list(pending))
+                tasks_ledger, receipt = ray.get(done)
+                plan = pending.pop(done)
+                ledger.absorb(tasks_ledger)
+                stage.accept(plan.name, receipt)
+                advance(plan.size)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
             if isinstance(cause, Exception):
@@ -40,7 +43,7 @@ def write_all(
                 "version of ckptconv, and sees the input and the output under the same paths."
             ) from error
         finally:
-            _cancel(ray, list(pending_sizes))
+            _cancel(ray, list(pending))
 
 
 @contextmanager
@@ -71,8 +74,8 @@ def _cancel(ray: Any, tasks: list[Any]) -> None:
         ray.wait(tasks, num_returns=len(tasks), timeout=_SECONDS_TO_CANCEL)
 
 
-def _write(plan: FilePlan, stage: Stage, pace: Pace) -> Ledger:
+def _write(plan: FilePlan, stage: Stage, pace: Pace) -> tuple[Ledger, object]:
     """One task. Its ledger is unfinished, since an input's checksum can span several tasks."""
     ledger = Ledger()
     local.write_all([plan], stage, pace, ledger, advance=lambda amount: None)
-    return ledger
+    return ledger, stage.receipt(plan.name)

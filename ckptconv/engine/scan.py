@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from ckptconv.core.tensor import Tensor
+from ckptconv.engine.pace import pace_for
 from ckptconv.engine.progress import Progress, counting
-from ckptconv.engine.threads import for_each, pace_for
 from ckptconv.storage.session import ReadSession
+from ckptconv.storage.threads import for_each
 
 Key = TypeVar("Key")
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import struct
 import zipfile
 from collections.abc import Iterator
+from typing import IO
 
 from zlib_ng import zlib_ng
 
 from ckptconv import limits
 from ckptconv.errors import UnsupportedError, damaged
+from ckptconv.formats.source_file import SourceFile
 from ckptconv.storage.checksums import Checked
 from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.sources import CHUNK, Decoded, Source
@@ -36,7 +37,7 @@ _MALFORMED = (
 def read_members(source: Source) -> dict[str, Source]:
     """Each member's bytes, by its name. Only the zip's directory is read now."""
     try:
-        with zipfile.ZipFile(_AsFile(source)) as archive:
+        with zipfile.ZipFile(_DirectoryReader(source)) as archive:
             entries = archive.infolist()
     except _MALFORMED as error:
         cause = "it is a zip that is cut off, or whose directory is broken"
@@ -91,6 +92,9 @@ class _Payload(Source):
             self._start = self._find_start()
         self.archive.read_into(self._start + offset, out, ledger)
 
+    def hand_to_store(self, spool: IO[bytes]) -> None:
+        self.archive.hand_to_store(spool)
+
     def _find_start(self) -> int:
         header = self.archive.read(self.header_offset, _LOCAL_HEADER.size)
         signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
@@ -116,29 +120,12 @@ def _inflate(source: Source) -> Iterator[bytes]:
         raise damaged(source.label, "compressed data in it is broken") from error
 
 
-class _AsFile(io.RawIOBase):
-    """A source as the file that `zipfile` reads a directory from, within the limits."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.position = 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.source.size}
-        position = origins[whence] + offset
-        if position < 0:
-            raise OSError("before the start")  # how zipfile learns that a file is very short
-        self.position = position
-        return position
+class _DirectoryReader(SourceFile):
+    """The file that `zipfile` reads a directory from, within the limits."""
 
     def read(self, size: int = -1) -> bytes:
-        limits.check(self.source.label, "bytes of zip directory", size, limits.HEADER_BYTES)
-        data = self.source.read(self.position, None if size < 0 else size)
+        data = super().read(size)
         if size > CHUNK:  # a long directory: count its entries before zipfile parses them
             count = data.count(_DIRECTORY_ENTRY_SIGNATURE)
             limits.check(self.source.label, "zip members", count, limits.TENSORS)
-        self.position += len(data)
         return data

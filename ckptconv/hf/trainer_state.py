@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckptconv.errors import CkptconvError
 from ckptconv.formats.text import read_json
 from ckptconv.storage.tree import Folder
 
 
 def trainer_state(folder: Folder) -> dict[str, Any]:
     """Empty if it is absent or unreadable: no conversion needs it."""
-    file = folder.files.get("trainer_state.json")
-    try:
-        return read_json(file) if file else {}
-    except CkptconvError:
-        return {}
+    if file := folder.files.get("trainer_state.json"):
+        with file.if_readable():
+            return read_json(file)
+    return {}
 
 
 def trainer_step(folder: Folder) -> int | None:

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from functools import cache, partial
 
 from ckptconv.core.model import Base
 from ckptconv.core.tensor import Tensor
-from ckptconv.errors import UsageError
+from ckptconv.errors import CkptconvError, UsageError, extended
 from ckptconv.hf import files as hf_files
+from ckptconv.pipeline.archives import opened_if_packed
 from ckptconv.readers import detect, huggingface
 from ckptconv.readers.fsdp import hf_shards
 from ckptconv.readers.reader import Opener
-from ckptconv.storage.locate import PathLike, is_url
+from ckptconv.storage.locate import PathLike, as_shown, is_url
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File, Folder
 
 _HUB = "hf://"
+_NAME_WITHOUT_AN_OWNER = re.compile("[A-Za-z0-9][A-Za-z0-9-]*")  # such as gpt2 or t5-small
 
 
 def open_base(given: PathLike | None, session: ReadSession) -> Base | None:
     if not given:
         return None
-    label = os.fspath(given)
-    address = _HUB + label if _is_hub_name(label) else label
-    place = session.locate(address)
+    label = as_shown(given)
+    place = opened_if_packed(_locate(os.fspath(given), session), session)
     folder = place.parent if isinstance(place, File) else place
 
     assets = hf_files.assets_in(folder) | hf_files.sentence_modules(folder)
@@ -36,21 +38,31 @@ def open_base(given: PathLike | None, session: ReadSession) -> Base | None:
             f"--base {label} has neither a config.json nor weights. Pass the model's own folder."
         )
     path = folder.path if assets else place.path
-    return Base(label, path, assets, cache(partial(_tensors, opener)), _hub_id(address))
+    return Base(label, path, assets, cache(partial(_tensors, opener)), _hub_id(label))
+
+
+def _locate(given: str, session: ReadSession) -> File | Folder:
+    if not _is_hub_name(given):
+        return session.locate(given)
+    try:
+        return session.locate(_HUB + given)
+    except CkptconvError as error:
+        raise extended(error, f"There is no folder {given} here either.") from error
 
 
 def _is_hub_name(text: str) -> bool:
-    """Whether this is org/name or org/name@revision, and no local path is spelt the same."""
+    """Whether this is name or org/name, perhaps @revision, and no local path is spelt the same."""
     if is_url(text) or os.path.lexists(os.path.expanduser(text)):
         return False
-    return hf_files.is_hub_id(text.partition("@")[0])
+    name = text.partition("@")[0]
+    return hf_files.is_hub_id(name) or bool(_NAME_WITHOUT_AN_OWNER.fullmatch(name))
 
 
-def _hub_id(address: str) -> str | None:
-    if not address.startswith(_HUB):
+def _hub_id(given: str) -> str | None:
+    if not given.startswith(_HUB) and not _is_hub_name(given):
         return None
-    name = address.removeprefix(_HUB).partition("@")[0]
-    return name if hf_files.is_hub_id(name) else None
+    name = re.sub(f"^{_HUB}(models/)?", "", given).partition("@")[0]
+    return name if hf_files.is_hub_id(name) or _NAME_WITHOUT_AN_OWNER.fullmatch(name) else None
 
 
 def _opener_of_weights(place: File | Folder, folder: Folder) -> Opener | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from ckptconv.hf.peft_settings import recorded_base
 from ckptconv.pipeline.accounting import Omission, account_for
 from ckptconv.pipeline.opening import Input
 from ckptconv.runs.choose import Choice
+from ckptconv.storage import system
 from ckptconv.transforms import completeness, names
 
 
@@ -92,7 +92,7 @@ def describe(
         extract_commands = extract_commands or assessment.commands
 
     convert = ["ckptconv", "convert", source.given, *_convert_words(source, models), *choice.flags]
-    commands = [*extract_commands, shlex.join(convert)]
+    commands = [*extract_commands, system.command_line(convert)]
     account = account_for(source, models)
     warnings += account.warnings
     return Description(infos, list(dict.fromkeys(warnings)), commands, account.left_out)
@@ -166,7 +166,7 @@ def _assess(model: Model, command: list[str]) -> _Assessment:
         reason=None,
     )
     warnings = [f"{model.label}: {warning}" for warning in lowered.warnings]
-    return _Assessment(info, warnings, [shlex.join(command)])
+    return _Assessment(info, warnings, [system.command_line(command)])
 
 
 def _not_extractable(agent: Agent | None, why: Exception) -> PolicyInfo:

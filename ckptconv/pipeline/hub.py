@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from ckptconv.errors import CkptconvError, OutputError, UsageError
 from ckptconv.hf import files as hf_files
 from ckptconv.pipeline.known_files import is_weights
 from ckptconv.policy.backends import BACKEND_FILES
-from ckptconv.storage.hub import hub_library, status_of
+from ckptconv.storage.hub import hub_library, status_of, within_the_rate_limit
 from ckptconv.storage.remote import first_line
 from ckptconv.storage.tree import File
 
@@ -43,25 +43,28 @@ def upload(
     """Commit the files, and return the commit's URL and the stale files that it removed."""
     hub = client(repo)
     api = hub.HfApi()
+
+    def ask(method: Callable[..., Any], *arguments: object, **options: object) -> Any:
+        return within_the_rate_limit(lambda: method(*arguments, **options))
+
     with _explaining_errors(hub, repo), _without_its_progress_bars(hub):
-        repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
+        repo = ask(api.create_repo, repo, private=not public, exist_ok=True).repo_id
         if revision:
-            api.create_branch(repo, branch=revision, exist_ok=True)
-        stale = _stale(api.list_repo_files(repo, revision=revision), files)
+            ask(api.create_branch, repo, branch=revision, exist_ok=True)
+        stale = _stale(ask(api.list_repo_files, repo, revision=revision), files)
 
         additions = []
         for name, file in files.items():
             addition = hub.CommitOperationAdd(name, file.path)
-            api.preupload_lfs_files(repo, [addition], revision=revision, free_memory=False)
+            ask(api.preupload_lfs_files, repo, [addition], revision=revision, free_memory=False)
             additions.append(addition)
             advance(file.size)
         for store in {file.store for file in files.values()}:
             store.check_unchanged()
 
         operations = [*additions, *map(hub.CommitOperationDelete, stale)]
-        commit = api.create_commit(
-            repo, operations, commit_message="Upload with ckptconv", revision=revision
-        )
+        message = "Upload with ckptconv"
+        commit = ask(api.create_commit, repo, operations, commit_message=message, revision=revision)
     return commit.commit_url, stale
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,11 +10,13 @@ from typing import NamedTuple
 from ckptconv import limits
 from ckptconv.core.model import Checkpoint, Model, Provenance
 from ckptconv.errors import UnsupportedError, UsageError, listing
+from ckptconv.pipeline.archives import opened_if_packed
+from ckptconv.pipeline.watch.record import hide_best
 from ckptconv.readers import detect
 from ckptconv.runs import discover, trainers
 from ckptconv.runs.choose import Choice, choose
 from ckptconv.runs.run import Run, Saved
-from ckptconv.storage.locate import PathLike
+from ckptconv.storage.locate import PathLike, as_shown
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File, Folder, Store
 
@@ -70,7 +71,7 @@ class Input:
     @property
     def warnings(self) -> list[str]:
         of_the_run = self.run.warnings if self.run else []
-        return [*of_the_run, *self.checkpoint.warnings]
+        return [*of_the_run, *self.session.warnings, *self.checkpoint.warnings]
 
     @property
     def warnings_of_unsaved_models(self) -> list[str]:
@@ -142,11 +143,18 @@ def open_input(
 
 
 def locate_input(path: PathLike, session: ReadSession, model: str | None = None) -> Located:
+    return identify(session.locate(path), path, session, model)
+
+
+def identify(
+    place: File | Folder, path: PathLike, session: ReadSession, model: str | None = None
+) -> Located:
     """Where --model names a file of the folder, that is a collection of models and not a run."""
-    place = discover.place_meant_by(session.locate(path))
+    place = discover.place_meant_by(opened_if_packed(place, session))
+    hide_best(place)
     is_a_collection = isinstance(place, Folder) and model in place.files
     run = None if is_a_collection else discover.find_run(place)
-    return Located(os.fspath(path), place, run, session)
+    return Located(as_shown(path), place, run, session)
 
 
 def open_located(located: Located, choice: Choice) -> Input:

@@ -11,6 +11,7 @@ from ckptconv.core.model import Model
 from ckptconv.core.plan import FilePlan
 from ckptconv.pipeline.accounting import Omission, account_for
 from ckptconv.pipeline.opening import Input
+from ckptconv.storage import system
 
 _UNSAFE_IN_A_NAME = re.compile(r"^[.-]|[^\w.=-]")
 _MOST_NAME_LENGTH = 60
@@ -55,7 +56,7 @@ class Output:
 
     @property
     def warnings(self) -> list[str]:
-        warnings = list(self.source_warnings)
+        warnings = self.source_warnings + self.source.session.warnings
         for model, _ in self.models.values():
             warnings += model.warnings
         return list(dict.fromkeys(warnings))
@@ -89,4 +90,5 @@ def folder_names(model_names: Collection[str]) -> dict[str, str]:
 
 def safe_name(text: str) -> str:
     """Text from a checkpoint as one file name, which is not hidden and cannot lead elsewhere."""
-    return _UNSAFE_IN_A_NAME.sub("_", text)[:_MOST_NAME_LENGTH] or "_"
+    name = _UNSAFE_IN_A_NAME.sub("_", text)[:_MOST_NAME_LENGTH]
+    return system.allowed_name(name or "_")

@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping
 
 from ckptconv.core.model import Model
 from ckptconv.errors import CkptconvError, Suggestion, UnsupportedError, UsageError
 from ckptconv.pipeline.extraction import Extraction
 from ckptconv.policy.refusals import CannotRun, CustomNetwork, NeedsSettings, Undecided
+from ckptconv.storage import system
 
 
 def suggestions_for(refusal: CannotRun, model: Model, command: list[str]) -> list[Suggestion]:
     """The ways past a refusal, each being `command` with more flags."""
     if isinstance(refusal, NeedsSettings):
-        with_settings = shlex.join(command + _set_flags(refusal.examples))
+        with_settings = system.command_line(command + _set_flags(refusal.examples))
         return [Suggestion("Say what is meant; the values here are only examples:", with_settings)]
 
     if isinstance(refusal, Undecided):
         return [
-            Suggestion("If this one is right:", shlex.join(command + _set_flags(refusal.examples)))
+            Suggestion(
+                "If this one is right:", system.command_line(command + _set_flags(refusal.examples))
+            )
         ]
 
-    weights_only = shlex.join([*command, "--weights-only"])
+    weights_only = system.command_line([*command, "--weights-only"])
     if not isinstance(refusal, CustomNetwork):
         return [Suggestion("To get its weights alone:", weights_only)]
 
     ways = [Suggestion("To bring the network yourself, as a plain nn.Module:", weights_only)]
     if _could_be_trusted(model):
         purpose = "Or, if you trust the file and have its training environment, to run its code:"
-        ways.append(Suggestion(purpose, shlex.join([*command, "--trust"])))
+        ways.append(Suggestion(purpose, system.command_line([*command, "--trust"])))
     return ways
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ckptconv.engine import local
+from ckptconv.engine.pace import pace_for
 from ckptconv.engine.progress import Progress, counting
-from ckptconv.engine.threads import pace_for
 from ckptconv.errors import no_effect
 from ckptconv.pipeline.known_files import open_destination
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.replacing import check_replaceable, check_spares_the_input
-from ckptconv.storage.destination import Rules, Stage
+from ckptconv.storage.destination import ONE_FILE, Rules, Stage
 from ckptconv.storage.locate import PathLike, is_url
 from ckptconv.storage.session import Checksums
 
@@ -31,6 +31,8 @@ def publish(output: Output, dst: PathLike, writing: Writing) -> Checksums:
     """Write the output whole or not at all, and say which inputs' checksums were verified."""
     session = output.source.session
     target = open_destination(dst)
+    if ONE_FILE in output.sizes:
+        target.expect_one_file(writing.rules)
     check_spares_the_input(target, output, writing.rules)
     check_target = partial(check_replaceable, target, output, writing.rules)
     check_target()
@@ -42,7 +44,9 @@ def publish(output: Output, dst: PathLike, writing: Writing) -> Checksums:
 
     with target.staged(list(output.sizes), writing.rules, check_again=check_target) as stage:
         _write(output, stage, writing)
-        return session.finish()  # inside the block, so that a bad checksum publishes nothing
+        checksums = session.finish()  # inside the block, so that a bad one publishes nothing
+    output.source_warnings += target.warnings
+    return checksums
 
 
 def _write(output: Output, stage: Stage, writing: Writing) -> None:

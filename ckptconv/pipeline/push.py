@@ -9,6 +9,7 @@ from ckptconv.engine.progress import Progress, counting
 from ckptconv.errors import UsageError
 from ckptconv.pipeline import hub
 from ckptconv.pipeline.known_files import is_entry_point, is_weights
+from ckptconv.pipeline.watch.record import hide_best
 from ckptconv.storage.locate import is_url
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File, Folder
@@ -63,7 +64,11 @@ def push_folder(
     """Upload a folder, or one file. `inside` is a folder of the repository to put it in."""
     repository.check_can_take(folder)
     with ReadSession() as session:
-        uploads = _files_by_repository(session.locate(folder), folder, repository.name)
+        place = session.locate(folder)
+        hide_best(place)
+        uploads = _files_by_repository(place, folder, repository.name)
+        if session.warnings:  # a folder that can't be listed must not pass for an empty one
+            raise UsageError(session.warnings[0])
         total = sum(file.size for files in uploads.values() for file in files.values())
         advance = counting(total, progress)
         commits = []

@@ -93,7 +93,8 @@ def check_replaceable(target: Destination, output: Output, rules: Rules) -> None
             f"{target.label} is a {found}, and the output is a {wanted}. Choose another name."
         )
     if not is_file and (
-        others := _not_replaced(existing, output) or _second_models(target, existing)
+        others := _not_replaced(existing, output, target.was_cut_short())
+        or _second_models(target, existing)
     ):
         raise UsageError(
             f"{target.label} exists and holds files that don't belong to the model that it would "
@@ -104,7 +105,7 @@ def check_replaceable(target: Destination, output: Output, rules: Rules) -> None
         raise UsageError(f"{target.label} already exists. Pass --force to replace it.")
 
 
-def _not_replaced(existing: list[str], output: Output) -> list[str]:
+def _not_replaced(existing: list[str], output: Output, was_cut_short: bool) -> list[str]:
     """The existing files that belong neither to a model at the top nor to one that is rewritten."""
     rewritten = {placed.folder for placed in output.models.values()}
     by_folder: dict[str, list[str]] = {}
@@ -120,7 +121,8 @@ def _not_replaced(existing: list[str], output: Output) -> list[str]:
     others = []
     for folder, names in by_folder.items():
         planned = [name for name in names if posixpath.join(folder, name) in output.sizes]
-        others += [posixpath.join(folder, name) for name in _not_one_models(names, planned)]
+        left = _not_one_models(names, planned, was_cut_short)
+        others += [posixpath.join(folder, name) for name in left]
     return others
 
 
@@ -145,14 +147,15 @@ def _are_two_models(target: Destination, *paths: str) -> bool:
         return True  # which cannot be ruled out
 
 
-def _not_one_models(names: list[str], planned: Collection[str]) -> list[str]:
+def _not_one_models(names: list[str], planned: Collection[str], was_cut_short: bool) -> list[str]:
     """The files of a folder that are left once one model's are taken, in the format that fits best.
 
-    Only weights make a model: a lone README.md or config.json is somebody's own file.
+    Only weights make a model: a lone README.md or config.json is somebody's own file, unless
+    a run of ours was cut short before the weights arrived.
     """
     fewest = names
     for files in FILE_SETS:
-        if any(map(files.weights.fullmatch, names)):
+        if was_cut_short or any(map(files.weights.fullmatch, names)):
             left = [name for name in names if not files.owns(name) and name not in planned]
             fewest = min(fewest, left, key=len)
     return fewest

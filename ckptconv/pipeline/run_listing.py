@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import dataclass
 
 from ckptconv.errors import CkptconvError
 from ckptconv.runs.choose import Choice, trials_of
 from ckptconv.runs.run import USUAL_METRICS, Curve, Run, Saved, Trial, is_rankable
+from ckptconv.storage import system
 
 _MOST_POINTS = 100
 _MOST_OPENED = 50  # past this many checkpoints, only an unfinished trial's newest is opened
@@ -109,7 +109,7 @@ def commands_for(given: str, run: RunInfo) -> list[str]:
     else:
         flags = ["--tag", last.checkpoints[-1].checkpoint]
     command = ["extract-policy", given, "policy"] if run.kind == "tune" else ["inspect", given]
-    return [shlex.join(["ckptconv", *command, *flags])]
+    return [system.command_line(["ckptconv", *command, *flags])]
 
 
 def _usual_metric(run: Run) -> str | None:

@@ -24,11 +24,14 @@ def find(place: File | Folder) -> Opener | None:
 
 def read(place: File | Folder) -> Checkpoint:
     """Open any file or folder, or say why it is not a checkpoint."""
+    if isinstance(place, Folder):
+        _refuse_flattened(place)
     if opener := find(place):
         return opener()
     if isinstance(place, File):
         return _read_file(place)
 
+    place.require_readable()
     parts = loose_parts(place)
     if not parts:
         contents = [*(f"{name}/" for name in place.folders), *place.files]
@@ -41,6 +44,16 @@ def read(place: File | Folder) -> Checkpoint:
         (part,) = parts.values()
         return read(part)
     return Checkpoint("folder", {name: partial(_only_model, part) for name, part in parts.items()})
+
+
+def _refuse_flattened(folder: Folder) -> None:
+    """Some tools take the backslashes in a zip from Windows for a part of each file's name."""
+    for name in folder.files:
+        if "\\" in name and other_files.WEIGHTS_NAME.fullmatch(name):
+            raise UnsupportedError(
+                f"{folder.label} has files with backslashes in their names, such as {name}, so it "
+                "was unpacked wrongly from a zip made on Windows. Pass the zip itself."
+            )
 
 
 def read_roles(folders: dict[str, Folder]) -> Checkpoint:

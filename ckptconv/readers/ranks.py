@@ -10,6 +10,7 @@ from typing import TypeVar
 from ckptconv import limits
 from ckptconv.errors import DamagedError, IncompleteError, listing
 from ckptconv.formats.document import Document
+from ckptconv.storage.threads import map_in_threads
 from ckptconv.storage.tree import File, Folder
 
 Result = TypeVar("Result")
@@ -56,10 +57,7 @@ def read_each(files: Sequence[File], read: Callable[[File], Result]) -> list[Res
     """
     if not files or not files[0].store.latency_bound:
         return [read(file) for file in files]
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
-        return list(pool.map(read, files))
+    return map_in_threads(read, files, _OPENED_AT_ONCE)
 
 
 def open_rank(file: File) -> Document:

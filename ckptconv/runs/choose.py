@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from dataclasses import dataclass
 
-from ckptconv.errors import IncompleteError, UsageError, listing
+from ckptconv.errors import PASSING_ERRORS, IncompleteError, UsageError, listing
 from ckptconv.runs.run import FINAL_MODEL_PATH, Run, Saved, Trial, is_rankable
 
 _MOST_LISTED = 20  # trials, tags or iterations in one message
@@ -247,6 +247,8 @@ def _first_finished(run: Run, candidates: list[Saved]) -> Saved:
 def _why_unfinished(saved: Saved) -> str | None:
     """Say why a save looks unfinished, or return None if it looks finished."""
     problem = saved.problem()
+    if isinstance(problem, PASSING_ERRORS):  # nothing is known of it, so reading it is an error
+        return None
     if not isinstance(problem, IncompleteError) and not saved.awaits:
         return None
     return str(problem) if problem else f"{saved.path} lacks {saved.awaits}."

@@ -116,6 +116,7 @@ class Run:
 
 def read_saved(folder: Folder) -> Checkpoint:
     """Read a checkpoint of a run. There, a folder without weights is unfinished, not unknown."""
+    folder.require_readable()
     if not detect.find(folder) and not detect.loose_parts(folder):
         raise IncompleteError(
             f"{folder.label} holds no weights yet. Wait until the save has finished."

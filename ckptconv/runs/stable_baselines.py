@@ -132,7 +132,7 @@ def _add_metrics(run: Run) -> None:
     trials = trials or run.trials
     if file is None or len(trials) != 1:
         return
-    evaluations = _Evaluations(file, run.warnings)
+    evaluations = _Evaluations(file)
     (trial,) = trials
     trial.curve = evaluations.curve
     trial.metric_names = lambda: list(evaluations.curves)
@@ -144,9 +144,8 @@ def _add_metrics(run: Run) -> None:
 class _Evaluations:
     """evaluations.npz, which has a row of episodes for each evaluation. It is read on demand."""
 
-    def __init__(self, file: File, warnings: list[str]) -> None:
+    def __init__(self, file: File) -> None:
         self._file = file
-        self._warnings = warnings
 
     def curve(self, metric: str) -> Curve:
         return self.curves.get(metric, [])
@@ -159,7 +158,7 @@ class _Evaluations:
         try:
             return self._read()
         except _WAYS_TO_BE_UNREADABLE:
-            self._warnings.append(f"{self._file.label} cannot be read, so the run has no metrics.")
+            self._file.do_without(f"{self._file.label} cannot be read, so the run has no metrics.")
             return {}
 
     def _read(self) -> dict[str, Curve]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from ckptconv.errors import CkptconvError
 from ckptconv.formats.text import read_json
 from ckptconv.hf.trainer_state import trainer_state, trainer_step
 from ckptconv.runs.run import Curve, as_metric
@@ -60,10 +59,7 @@ def tag_value(tag: Folder, metric: str) -> float | None:
     """
     if _METRIC_FILE not in tag.files:
         return logged_value(tag.parent, metric)
-    try:
-        recorded = read_json(tag.files[_METRIC_FILE])
-    except CkptconvError:
-        return None
+    recorded = _recorded_in(tag)
     if recorded.get("metric_key") != metric:
         return None
     return as_metric(recorded.get("metric_value"))
@@ -71,13 +67,12 @@ def tag_value(tag: Folder, metric: str) -> float | None:
 
 def tag_metric_names(tags: list[Folder]) -> set[str]:
     """Name the metrics that OpenRLHF recorded in these DeepSpeed tag folders."""
-    names = set()
-    for tag in tags:
-        if _METRIC_FILE not in tag.files:
-            continue
-        try:
-            recorded = read_json(tag.files[_METRIC_FILE])
-        except CkptconvError:
-            continue
-        names.add(str(recorded.get("metric_key")))
-    return names
+    records = filter(None, map(_recorded_in, tags))
+    return {str(recorded.get("metric_key")) for recorded in records}
+
+
+def _recorded_in(tag: Folder) -> dict[str, Any]:
+    if file := tag.files.get(_METRIC_FILE):
+        with file.if_readable():
+            return read_json(file)
+    return {}

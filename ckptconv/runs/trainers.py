@@ -71,13 +71,10 @@ def _read_latest(folder: Folder, *file_names: str) -> str | None:
     The trainer may be in the middle of rewriting it, so an empty or unreadable one gives None.
     """
     file = folder.first(*file_names)
-    if not file:
-        return None
-    try:
-        text = read_log(file).strip()
-    except CkptconvError:
-        return None
-    return text[:_LONGEST_LATEST] or None
+    if file:
+        with file.if_readable():
+            return read_log(file).strip()[:_LONGEST_LATEST] or None
+    return None
 
 
 def _mark_latest(run: Run, latest: str | None) -> None:
@@ -95,6 +92,7 @@ def _mark_latest(run: Run, latest: str | None) -> None:
 
 
 def _read_unless_empty(folder: Folder) -> Checkpoint:
+    folder.require_readable()
     if not any(folder.walk()):
         raise IncompleteError(f"{folder.label} is empty. Wait until the save has finished.")
     return detect.read(folder)

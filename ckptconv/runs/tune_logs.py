@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ckptconv.errors import CkptconvError
 from ckptconv.formats.records import fields
 from ckptconv.formats.text import decode, read_log
 from ckptconv.runs.run import Curve, as_metric
@@ -129,13 +128,10 @@ class Logs:
 
     def _read(self, name: str) -> str:
         """Return the text of one log, or "" if it is absent or unreadable."""
-        if name not in self.folder.files:
-            return ""
-        try:
-            return read_log(self.folder.files[name])
-        except CkptconvError as error:
-            self.warnings.append(str(error))
-            return ""
+        if file := self.folder.files.get(name):
+            with file.if_readable():
+                return read_log(file)
+        return ""
 
     @cached_property
     def _header(self) -> _CsvHeader:
@@ -144,10 +140,9 @@ class Logs:
         file = self.folder.files.get(_CSV_LOG)
         if not file:
             return no_header
-        try:
+        head = b""
+        with file.if_readable():
             head = file.store.snapshot(file.path, _HEADER_BYTES)
-        except CkptconvError:
-            return no_header
         if not head:
             return no_header
         text = decode(head, errors="replace")
@@ -158,7 +153,7 @@ class Logs:
         except csv.Error:
             columns = []
         if ITERATION not in columns:
-            self.warnings.append(f"{file.label} has no {ITERATION} column, so it was not used.")
+            file.do_without(f"{file.label} has no {ITERATION} column, so it was not used.")
             return no_header
         return _CsvHeader(columns, delimiter)
 
@@ -168,8 +163,8 @@ class Logs:
             return _parse_curve(self._read(_CSV_LOG), self._header, metric)
         except csv.Error as error:
             # Reading on could start inside a quoted cell, and take its lines for results.
-            label = self.folder.files[_CSV_LOG].label
-            self.warnings.append(f"{label} cannot be read as CSV ({error}), so it was not used.")
+            file = self.folder.files[_CSV_LOG]
+            file.do_without(f"{file.label} cannot be read as CSV ({error}), so it was not used.")
             return []
 
 

@@ -140,12 +140,10 @@ class LoggedExploit(NamedTuple):
 
 def read_exploits(folder: Folder) -> list[LoggedExploit]:
     """Read pbt_global.txt if it is there, and skip any line that cannot be understood."""
-    if "pbt_global.txt" not in folder.files:
-        return []
-    try:
-        text = read_log(folder.files["pbt_global.txt"])
-    except CkptconvError:
-        return []
+    text = ""
+    if file := folder.files.get("pbt_global.txt"):
+        with file.if_readable():
+            text = read_log(file)
     exploits = []
     for line in text.splitlines():
         try:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptconv.errors import OutputError
 
@@ -27,14 +28,43 @@ class Rules:
     replaces_only: re.Pattern[str] | None = None
 
 
-class Stage(ABC):
-    """Hands out local paths to write to. It can be sent to another machine."""
+class Blank(NamedTuple):
+    """A few bytes of a file, such as a checksum, that are known only once others are written."""
 
-    sync: bool
+    offset: int
+    size: int
+
+
+class Writer(ABC):
+    """Takes the bytes of one file, each once, in roughly their order and from any thread."""
 
     @abstractmethod
-    def file(self, name: str) -> AbstractContextManager[str]:
-        """The path to write `name` at. It counts as written if the block ends without an error."""
+    def write(self, offset: int, data: memoryview) -> None: ...
+
+    @abstractmethod
+    def fill_in(self, offset: int, data: bytes) -> None:
+        """Give a blank its bytes, which win over what `write` puts there before or after."""
+
+
+class Stage(ABC):
+    """Where the files of an output wait until all are written. It can go to another machine."""
+
+    @abstractmethod
+    def writer(
+        self, name: str, size: int, blanks: Iterable[Blank]
+    ) -> AbstractContextManager[Writer]:
+        """Open the file `name`. It counts as written if the block ends without an error."""
+
+    def streams_for(self, size: int) -> int:
+        """How many threads should be sending a file of this size at once. A disk needs none."""
+        return 0
+
+    def receipt(self, name: str) -> object:
+        """What a copy of this stage must tell the original about a file that it has written."""
+        return None
+
+    def accept(self, name: str, receipt: object) -> None:  # noqa: B027 (a disk needs no receipts)
+        """Count a file as written by a copy of this stage."""
 
 
 class Destination(ABC):
@@ -42,6 +72,7 @@ class Destination(ABC):
 
     label: str
     path: str  # absolute, or a URL
+    warnings: Sequence[str] = ()  # about what publishing could not clear away
 
     @abstractmethod
     def existing(self) -> list[str]:
@@ -71,6 +102,21 @@ class Destination(ABC):
     @abstractmethod
     def remove(self) -> None:
         """Delete whatever is there."""
+
+    def expect_one_file(self, rules: Rules) -> None:  # noqa: B027 (it matters only to a bucket)
+        """Learn that the output is one file, which takes no right to list."""
+
+    def was_cut_short(self) -> bool:
+        """Whether what is there is part of an output whose run was killed as it published."""
+        return False
+
+    def link_target(self) -> str | None:
+        """Where the destination leads, if the name that it was given by is a link."""
+        return None
+
+    def link_to(self, neighbour: str) -> bool:
+        """Become a link to another name in the same folder. Returns False where there are none."""
+        return False
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -6,17 +6,28 @@ huggingface_hub's own fsspec file system is not used, because it follows a branc
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from ckptconv import extras
 from ckptconv.errors import CkptconvError, UsageError
-from ckptconv.storage.remote import RemoteStore
+from ckptconv.storage.remote import RemoteStore, pause_asked_for
 from ckptconv.storage.tree import Stamp
 
-_URL = re.compile(r"hf://(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>refs/pr/[0-9]+|[^/]+))?")
+Result = TypeVar("Result")
+
+_URL = re.compile(
+    r"""
+    hf://(models/)?
+    (?P<repo> \w[\w.-]*/\w[\w.-]* | \w[\w.-]*(?=@|/?$) )  # the oldest, such as gpt2, have no owner
+    (@(?P<revision> refs/pr/[0-9]+ | [^/]+ ))?
+    """,
+    re.VERBOSE,
+)
+_TRIES_WITHIN_THE_RATE_LIMIT = 4
 _TIMEOUT_SECONDS = 60
 
 # HTTP statuses.
@@ -36,6 +47,24 @@ def status_of(error: BaseException) -> int | None:
     response = getattr(error, "response", None)
     status = getattr(response, "status_code", None)
     return status if isinstance(status, int) else None
+
+
+def _headers_of(error: BaseException) -> Mapping[str, str]:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "headers", {})
+
+
+def within_the_rate_limit(request: Callable[[], Result]) -> Result:
+    """Make a request, and make it again if the Hub refuses it and says how long to wait."""
+    for _ in range(_TRIES_WITHIN_THE_RATE_LIMIT - 1):
+        try:
+            return request()
+        except Exception as error:
+            pause = pause_asked_for(_headers_of(error))
+            if pause is None:
+                raise
+            time.sleep(pause)
+    return request()
 
 
 class HubStore(RemoteStore):
@@ -89,7 +118,7 @@ class HubStore(RemoteStore):
             raise UsageError(f"{path} does not exist. Check the path.")
         return self._stamps[path]
 
-    def fetch(self, path: str, stamp: Stamp, start: int, stop: int) -> bytes:
+    def fetch(self, path: str, stamp: Stamp, start: int, stop: int) -> Iterator[bytes]:
         url = self.hub.hf_hub_url(self.repo, self._path_in_repository(path), revision=stamp.version)
         headers = {
             **self.hub.utils.build_hf_headers(),
@@ -102,9 +131,12 @@ class HubStore(RemoteStore):
         with request as response:
             response.raise_for_status()
             if response.status_code == _PARTIAL_CONTENT:
-                return bytes(response.read())
-            # A mirror may ignore the range, and send the whole file.
-            return _cut_range(response.iter_bytes(), start, stop)
+                yield from response.iter_bytes()
+            else:  # a mirror may ignore the range, and send the whole file
+                yield from _cut_range(response.iter_bytes(), start, stop)
+
+    def headers_of(self, error: Exception) -> Mapping[str, str]:
+        return _headers_of(error)
 
     def permanent_error(self, path: str, error: Exception) -> CkptconvError | None:
         if status_of(error) in _DENIED_OR_MISSING or isinstance(error, ValueError):
@@ -119,13 +151,11 @@ class HubStore(RemoteStore):
         return None
 
 
-def _cut_range(pieces: Iterable[bytes], start: int, stop: int) -> bytes:
+def _cut_range(pieces: Iterable[bytes], start: int, stop: int) -> Iterator[bytes]:
     """The bytes from `start` to `stop` of a file that arrives in pieces. The rest is not read."""
-    data = bytearray()
     position = 0
     for piece in pieces:
-        data += piece[max(0, start - position) : stop - position]
+        yield piece[max(0, start - position) : stop - position]
         position += len(piece)
         if position >= stop:
-            break
-    return bytes(data)
+            return

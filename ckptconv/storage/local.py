@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import errno
 import os
-import resource
 import stat
 import threading
 from functools import lru_cache
 from typing import Any
 
-from ckptconv.errors import CkptconvError, DamagedError, UnsupportedError, UsageError
+from ckptconv.errors import (
+    CkptconvError,
+    DamagedError,
+    DeniedError,
+    DiskError,
+    MissingError,
+    UnsupportedError,
+)
+from ckptconv.storage import paths, system
 from ckptconv.storage.tree import File, Folder, Stamp, Store
 
 _MOST_OPEN = 1024  # files; and never over a quarter of what the process is allowed
-_relative = lru_cache(maxsize=4096)(os.path.relpath)  # asked for with every tensor
+_relative = lru_cache(maxsize=4096)(paths.relative)  # asked for with every tensor
 
 
 class _Descriptor:
@@ -22,7 +30,7 @@ class _Descriptor:
     number = -1
 
     def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY)
+        self.number = system.open_to_read(path)
 
     # `close` is bound now, since the module may be gone by the time that Python exits.
     def __del__(self, close: Any = os.close) -> None:
@@ -33,14 +41,15 @@ class _Descriptor:
 class LocalStore(Store):
     """This machine's files. With `relative_labels`, messages name them from the working folder."""
 
+    has_local_paths = True
+
     def __init__(self, relative_labels: bool = False) -> None:
         super().__init__()
-        self._label_root = os.getcwd() if relative_labels else None
+        self._label_root = paths.working_folder() if relative_labels else None
         self._descriptors: dict[str, _Descriptor] = {}
         self._lock = threading.Lock()
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        is_unlimited = allowed <= 0
-        self._most_open = _MOST_OPEN if is_unlimited else min(_MOST_OPEN, allowed // 4)
+        allowed = system.most_open_files()
+        self._most_open = min(_MOST_OPEN, allowed // 4) if allowed else _MOST_OPEN
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy for a Ray task has the same pins, and opens the files for itself."""
@@ -51,11 +60,13 @@ class LocalStore(Store):
 
     def entries(self, path: str) -> dict[str, bool]:
         try:
-            with os.scandir(path) as found:
+            with os.scandir(f"{path}/") as found:  # on Windows, "C:" alone is not the drive's top
                 return {entry.name: _is_folder(entry) for entry in found}
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            return {}  # pruned meanwhile, or a neighbour that isn't ours to read
+        except (FileNotFoundError, NotADirectoryError):
+            return {}  # pruned meanwhile
         except OSError as error:
+            if error.errno == errno.EINVAL:  # the way up from a Windows share has left it
+                return {}
             raise self._unreadable(path, error) from error
 
     def stamp(self, path: str) -> Stamp:
@@ -78,9 +89,9 @@ class LocalStore(Store):
     def read_into(self, path: str, stamp: Stamp, offset: int, out: memoryview) -> None:
         try:
             descriptor = self._descriptors.get(path) or self._open(path, stamp)
-            done = os.preadv(descriptor.number, [out], offset)
+            done = system.read_at(descriptor.number, offset, out)
             while done < len(out):
-                count = os.preadv(descriptor.number, [out[done:]], offset + done)
+                count = system.read_at(descriptor.number, offset + done, out[done:])
                 if not count:
                     raise self.changed(path)
                 done += count
@@ -99,7 +110,7 @@ class LocalStore(Store):
     def snapshot(self, path: str, most: int) -> bytes:
         size = self.stamp(path).size
         try:
-            with open(path, "rb") as file:
+            with open(system.open_to_read(path), "rb") as file:
                 return file.read(min(size, most))
         except OSError as error:
             raise self._unreadable(path, error) from error
@@ -125,8 +136,8 @@ class LocalStore(Store):
         if isinstance(error, FileNotFoundError):
             return self.changed(path)
         if isinstance(error, PermissionError):
-            return UsageError(f"{label} cannot be read: {error.strerror}. Check its permissions.")
-        return DamagedError(f"{label} cannot be read: {error.strerror}. Check the disk or mount.")
+            return DeniedError(f"{label} cannot be read: {error.strerror}. Check its permissions.")
+        return DiskError(f"{label} cannot be read: {error.strerror}. Check the disk or mount.")
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -140,13 +151,21 @@ def _stamp_of(status: os.stat_result) -> Stamp:
 
 def locate_local(given: str) -> File | Folder:
     given = os.path.expanduser(given)
-    if not os.path.lexists(given):
-        raise UsageError(f"{given or repr(given)} does not exist. Check the path.")
-    store = LocalStore(relative_labels=not os.path.isabs(given))
     # Links are kept, since a Hub cache's files only have their neighbours under the link's name.
-    path = os.path.realpath(given) if ".." in given.split("/") else os.path.abspath(given)
+    path = paths.absolute(given)
+    try:
+        os.lstat(given)
+    except PermissionError:
+        raise _denied(given) from None
+    except (OSError, ValueError):
+        raise MissingError(f"{given or repr(given)} does not exist. Check the path.") from None
+    store = LocalStore(relative_labels=not os.path.isabs(given))
     if not os.path.isdir(path):
         return File(store, path)
     if not os.access(path, os.R_OK | os.X_OK):
-        raise UsageError(f"{given} cannot be read: permission denied. Check its permissions.")
+        raise _denied(given)
     return Folder(store, path)
+
+
+def _denied(given: str) -> DeniedError:
+    return DeniedError(f"{given} cannot be read: permission denied. Check its permissions.")

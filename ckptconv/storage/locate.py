@@ -3,7 +3,7 @@
 import os
 import re
 
-from ckptconv.errors import UsageError
+from ckptconv.errors import UsageError, without_secrets
 from ckptconv.storage.destination import Destination, IsEntryPoint
 from ckptconv.storage.local import locate_local
 from ckptconv.storage.staging import LocalDestination
@@ -11,9 +11,16 @@ from ckptconv.storage.tree import File, Folder
 
 PathLike = str | os.PathLike[str]
 
+_WEB = ("http://", "https://")
+
 
 def is_url(path: PathLike) -> bool:
     return re.match(r"[a-z][a-z0-9+]+://", os.fspath(path)) is not None
+
+
+def as_shown(path: PathLike) -> str:
+    """What the user typed, as reports and suggested commands repeat it."""
+    return without_secrets(os.fspath(path))
 
 
 def locate(path: PathLike) -> File | Folder:
@@ -23,10 +30,14 @@ def locate(path: PathLike) -> File | Folder:
         from ckptconv.storage.hub import HubStore
 
         return HubStore(text).locate()
-    if is_url(text):
-        from ckptconv.storage.bucket import BucketStore
+    if text.startswith(_WEB):
+        from ckptconv.storage.web import WebStore
 
-        return BucketStore(text).locate()
+        return WebStore(text).locate()
+    if is_url(text):
+        from ckptconv.storage.buckets import open_bucket
+
+        return open_bucket(text).locate()
     return locate_local(text)
 
 
@@ -35,10 +46,13 @@ def destination(path: PathLike, is_entry_point: IsEntryPoint = lambda name: Fals
     text = os.fspath(path).removeprefix("file://")
     if text.startswith("hf://"):
         raise UsageError(f"{text} cannot be written to. Name a local folder, and add --push REPO.")
+    if text.startswith(_WEB):
+        raise UsageError(f"{as_shown(text)} cannot be written to. Name a local path or a bucket.")
     if is_url(text):
-        from ckptconv.storage.bucket_staging import BucketDestination
+        from ckptconv.storage.buckets import open_bucket
+        from ckptconv.storage.buckets.destination import BucketDestination
 
-        return BucketDestination(text, is_entry_point)
+        return BucketDestination(open_bucket(text), is_entry_point)
     if not text:
         raise UsageError("the destination is an empty string. Name a file or a folder.")
     return LocalDestination(text, is_entry_point)

@@ -4,33 +4,73 @@ from __future__ import annotations
 
 import errno
 import os
-import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ckptconv.storage import system
+from ckptconv.storage.destination import Writer
+
 _WORTH_PREALLOCATING = 8 << 20  # bytes
 _PAGE_BYTES = 4096
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class OutputFile:
-    """An open file. Each write names its offset, so threads need no lock between them."""
+class _OutputFile(Writer):
+    """An open file. Each write names its offset, so threads don't wait for one another."""
 
-    def __init__(self, descriptor: int, sync: bool) -> None:
-        self._descriptor = descriptor
+    def __init__(self, path: str, sync: bool) -> None:
+        self.descriptor = system.create_file(path)
         self._sync = sync
+        self._filled_in: dict[int, bytes] = {}  # by offset
+        self._is_closed = False
+        self._writes_under_way = 0
+        self._changed = threading.Condition()
 
     def write(self, offset: int, data: memoryview) -> None:
+        with self._kept_open():
+            self._write_all(offset, data)
+            if self._sync and len(data) > _PAGE_BYTES:
+                system.start_write_back(self.descriptor, offset, len(data))
+
+    def fill_in(self, offset: int, data: bytes) -> None:
+        self._filled_in[offset] = data
+
+    def finish(self) -> None:
+        for offset, data in self._filled_in.items():
+            self._write_all(offset, memoryview(data))
+        if self._sync:
+            system.sync_file(self.descriptor)
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            # Ctrl-C can leave the count too high, and a descriptor is better leaked than shared.
+            is_unused = self._changed.wait_for(lambda: not self._writes_under_way, timeout=1)
+        if is_unused:
+            os.close(self.descriptor)
+
+    def _write_all(self, offset: int, data: memoryview) -> None:
         written = 0
         while written < len(data):
-            written += os.pwrite(self._descriptor, data[written:], offset + written)
-        if self._sync and sys.platform == "linux" and len(data) > _PAGE_BYTES:
-            # This starts write-back without waiting for it, so the final sync is short.
-            os.posix_fadvise(self._descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
+            written += system.write_at(self.descriptor, offset + written, data[written:])
+
+    @contextmanager
+    def _kept_open(self) -> Iterator[None]:
+        """A thread that Ctrl-C left behind must not write to the next file of this number."""
+        with self._changed:
+            if self._is_closed:
+                raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+            self._writes_under_way += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._writes_under_way -= 1
+                self._changed.notify()
 
 
 @contextmanager
-def create(path: str, size: int, sync: bool) -> Iterator[OutputFile]:
+def create(path: str, size: int, sync: bool) -> Iterator[Writer]:
     """Make a file that will hold `size` bytes. With `sync`, flush it to disk when the block ends.
 
     An existing file of that name is unlinked, not reused: a worker that was given up for dead may
@@ -38,34 +78,11 @@ def create(path: str, size: int, sync: bool) -> Iterator[OutputFile]:
     """
     if os.path.lexists(path):
         os.remove(path)
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    file = _OutputFile(path, sync)
     try:
         if size >= _WORTH_PREALLOCATING:
-            _preallocate(descriptor, size)
-        yield OutputFile(descriptor, sync)
-        if sync:
-            os.fsync(descriptor)
+            system.preallocate(file.descriptor, size)
+        yield file
+        file.finish()
     finally:
-        os.close(descriptor)
-
-
-def _preallocate(descriptor: int, size: int) -> None:
-    """Reserve the file's space where that is possible. Only a lack of room is an error.
-
-    os.posix_fallocate won't do: where the file system lacks the call, it writes to every block.
-    """
-    if sys.platform != "linux":
-        return
-    import ctypes
-
-    libc = ctypes.CDLL(None, use_errno=True)
-    fallocate = getattr(libc, "fallocate64", None)
-    if fallocate is None:
-        return
-    default_mode = 0
-    start = ctypes.c_int64(0)
-    if fallocate(descriptor, default_mode, start, ctypes.c_int64(size)) == 0:
-        return
-    error_number = ctypes.get_errno()
-    if error_number in _NO_ROOM:
-        raise OSError(error_number, os.strerror(error_number))
+        file.close()

@@ -1,16 +1,24 @@
-"""What buckets and the Hub share: small reads are merged, and failed ones tried again."""
+"""What buckets, the Hub and the web share: small reads are merged, and failed ones tried again."""
 
 from __future__ import annotations
 
 import posixpath
+import re
 import threading
 import time
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple, TypeVar
 
-from ckptconv.errors import CkptconvError, IncompleteError, UsageError
+from ckptconv.errors import (
+    CkptconvError,
+    DeniedError,
+    MissingError,
+    UnreachableError,
+    without_secrets,
+)
 from ckptconv.storage.tree import File, Folder, Stamp, Store
 
 Result = TypeVar("Result")
@@ -23,6 +31,7 @@ _MOST_BLOCK_BYTES = 256 << 10
 _CACHE_BYTES = 32 << 20
 
 _PAUSES = (0.2, 1, 3, 10)  # seconds before each further try
+_LONGEST_PAUSE_ASKED_FOR = 600  # seconds; the Hub's rate limits are counted over 300
 _MOST_QUOTED = 200  # characters of another library's error
 
 
@@ -40,7 +49,7 @@ class RemoteStore(Store):
     def __init__(self, url: str) -> None:
         super().__init__()
         self.url = url.rstrip("/")
-        self._blocks: OrderedDict[_BlockKey, bytes] = OrderedDict()  # the oldest first
+        self._blocks: OrderedDict[_BlockKey, bytearray] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
         self._lock = threading.Lock()
 
@@ -49,57 +58,68 @@ class RemoteStore(Store):
         return type(self), (self.url,), {"pinned": self.pinned}
 
     @abstractmethod
-    def fetch(self, path: str, stamp: Stamp, start: int, stop: int) -> bytes:
-        """Make one request for a range of bytes, from that version of the file only."""
+    def fetch(self, path: str, stamp: Stamp, start: int, stop: int) -> Iterable[bytes]:
+        """Make one request for a range of bytes, of that version only. They arrive in pieces."""
 
     @abstractmethod
     def permanent_error(self, path: str, error: Exception) -> CkptconvError | None:
         """The error to give the user if trying again cannot help, or None if it may."""
 
+    def headers_of(self, error: Exception) -> Mapping[str, str]:
+        """The headers of the response that caused an error, if there was one."""
+        return {}
+
     def label(self, path: str) -> str:
-        return path
+        return without_secrets(path)
 
     def locate(self) -> File | Folder:
         """The folder or file that the store's own URL names."""
-        if self.entries(self.url):
-            return Folder(self, self.url)
+        refusal = None
+        try:
+            if self.entries(self.url):
+                return Folder(self, self.url)
+        except DeniedError as error:
+            refusal = error  # reading one file takes no right to list
         try:
             self.pin(self.url)
-        except IncompleteError as error:
+        except CkptconvError as error:
             if not isinstance(error.__cause__, FileNotFoundError):
                 raise
-            raise UsageError(f"{self.url} does not exist. Check the path.") from error
+            missing = MissingError(f"{self.label(self.url)} does not exist. Check the path.")
+            raise refusal or missing from error
         return File(self, self.url)
 
     def retrying(self, path: str, request: Callable[[], Result]) -> Result:
         """Call `request` until it succeeds, fails for good, or has used up its tries."""
         pauses = list(_PAUSES)
-        while True:
+        while self.outage is None:
             try:
                 return request()
-            except CkptconvError:
+            except (CkptconvError, MemoryError):
                 raise
             except Exception as error:  # each client library has exceptions of its own
                 if permanent := self.permanent_error(path, error):
                     raise permanent from error
-                if not pauses:
-                    raise IncompleteError(
-                        f"{path} cannot be reached: {first_line(error)}. Check the network, and try"
-                        " again."
-                    ) from error
-                time.sleep(pauses.pop(0))
+                if pauses:
+                    asked_for = pause_asked_for(self.headers_of(error)) or 0
+                    time.sleep(max(pauses.pop(0), asked_for))
+                    continue
+                self.outage = UnreachableError(
+                    f"{self.label(path)} cannot be reached: {first_line(error)}. "
+                    "Check the network, and try again."
+                )
+                raise self.outage from error
+        raise self.outage
 
     def snapshot(self, path: str, most: int) -> bytes:
         stamp = self.stamp(path)
-        if not stamp.size:
-            return b""
-        return self._fetch_exactly(path, stamp, start=0, stop=min(most, stamp.size))
+        return bytes(self._fetched(path, stamp, start=0, stop=min(most, stamp.size)))
 
     def read_into(self, path: str, stamp: Stamp, offset: int, out: memoryview) -> None:
         """Fill `out`: by a request of its own if it is large, and from cached blocks if not."""
         block_size = _block_size(stamp.size)
         if len(out) >= block_size:
-            out[:] = self._fetch_exactly(path, stamp, start=offset, stop=offset + len(out))
+            self._fetch_into(path, stamp, offset, out)
             return
         filled = 0
         while filled < len(out):
@@ -118,11 +138,11 @@ class RemoteStore(Store):
         key = _BlockKey(path, stamp, start)
         data = self._blocks.get(key)
         if data is None:
-            data = self._fetch_exactly(path, stamp, start=start, stop=min(start + size, stamp.size))
+            data = self._fetched(path, stamp, start=start, stop=min(start + size, stamp.size))
             self._cache_block(key, data)
         return memoryview(data)
 
-    def _cache_block(self, key: _BlockKey, data: bytes) -> None:
+    def _cache_block(self, key: _BlockKey, data: bytearray) -> None:
         """Keep a block, and drop the oldest ones if that overfills the cache."""
         with self._lock:
             replaced = self._blocks.pop(key, b"")  # another thread may have fetched it too
@@ -132,16 +152,42 @@ class RemoteStore(Store):
                 _, oldest = self._blocks.popitem(last=False)
                 self._cached_bytes -= len(oldest)
 
-    def _fetch_exactly(self, path: str, stamp: Stamp, start: int, stop: int) -> bytes:
+    def _fetched(self, path: str, stamp: Stamp, start: int, stop: int) -> bytearray:
+        data = bytearray(max(0, stop - start))
+        if data:
+            self._fetch_into(path, stamp, start, memoryview(data))
+        return data
+
+    def _fetch_into(self, path: str, stamp: Stamp, start: int, out: memoryview) -> None:
         """Fetch a range of bytes, and try again if the request fails or the wrong number comes."""
 
-        def request() -> bytes:
-            data = self.fetch(path, stamp, start, stop)
-            if len(data) != stop - start:
-                raise ConnectionError(f"{len(data):,} bytes came instead of {stop - start:,}")
-            return data
+        def request() -> None:
+            filled = 0
+            for piece in self.fetch(path, stamp, start, start + len(out)):
+                if filled + len(piece) > len(out):
+                    raise ConnectionError(f"more than the {len(out):,} bytes asked for came")
+                out[filled : filled + len(piece)] = piece
+                filled += len(piece)
+            if filled < len(out):
+                raise ConnectionError(f"{filled:,} bytes came instead of {len(out):,}")
 
-        return self.retrying(path, request)
+        self.retrying(path, request)
+
+
+def pause_asked_for(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a server wants us to wait, by Retry-After or by the Hub's RateLimit."""
+    retry_after = headers.get("retry-after", "").strip()
+    # As in `"api";r=0;t=55`: no requests remain, and the count starts again in 55 seconds.
+    used_up = re.search(r"\br=0\s*;\s*t=([0-9]{1,9})", headers.get("ratelimit", ""))
+    if re.fullmatch("[0-9]{1,9}", retry_after):
+        seconds: float = int(retry_after)
+    elif date := parsedate_tz(retry_after):
+        seconds = mktime_tz(date) - time.time()
+    elif used_up:
+        seconds = int(used_up[1]) + 1  # since it is rounded down
+    else:
+        return None
+    return max(0, min(seconds, _LONGEST_PAUSE_ASKED_FOR))
 
 
 def _block_size(file_size: int) -> int:
@@ -151,7 +197,7 @@ def _block_size(file_size: int) -> int:
 
 def first_line(error: BaseException) -> str:
     """Another library's error, cut short and without a full stop, to quote inside a sentence."""
-    line = str(error).strip().partition("\n")[0]
+    line = without_secrets(str(error)).strip().partition("\n")[0]
     text = line[:_MOST_QUOTED] or type(error).__name__
     return text.rstrip(".")
 

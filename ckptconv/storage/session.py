@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from types import TracebackType
 
-from ckptconv.errors import DamagedError
+from ckptconv.errors import PASSING_ERRORS, CkptconvError, DamagedError, DeniedError, extended
 from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.locate import PathLike, locate
 from ckptconv.storage.tree import File, Folder, Store
@@ -29,7 +29,7 @@ class ReadSession:
     def __init__(self, keeps_unpacked: bool = False) -> None:
         """`keeps_unpacked` spares the temporary copies of compressed data between blocks."""
         self.ledger = Ledger()
-        self._stores: list[Store] = []
+        self._places: list[File | Folder] = []  # those that the user named
         self._keeps_unpacked = keeps_unpacked
 
     def __enter__(self) -> ReadSession:
@@ -42,24 +42,45 @@ class ReadSession:
         traceback: TracebackType | None,
     ) -> None:
         try:
+            if error is None or isinstance(error, CkptconvError):
+                self._raise_any_outage()
             # A file that a trainer is still writing looks damaged, but trying again may help.
             if isinstance(error, DamagedError):
                 self.check_unchanged()
+            if isinstance(error, CkptconvError):
+                self._name_what_was_unreadable(error)
         finally:
             self._close()
 
     def locate(self, path: PathLike) -> File | Folder:
         """The file or folder that the user named, on a store that this session looks after."""
         place = locate(path)
-        self._stores.append(place.store)
+        self.look_after(place)
         return place
+
+    def look_after(self, place: File | Folder) -> None:
+        self._places.append(place)
+
+    @property
+    def _stores(self) -> list[Store]:
+        return [place.store for place in self._places]
+
+    @property
+    def warnings(self) -> list[str]:
+        """Each log that could not be read, and each such folder in a place that the user named."""
+        return [
+            str(error)
+            for place in self._places
+            for path, error in place.store.unreadable.items()
+            if path.startswith(f"{place.path}/") or not isinstance(error, DeniedError)
+        ]
 
     @property
     def opened_paths(self) -> list[str]:
         return [path for store in self._stores for path in store.pinned]
 
     def opened_local_files(self) -> list[File]:
-        local_stores = [store for store in self._stores if not store.latency_bound]
+        local_stores = [store for store in self._stores if store.has_local_paths]
         return [File(store, path) for store in local_stores for path in store.pinned]
 
     def has_opened_under(self, path: str) -> bool:
@@ -77,6 +98,7 @@ class ReadSession:
 
     def finish(self) -> Checksums:
         """Finish the checksums of all that was read, and see that no input has changed."""
+        self._raise_any_outage()
         self.ledger.finish()
         self.check_unchanged()
         verified = self.ledger.verified
@@ -87,6 +109,20 @@ class ReadSession:
         self.ledger = Ledger()
         for store in self._stores:
             store.forget()
+
+    def _raise_any_outage(self) -> None:
+        """Readers pass over what they can't read, which an outage must not be mistaken for."""
+        for store in self._stores:
+            if store.outage:
+                raise store.outage
+
+    def _name_what_was_unreadable(self, error: CkptconvError) -> None:
+        """A metric or a checkpoint that seems to be missing may be in what could not be read."""
+        if isinstance(error, PASSING_ERRORS):
+            return
+        causes = [warning for warning in self.warnings if warning not in str(error)]
+        if causes:
+            raise extended(error, f"This may be why: {causes[0]}") from error
 
     def _close(self) -> None:
         self.ledger.abandon_unfinished()

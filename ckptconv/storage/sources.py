@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 from ckptconv.errors import OutputError, damaged
+from ckptconv.storage import system
 from ckptconv.storage.ledger import Ledger
 
 CHUNK = 1 << 20  # small enough to stay in the processor's cache between read, checksum and write
@@ -97,6 +98,14 @@ class Decoded(Source):
         self._lock = threading.Lock()
         self._spool: IO[bytes] | None = None
 
+    @classmethod
+    def in_full(cls, encoded: Source, decode: Callable[[Source], Iterator[bytes]]) -> Decoded:
+        """Decode now, where that is the only way to learn the size."""
+        decoded = cls(encoded, 0, decode)
+        decoded._spool = decoded._new_spool(decode(encoded))
+        decoded.size = decoded._spool.tell()
+        return decoded
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoded, (self.encoded, self.size, self.decode)
 
@@ -109,10 +118,11 @@ class Decoded(Source):
         return self.encoded.label
 
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
-        if self.size <= CHUNK:  # decoded again each time, so that many of them cost no descriptors
+        # A small one is decoded again each time, so that many of them cost no descriptors.
+        if self.size <= CHUNK and self._spool is None:
             out[:] = b"".join(self._pieces())[offset : offset + len(out)]
         else:
-            os.preadv(self._spooled().fileno(), [out], offset)
+            _read_spool(self._spooled(), offset, out)
         if ledger:
             ledger.unchecked.add(self.label)
 
@@ -132,20 +142,33 @@ class Decoded(Source):
     def _spooled(self) -> IO[bytes]:
         with self._lock:
             if self._spool is None or self._spool.closed:
-                self._spool = self._new_spool()
+                self._spool = self._new_spool(self._pieces())
             return self._spool
 
-    def _new_spool(self) -> IO[bytes]:
+    def _new_spool(self, pieces: Iterator[bytes]) -> IO[bytes]:
         import tempfile
 
-        try:
+        with self._needing_room():
             spool = tempfile.TemporaryFile()  # noqa: SIM115 (the store closes it)
-            self.hand_to_store(spool)
-            spool.writelines(self._pieces())
-            spool.flush()
+        self.hand_to_store(spool)
+        for piece in pieces:
+            with self._needing_room():
+                spool.write(piece)
+                spool.flush()
+        return spool
+
+    @contextmanager
+    def _needing_room(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise OutputError(
-                f"cannot unpack {self.label} into {tempfile.gettempdir()}: {error.strerror}. "
+                f"cannot unpack {self.label} into the temporary folder: {error.strerror}. "
                 "Set TMPDIR to a folder with room."
             ) from error
-        return spool
+
+
+def _read_spool(spool: IO[bytes], offset: int, out: memoryview) -> None:
+    done = 0
+    while done < len(out) and (count := system.read_at(spool.fileno(), offset + done, out[done:])):
+        done += count

@@ -18,19 +18,27 @@ loader starts from, then leave first and arrive last.
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
+import posixpath
 import re
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from ckptconv.errors import OutputError, UsageError
-from ckptconv.storage import system_calls
-from ckptconv.storage.destination import ONE_FILE, Destination, IsEntryPoint, Rules, Stage
+from ckptconv.storage import output_file, paths, system
+from ckptconv.storage.destination import (
+    ONE_FILE,
+    Blank,
+    Destination,
+    IsEntryPoint,
+    Rules,
+    Stage,
+    Writer,
+)
 
 _WORK_FOLDER = re.compile(r"\.(?P<output>.*)\.ckptconv-[0-9a-f]{8}", re.DOTALL)
 _MOST_NAME_CHARACTERS = 50  # of the output's name in a work folder's, to suit any file system
@@ -40,14 +48,16 @@ _SECONDS_TO_LOCK = 60  # a work folder that is older, and still has no lock, is 
 
 @dataclass(frozen=True)
 class _LocalStage(Stage):
-    """Hands out paths under `root`, which is a work folder's `new`."""
+    """Writes files under `root`, which is a work folder's `new`."""
 
     root: str
     sync: bool
 
-    @contextmanager
-    def file(self, name: str) -> Iterator[str]:
-        yield self.root if name == ONE_FILE else os.path.join(self.root, name)
+    def writer(
+        self, name: str, size: int, blanks: Iterable[Blank]
+    ) -> AbstractContextManager[Writer]:
+        path = self.root if name == ONE_FILE else os.path.join(self.root, name)
+        return output_file.create(path, size, self.sync)
 
 
 class LocalDestination(Destination):
@@ -56,13 +66,13 @@ class LocalDestination(Destination):
     def __init__(self, given: str, is_entry_point: IsEntryPoint) -> None:
         self.label = given
         self._is_entry_point = is_entry_point
-        self.path = os.path.realpath(os.path.expanduser(given))
+        self._given = os.path.expanduser(given)
+        self.path = paths.resolved(self._given)
+        if os.path.isfile(self._given):
+            # Replace a link itself, since its target may be a blob in a cache.
+            self.path = _with_its_folder_resolved(self._given)
         self.parent, name = os.path.split(self.path)
         self._work_prefix = f".{name[:_MOST_NAME_CHARACTERS]}.ckptconv-"
-        if os.path.islink(given) and os.path.isfile(given):
-            # Replace the link itself, since its target may be a blob in a cache.
-            self.parent = os.path.realpath(os.path.dirname(given))
-            self.path = os.path.join(self.parent, os.path.basename(given))
 
     def existing(self) -> list[str]:
         with self.reporting_failure():
@@ -74,22 +84,17 @@ class LocalDestination(Destination):
         """Whether `path` is this destination or lies inside it. For a link, either end counts."""
         if not os.path.isabs(path):  # a URL
             return False
-        folder, name = os.path.split(path)
-        target = os.path.realpath(path)
-        link = os.path.join(os.path.realpath(folder), name)
-        return any(os.path.commonpath([self.path, end]) == self.path for end in (target, link))
+        ends = {paths.resolved(path), _with_its_folder_resolved(path)}
+        return any(paths.is_within(end, self.path) for end in ends)
 
     def lies_inside(self, path: str) -> bool:
         if not os.path.isabs(path):  # a URL
             return False
-        folder = os.path.realpath(path)
-        return os.path.commonpath([folder, self.path]) == folder
+        return paths.is_within(self.path, paths.resolved(path))
 
     def check_room(self, sizes: Mapping[str, int]) -> None:
         """Raise unless files of these sizes fit on the destination's disk."""
-        folder = self.path
-        while not os.path.isdir(folder):
-            folder = os.path.dirname(folder)
+        folder = next(filter(os.path.isdir, paths.lineage(self.path)), self.path)
         with self.reporting_failure():
             usage = shutil.disk_usage(folder)
         needed = sum(sizes.values())
@@ -103,26 +108,44 @@ class LocalDestination(Destination):
         """Delete the output. It is first moved into a work folder, so it vanishes in one step."""
         with self.reporting_failure(), self._work_folder(self.parent) as work:
             if os.path.lexists(self.path):
-                os.rename(self.path, os.path.join(work, "new"))
+                system.move(self.path, os.path.join(work, "new"))
+
+    def link_target(self) -> str | None:
+        return os.readlink(self._given) if system.is_link(self._given) else None
+
+    def link_to(self, neighbour: str) -> bool:
+        link = _with_its_folder_resolved(self._given)
+        with self.reporting_failure(), self._work_folder(os.path.dirname(link)) as work:
+            new = os.path.join(work, "link")
+            if not system.make_link(new, neighbour):
+                return False
+            system.move(new, link)
+        return True
 
     @contextmanager
     def staged(
         self, names: list[str], rules: Rules, check_again: Callable[[], None] = lambda: None
     ) -> Iterator[Stage]:
         """Yield a stage to write `names` in, and publish them if the block succeeds."""
+        self._check_names(names)
         with self.reporting_failure(), _created(self.parent):
             in_place = self._must_publish_in_place(rules)
             changed_folder = self.path if in_place else self.parent
             self.sweep()
             with self._work_folder(changed_folder) as work:
                 new = os.path.join(work, "new")
+                if names != [ONE_FILE]:
+                    os.mkdir(new)
+                    self._pass_permissions_to(new)  # first, so that its files inherit the group
                 new_folders = _make_folders_for(names, root=new)
                 yield _LocalStage(new, rules.sync)
 
+                if names == [ONE_FILE]:
+                    self._pass_permissions_to(new)
                 if rules.sync:
                     for folder in new_folders | {work}:
-                        system_calls.sync_folder(folder)
-                with system_calls.exclusive(changed_folder):
+                        system.sync_folder(folder)
+                with system.exclusive(changed_folder):
                     check_again()  # another run may have finished first
                     if in_place:
                         self._publish_in_place(work, rules)
@@ -130,25 +153,34 @@ class LocalDestination(Destination):
                         self._publish_by_rename(work)
                 if rules.sync:
                     with suppress(OSError):  # it is published, so this is no longer a failure
-                        system_calls.sync_folder(changed_folder)
+                        system.sync_folder(changed_folder)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other watchers out of this folder, and clear away what killed ones left in it."""
         with self.reporting_failure():
             os.makedirs(self.path, exist_ok=True)
-            lock = open(os.path.join(self.path, ".watch.lock"), "ab")  # noqa: SIM115
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(
-                    f"another watch is writing to {self.label}. Stop it first."
-                ) from None
-            except OSError:
-                pass  # this file system has no locks
+            lock = system.open_to_lock(os.path.join(self.path, ".watch.lock"), create=True)
+        with _closing(lock):
+            with suppress(OSError):  # this file system has no locks
+                if not system.try_to_lock(lock):
+                    raise UsageError(f"another watch is writing to {self.label}. Stop it first.")
             self._sweep_outputs_inside()
             yield
+
+    def _check_names(self, names: list[str]) -> None:
+        parts = [os.path.basename(self.path), *"/".join(names).split("/")]
+        for part in parts:
+            if system.allowed_name(part) != part:
+                raise OutputError(
+                    f"{self.label} could not be written: this system allows no file named "
+                    f"{part!r}. Choose another name."
+                )
+
+    def _pass_permissions_to(self, new: str) -> None:
+        """What was private, or a team's, stays so when it is replaced."""
+        if os.path.exists(self.path):
+            system.copy_permissions(self.path, new)
 
     def _must_publish_in_place(self, rules: Rules) -> bool:
         """Whether the destination is a folder that has to stay, while only its files change."""
@@ -156,22 +188,24 @@ class LocalDestination(Destination):
             return False
         if rules.replaces_only:  # its other files are kept
             return True
-        if system_calls.is_mount_point(self.path):  # these cannot be renamed
+        if system.is_mount_point(self.path):  # these cannot be renamed
             return True
-        if self.contains(os.getcwd()):  # the user's shell would be left in the old folder
+        if not system.can_copy_permissions(self.path):
             return True
-        return not os.access(self.parent, os.W_OK)
+        if self.contains(paths.working_folder() or ""):  # a shell would be left in the old folder
+            return True
+        return not os.access(self.parent, os.R_OK | os.W_OK)
 
     def _publish_by_rename(self, work: str) -> None:
         """Put `new` in the destination's place, in one step where the system can."""
         new = os.path.join(work, "new")
         if not _is_folder(self.path):
-            os.replace(new, self.path)
+            system.move(new, self.path)
             return
-        was_swapped = system_calls.exchange(new, self.path)
+        was_swapped = system.exchange(new, self.path)
         if not was_swapped:
-            os.rename(self.path, os.path.join(work, "old"))
-            os.rename(new, self.path)
+            system.move(self.path, os.path.join(work, "old"))
+            system.move(new, self.path)
 
     def _publish_in_place(self, work: str, rules: Rules) -> None:
         """Move the old files out of the destination, and then the new ones in."""
@@ -181,7 +215,7 @@ class LocalDestination(Destination):
         outgoing.sort(key=self._is_entry_point, reverse=True)
         _move(outgoing, self.path, os.path.join(work, "old"))
         # After this rename, an interrupted publication is finished instead of undone.
-        os.rename(os.path.join(work, "new"), os.path.join(work, "ready"))
+        system.move(os.path.join(work, "new"), os.path.join(work, "ready"))
         self._move_in(os.path.join(work, "ready"))
 
     def _move_in(self, folder: str) -> None:
@@ -197,7 +231,7 @@ class LocalDestination(Destination):
             survivor = ready if _is_folder(ready) else old
             self._move_in(survivor)
         elif _is_folder(old) and not os.path.lexists(self.path):  # stopped between two renames
-            os.rename(old, self.path)
+            system.move(old, self.path)
 
     @contextmanager
     def _work_folder(self, parent: str) -> Iterator[str]:
@@ -206,20 +240,16 @@ class LocalDestination(Destination):
         with ExitStack() as stack:
             try:
                 os.mkdir(work)
-                # The lock gets its name only once it is held, or a sweep could take it first.
-                lock = stack.enter_context(open(os.path.join(work, "locking"), "wb"))
-                with suppress(OSError):  # without locks, nothing is swept on this file system
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                os.rename(lock.name, os.path.join(work, "lock"))
+                stack.enter_context(_locked(work))
                 yield work
             finally:
                 self._recover(work)
-                _discard(work)
+                _discard(work, unlock=stack.close)
 
     def sweep(self) -> None:
         """Clear away the work folders that killed runs left for this destination."""
         for folder in (self.parent, self.path):
-            if not os.path.isdir(folder):
+            if not os.path.isdir(folder) or not os.access(folder, os.R_OK):
                 continue
             for name in os.listdir(folder):
                 if name.startswith(self._work_prefix) and _WORK_FOLDER.fullmatch(name):
@@ -234,16 +264,43 @@ class LocalDestination(Destination):
 
     def _sweep_if_dead(self, work: str) -> None:
         """Recover from a work folder and delete it, unless its run is still alive."""
-        with suppress(OSError):
+        with suppress(OSError), ExitStack() as stack:
             if "lock" not in os.listdir(work):
                 age = time.time() - os.stat(work).st_mtime
                 if age > _SECONDS_TO_LOCK:
-                    _discard(work)
+                    _discard(work, unlock=stack.close)
                 return
-            with open(os.path.join(work, "lock"), "r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises if the run is alive
+            lock = system.open_to_lock(os.path.join(work, "lock"), create=False)
+            stack.enter_context(_closing(lock))
+            if system.try_to_lock(lock):
                 self._recover(work)
-                _discard(work)
+                _discard(work, unlock=stack.close)
+
+
+def _with_its_folder_resolved(path: str) -> str:
+    """The same file or link, with no links on the way to it."""
+    folder, name = os.path.split(path)
+    return posixpath.join(paths.resolved(folder), name)
+
+
+@contextmanager
+def _closing(descriptor: int) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _locked(work: str) -> Iterator[None]:
+    """Hold a new work folder's lock. It gets its name once it is held, or a sweep could take it."""
+    unnamed = os.path.join(work, "locking")
+    lock = system.open_to_lock(unnamed, create=True)
+    with _closing(lock):
+        with suppress(OSError):  # without locks, nothing is swept on this file system
+            system.try_to_lock(lock)
+        system.move(unnamed, os.path.join(work, "lock"))
+        yield
 
 
 def _make_folders_for(names: list[str], root: str) -> set[str]:
@@ -254,16 +311,17 @@ def _make_folders_for(names: list[str], root: str) -> set[str]:
     return folders
 
 
-def _discard(work: str) -> None:
+def _discard(work: str, unlock: Callable[[], None]) -> None:
     """Delete a work folder, leaving its lock until the outputs in it have gone."""
     with suppress(OSError):
         # A half-deleted `old` must never be restored, so it loses that name first.
-        os.rename(os.path.join(work, "old"), os.path.join(work, "gone"))
+        system.move(os.path.join(work, "old"), os.path.join(work, "gone"))
     for name in ("gone", "new"):
         file_or_folder = os.path.join(work, name)
         with suppress(OSError):
             os.remove(file_or_folder)
         shutil.rmtree(file_or_folder, ignore_errors=True)
+    unlock()  # on Windows and NFS, a folder cannot be removed while a file in it is open
     shutil.rmtree(work, ignore_errors=True)
 
 
@@ -283,9 +341,10 @@ def _files_below(root: str) -> list[str]:
     found: list[str] = []
     for folder, subfolders, files in os.walk(root, onerror=_raise_unless_missing):
         subfolders[:] = [name for name in subfolders if not _WORK_FOLDER.fullmatch(name)]
-        links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
+        links = [name for name in subfolders if system.is_link(os.path.join(folder, name))]
+        subfolders[:] = [name for name in subfolders if name not in links]
         for name in (*files, *links):
-            found.append(os.path.relpath(os.path.join(folder, name), root))
+            found.append(system.with_slashes(os.path.relpath(os.path.join(folder, name), root)))
         if len(found) > _MOST_LISTED:
             break
     return sorted(found)
@@ -302,7 +361,7 @@ def _move(names: list[str], source: str, target: str) -> None:
     for name in names:
         new_path = os.path.join(target, name)
         os.makedirs(os.path.dirname(new_path), exist_ok=True)
-        os.replace(os.path.join(source, name), new_path)
+        system.move(os.path.join(source, name), new_path)
         if subfolder := os.path.dirname(name):
             with suppress(OSError):  # it may not be empty yet
                 os.rmdir(os.path.join(source, subfolder))
@@ -312,10 +371,10 @@ def _move(names: list[str], source: str, target: str) -> None:
 def _created(folder: str) -> Iterator[None]:
     """Make `folder` and any missing parents, and remove them again if the block fails."""
     missing = []  # the deepest first
-    ancestor = folder
-    while not os.path.lexists(ancestor):
+    for ancestor in paths.lineage(folder):
+        if os.path.lexists(ancestor):
+            break
         missing.append(ancestor)
-        ancestor = os.path.dirname(ancestor)
     if not os.path.isdir(ancestor):
         raise OSError(errno.ENOTDIR, f"{ancestor} is not a folder")
     try:

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import IO, NamedTuple
 
-from ckptconv.errors import DamagedError, IncompleteError
+from ckptconv.errors import CkptconvError, DamagedError, DeniedError, IncompleteError
 from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.sources import Source
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
-# What macOS, git and our own staging leave in a folder.
-_LITTER = re.compile(r"\._.*|\.DS_Store|__MACOSX|\.git|\..*\.ckptconv-\w+", re.DOTALL)
+# What macOS, git, fsck and our own staging leave in a folder.
+_LITTER = re.compile(r"\._.*|\.DS_Store|__MACOSX|\.git|lost\+found|\..*\.ckptconv-\w+", re.DOTALL)
 
 
 class Stamp(NamedTuple):
@@ -29,12 +29,16 @@ class Stamp(NamedTuple):
 class Store(ABC):
     """A file system, for the length of one job. It remembers which version of each file it read."""
 
-    latency_bound = False
+    latency_bound = False  # each read waits on a network
+    has_local_paths = False  # other programs can open its files
 
     def __init__(self) -> None:
         self.pinned: dict[str, Stamp] = {}  # the version of each file that has been opened
         self._expected: dict[str, Stamp] = {}  # the same, of files that may never be opened
         self._unpacked: list[IO[bytes]] = []
+        # The folders and logs that the job went on without, by path. The user is told of each.
+        self.unreadable: dict[str, CkptconvError] = {}
+        self.outage: CkptconvError | None = None  # ends the job, even if a reader caught it
 
     @abstractmethod
     def entries(self, path: str) -> dict[str, bool]:
@@ -54,14 +58,22 @@ class Store(ABC):
     @abstractmethod
     def label(self, path: str) -> str: ...
 
+    def listed_stamp(self, path: str) -> Stamp:
+        """The file's version when its folder was listed, where that saves a request."""
+        return self.stamp(path)
+
     def listed_size(self, path: str) -> int:
         """A file's size, without pinning its version."""
-        return self.stamp(path).size
+        return self.listed_stamp(path).size
+
+    def survey(self, path: str) -> Mapping[str, Stamp] | None:
+        """Every file below a folder, where one listing gives that. Otherwise None."""
+        return None
 
     def pin(self, path: str) -> Stamp:
         """The version of a file that this job reads: the one that it first saw."""
         if path not in self.pinned:
-            self.pinned.setdefault(path, self._expected.get(path) or self.stamp(path))
+            self.pinned.setdefault(path, self._expected.get(path) or self.listed_stamp(path))
         return self.pinned[path]
 
     def expect(self, stamps: Mapping[str, Stamp]) -> None:
@@ -80,6 +92,8 @@ class Store(ABC):
     def forget(self) -> None:
         self.pinned = {}
         self._expected = {}
+        self.unreadable = {}
+        self.outage = None
 
     def check_unchanged(self) -> None:
         for path, stamp in (self._expected | self.pinned).items():
@@ -142,6 +156,18 @@ class File(Source):
             if not was_opened:
                 self.store.release(self.path)
 
+    def do_without(self, why: str) -> None:
+        """Record that the job goes on without this log. `why` names it, and becomes a warning."""
+        self.store.unreadable[self.path] = DamagedError(why)
+
+    @contextmanager
+    def if_readable(self) -> Iterator[None]:
+        """Read a log that the job can do without. An error ends the block, and is a warning."""
+        try:
+            yield
+        except CkptconvError as error:
+            self.store.unreadable[self.path] = error
+
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
         self.store.read_into(self.path, self.store.pin(self.path), offset, out)
         if ledger:
@@ -168,7 +194,11 @@ class Folder:
 
     @cached_property
     def _is_folder_by_name(self) -> dict[str, bool]:
-        entries = self.store.entries(self.path)
+        try:
+            entries = self.store.entries(self.path)
+        except DeniedError as error:  # it may be a neighbour's, and nothing to do with the job
+            self.store.unreadable[self.path] = error
+            return {}
         names = [name for name in entries if not _LITTER.fullmatch(name)]
         return {name: entries[name] for name in sorted(names, key=natural_order)}
 
@@ -181,6 +211,11 @@ class Folder:
     def folders(self) -> dict[str, Folder]:
         names = [name for name, is_folder in self._is_folder_by_name.items() if is_folder]
         return {name: Folder(self.store, posixpath.join(self.path, name)) for name in names}
+
+    def require_readable(self) -> None:
+        """Raise if the folder only seems empty, because it may not be listed."""
+        if not self._is_folder_by_name:
+            self.store.entries(self.path)
 
     def first(self, *names: str) -> File | None:
         """The first of these files that the folder has."""

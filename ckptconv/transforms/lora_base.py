@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -20,6 +19,7 @@ from ckptconv.hf.peft_adapter import Adapter
 from ckptconv.hf.peft_names import plain_name
 from ckptconv.hf.peft_settings import LoraSettings, recorded_base, unsupported_variant
 from ckptconv.hf.rules import Rule
+from ckptconv.storage import system
 from ckptconv.transforms import float8
 
 _OUTPUT_BIAS = "final_logits_bias"
@@ -124,7 +124,7 @@ def _needs_a_base(model: Model, base: Base | None, missing: list[str]) -> UsageE
     lacks = f"{base.label} lacks" if base else f"{model.label} doesn't hold"
     advice = "Pass --base with the model that training started from."
     if recorded := recorded_base(model):
-        advice += f" Its adapter_config.json suggests --base {shlex.quote(recorded)}."
+        advice += f" Its adapter_config.json suggests --base {system.command_line([recorded])}."
     return UsageError(
         f"{lacks} the weights that the adapter changes ({listing(missing, 3)}). {advice}"
     )

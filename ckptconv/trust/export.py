@@ -25,7 +25,7 @@ from ckptconv.policy.manifest import Ports
 from ckptconv.policy.onnx_graph import OPSET
 from ckptconv.policy.refusals import CannotRun
 from ckptconv.policy.runtime.policy import NUMPY
-from ckptconv.storage.locate import PathLike, is_url
+from ckptconv.storage.locate import PathLike
 from ckptconv.trust import child_process
 from ckptconv.trust.child_process import ChildAnswer
 
@@ -74,9 +74,10 @@ def _require_rebuildable(model: Model, agent: Agent) -> None:
         raise CannotRun(
             "--trust rebuilds only torch policies that Ray 2.1 or later saved as a folder"
         )
-    if any(is_url(path) for path in agent.paths_for_trust.values()):
+    if not all(map(os.path.exists, agent.paths_for_trust.values())):
         raise UsageError(
-            f"{model.label} is not on this machine. Download it, and then use --trust."
+            f"{model.label} is not a file on this machine. Download or unpack it, and then use "
+            "--trust."
         )
 
 

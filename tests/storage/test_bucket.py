@@ -1,17 +1,27 @@
 import itertools
 import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
 import uuid
 from pathlib import Path
 
+import fsspec
 import pytest
 import s3fs
 import torch
 
 import ckptconv
-from ckptconv.storage import bucket_staging, remote
-from tests.support import zero
+from ckptconv.runs.choose import Choice
+from ckptconv.storage import remote
+from ckptconv.storage.buckets import parts
+from tests.support import trainer, zero
 from tests.support.cases import case, contents, described
 from tests.support.s3 import S3
+from tests.support.watching import Watching
 
 WEIGHTS = zero.random_weights((900, 1000), (1000,), (700, 1000), (30, 30))
 SHARDED = {"max_shard_size": "3MB"}
@@ -53,14 +63,10 @@ def test_only_the_master_weights_are_downloaded(server, bucket):
 @pytest.mark.parametrize("fault", [None, "503 Slow Down", "drop"])
 def test_a_bucket_gets_the_same_bytes_as_a_disk_through_passing_faults(server, bucket, fault):
     counter = itertools.count()
-    server.fault = lambda request: (
-        fault if next(counter) % 17 == 9 and "uploadId" not in request else None
-    )
+    server.fault = lambda request: fault if next(counter) % 17 == 9 else None
     ckptconv.convert(f"{bucket}/run", f"{bucket}/out", **SHARDED)
-    copies = [
-        request for request in server.requests if request.startswith("PUT") and "/out/" in request
-    ]
-    assert "index.json" in copies[-1]
+    completions = [request for request in server.requests if re.match("POST .*uploadId", request)]
+    assert "index.json" in completions[-1]
     server.reset()
     ckptconv.convert("run", "out", **SHARDED)
     assert objects(server, f"{bucket}/out") == contents("out")
@@ -89,7 +95,7 @@ def test_a_failed_upload_is_aborted_and_leaves_what_was_there(
     if has_old_output:
         ckptconv.convert(case("hf-tied").source, f"{bucket}/out")
     before = objects(server, bucket)
-    monkeypatch.setattr(bucket_staging, "_LEAST_PART_BYTES", 5 << 20)
+    monkeypatch.setattr(parts, "LEAST_PART_BYTES", 5 << 20)
     server.fault = lambda request: "403 Forbidden" if "partNumber=2" in request else None
     with pytest.raises(ckptconv.OutputError):
         ckptconv.convert("run", f"{bucket}/out", force=True)
@@ -146,3 +152,176 @@ def test_another_file_system_of_fsspec(cli):
     cli("extract-policy", one.source, f"{url}/policy")
     cli("extract-policy", one.source, "policy")
     cli("diff", f"{url}/policy", "policy")
+
+
+def refusing(pattern):
+    return lambda request: "403 Forbidden" if re.match(pattern, request) else None
+
+
+def uploads_in(server, bucket):
+    return server.fs.list_multipart_uploads(bucket[5:])
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+def test_parts_go_at_once_and_through_no_disk(server, bucket, monkeypatch, name):
+    zero.write("large", zero.random_weights(*[(1000, 1500)] * 5), adam=False)
+    ckptconv.convert("large", name)
+    two_parts = threading.Barrier(2, timeout=60)
+    arrivals = itertools.count()
+
+    def hold_the_first_for_the_second(request):
+        if "partNumber" in request and next(arrivals) < 2:
+            two_parts.wait()
+
+    server.fault = hold_the_first_for_the_second
+    monkeypatch.setattr(tempfile, "TemporaryDirectory", None)
+    ckptconv.convert("large", f"{bucket}/{name}")
+    assert not two_parts.broken
+    assert server.fs.cat(f"{bucket}/{name}") == Path(name).read_bytes()
+
+
+def test_an_empty_file_arrives_too(server, bucket, copy_of):
+    (copy_of("hf-tied") / "LICENSE").touch()
+    ckptconv.convert("input", "out")
+    ckptconv.convert("input", f"{bucket}/out")
+    assert objects(server, f"{bucket}/out") == contents("out")
+
+
+def test_a_completion_whose_answer_is_lost_counts(server, bucket):
+    completions = itertools.count()
+    server.fault = lambda request: (
+        "mute" if re.match("POST .*uploadId", request) and next(completions) == 0 else None
+    )
+    ckptconv.convert("run", f"{bucket}/model.pt")
+    assert ckptconv.diff("run", f"{bucket}/model.pt").equal
+
+
+def started(*arguments):
+    command = [sys.executable, "-m", "ckptconv", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("moment", ["PUT .*model.safetensors", "POST .*model.safetensors.uploadId"])
+def test_after_a_kill_the_same_command_works_with_force(cli, server, bucket, moment):
+    def kill(request):
+        if re.match(moment, request):
+            process.kill()
+            return "503 Slow Down"
+
+    server.fault = kill
+    with started("convert", "run", f"{bucket}/out") as process:
+        pass
+    server.reset()
+    assert uploads_in(server, bucket)
+    cli("convert", "run", f"{bucket}/out", "--force")
+    cli("convert", "run", "out")
+    assert objects(server, f"{bucket}/out") == contents("out")
+    assert not uploads_in(server, bucket)
+
+
+def test_ctrl_c_ends_a_stalled_download(server, bucket):
+    """The server stalls until the process has ended, so one that waited for it would hang."""
+    zero.write("large", zero.random_weights(*[(2000, 2000)] * 2), adam=False)
+    ckptconv.convert("large", f"{bucket}/model.safetensors")
+    stalled, released = threading.Semaphore(0), threading.Event()
+
+    def stall(request):
+        if request.startswith("GET") and list(Path().glob(".out.pt.*/new")):
+            stalled.release()
+            released.wait()
+
+    server.fault = stall
+    with started("convert", f"{bucket}/model.safetensors", "out.pt") as process:
+        try:
+            assert stalled.acquire(timeout=60) and stalled.acquire(timeout=60)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 128 + signal.SIGINT
+        finally:
+            released.set()
+    assert not list(Path().glob("*out.pt*"))
+
+
+def test_what_cannot_be_deleted_is_named(cli, server, bucket):
+    server.fault = refusing("DELETE")
+    assert cli("convert", "run", f"{bucket}/model.pt").err == ""
+    assert f"{bucket}/out/.output.ckptconv" in cli("convert", "run", f"{bucket}/out").err
+    server.fault = refusing("DELETE|PUT")
+    assert "multipart upload to" in cli("convert", "run", f"{bucket}/never.pt", exits=6).err
+
+
+def test_one_object_needs_no_right_to_list(cli, server, bucket):
+    server.fault = refusing("GET .*(list-type|uploads)")
+    assert "--force" in cli("convert", "run", f"{bucket}/model.pt", exits=2).err
+    cli("convert", "run", f"{bucket}/model.pt", "--force")
+    cli("diff", "run", f"{bucket}/model.pt")
+    assert "AccessDenied" in cli("inspect", f"{bucket}/run", exits=2).err
+    assert "AccessDenied" in cli("convert", "run", f"{bucket}/out", "--force", exits=2).err
+
+
+def test_a_public_bucket_needs_no_credentials(cli, server, bucket, monkeypatch, tmp_path):
+    cli("convert", "run", f"{bucket}/model.pt")
+    server.fs.chmod(f"{bucket}/model.pt", "public-read")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cli("diff", "run", f"{bucket}/model.pt")
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["convert", "run"]])
+def test_a_wrong_profile_is_exit_2_before_any_request(cli, server, bucket, monkeypatch, command):
+    monkeypatch.setenv("AWS_PROFILE", "typo")
+    assert "(typo)" in cli(*command, f"{bucket}/model.pt", exits=2).err
+    assert server.requests == []
+
+
+def test_s3a_is_the_same_place(cli, bucket):
+    cli("convert", "run", f"{bucket}/out")
+    alias = bucket.replace("s3:", "s3a:")
+    assert "is the input" in cli("convert", f"{bucket}/out", f"{alias}/out", "--force", exits=2).err
+
+
+def test_settings_for_s3fs_are_honoured(cli, server, bucket, monkeypatch):
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
+    cli("convert", f"{bucket}/run", f"{bucket}/out")
+    cli("convert", "run", "out")
+    assert objects(server, f"{bucket}/out") == contents("out")
+
+
+def put_trainers_run(server, bucket, losses):
+    for step, loss in losses.items():
+        folder = trainer.save(step, loss=loss, run="saved")
+        server.fs.put(str(folder), f"{bucket}/trainer/{folder.name}", recursive=True)
+    return f"{bucket}/trainer"
+
+
+def test_an_outage_is_not_taken_for_a_missing_log(cli, server, bucket):
+    run = put_trainers_run(server, bucket, {1: 0.1, 2: 0.2})
+    server.fault = lambda request: "503 Slow Down" if "-1/trainer_state" in request else None
+    cli("convert", run, "out.pt", "--best", "eval_loss", "--mode", "min", exits=5)
+
+
+def test_an_idle_look_is_only_a_listing_and_an_outage_loses_nothing(server, bucket):
+    run = put_trainers_run(server, bucket, dict.fromkeys(range(1, 6), 1.0))
+    watching = Watching(run, keep=1).look()
+    server.reset()
+    watching.look(1)
+    assert len(server.requests) == 2 and all("list-type" in one for one in server.requests)
+
+    put_trainers_run(server, bucket, {6: 1.0})
+    for away in ("model.safetensors", ""):
+        server.fault = lambda request, away=away: "503 Slow Down" if away in request else None
+        watching.look()
+    server.reset()
+    watching.look()
+    assert trainer.exported() == {"step-6": 6}
+
+
+def test_in_a_bucket_the_best_is_a_copy(server, bucket):
+    watching = Watching("saved", f"{bucket}/out", choice=Choice(best="eval_loss", mode="min"))
+    for step in (1, 2):
+        trainer.save(step, loss=1 / step, run="saved")
+        watching.look()
+    server.fs.get(f"{bucket}/out", "out", recursive=True)
+    assert trainer.exported() == {"best": 2, "step-2": 2}

@@ -2,6 +2,7 @@
 
 import collections
 import errno
+import fcntl
 import os
 import random
 import shutil
@@ -16,26 +17,13 @@ import pytest
 import torch
 
 import ckptconv
-from ckptconv.storage import system_calls
+from ckptconv.storage import system
 from ckptconv.storage.locate import destination
 from tests.support import zero
 from tests.support.cases import contents
+from tests.support.faults import intercept
 
 SHARDED = {"to": "safetensors", "max_shard_size": 300}
-CALLS = [
-    "open",
-    "close",
-    "preadv",
-    "pwrite",
-    "fsync",
-    "mkdir",
-    "rename",
-    "replace",
-    "stat",
-    "scandir",
-    "listdir",
-    "posix_fadvise",
-]
 
 
 @pytest.fixture
@@ -55,29 +43,11 @@ def hidden():
     return [path.name for path in Path().rglob(".*")]
 
 
-def intercept(patch, at, action):
-    """Runs `action` in place of the I/O call with that number. Returns the count so far."""
-    count = [0]
-
-    def wrap(real):
-        def call(*args, **kwargs):
-            count[0] += 1
-            if count[0] == at:
-                action()
-            return real(*args, **kwargs)
-
-        return call
-
-    for name in filter(lambda name: hasattr(os, name), CALLS):
-        patch.setattr(os, name, wrap(getattr(os, name)))
-    return count
-
-
 @pytest.fixture(params=["exchange", "two renames", "mount point"])
 def way(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(system_calls, "exchange", lambda *paths: False)
-    monkeypatch.setattr(system_calls, "is_mount_point", lambda path: request.param == "mount point")
+        monkeypatch.setattr(system, "exchange", lambda *paths: False)
+    monkeypatch.setattr(system, "is_mount_point", lambda path: request.param == "mount point")
     return request.param
 
 
@@ -143,21 +113,30 @@ main()
 """
 
 
-def stalled():
+def stalled(hangup=signal.SIG_DFL):
     """A conversion that has begun to write, and goes no further."""
     process = subprocess.Popen(
-        [sys.executable, "-c", STALLED, "convert", "old", "out", "--force"], stdout=subprocess.PIPE
+        [sys.executable, "-c", STALLED, "convert", "old", "out", "--force"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup),
     )
     process.stdout.readline()
     return process
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_cleans_up(versions, number):
     with stalled() as process:
         process.send_signal(number)
     assert process.returncode == 128 + number
     assert not hidden() and not Path("out").exists()
+
+
+def test_under_nohup_a_hangup_is_ignored(versions):
+    with stalled(hangup=signal.SIG_IGN) as process:
+        process.send_signal(signal.SIGHUP)
+        process.send_signal(signal.SIGTERM)
+    assert process.returncode == 128 + signal.SIGTERM
 
 
 def test_the_next_run_sweeps_a_dead_runs_staging_and_leaves_a_live_ones(versions):
@@ -238,6 +217,58 @@ def test_the_umask_is_honoured(versions):
         0o750,
         0o640,
     ]
+
+
+@pytest.mark.parametrize("mode", [0o700, 0o2770])
+def test_a_folder_keeps_its_mode_empty_or_replaced(versions, way, mode):
+    Path("out").mkdir()
+    os.chmod("out", mode)
+    for name in ("old", "new"):
+        ckptconv.convert(name, "out", force=True, **SHARDED)
+        assert stat.S_IMODE(os.stat("out").st_mode) == mode
+    assert contents("out") == versions["new"]
+
+
+def test_a_private_file_stays_private(versions):
+    Path("out.pt").touch(0o600)
+    ckptconv.convert("new", "out.pt", force=True)
+    assert stat.S_IMODE(os.stat("out.pt").st_mode) == 0o600
+
+
+def test_a_folder_whose_owner_cannot_be_copied_stays_itself(versions, monkeypatch):
+    Path("out").mkdir()
+    before = os.stat("out")
+    monkeypatch.setattr(os, "geteuid", lambda: before.st_uid + 1)
+    ckptconv.convert("new", "out", **SHARDED)
+    assert os.path.samestat(before, os.stat("out")) and contents("out") == versions["new"]
+
+
+def test_an_input_is_known_under_another_spelling(cli, versions, monkeypatch):
+    """This imitates a disk that ignores case, as those of macOS and Windows do."""
+    for name in ("stat", "lstat", "scandir"):
+        real = getattr(os, name)
+        monkeypatch.setattr(
+            os, name, lambda path, real=real, **options: real(str(path).replace("Old", "old"))
+        )
+    assert "is the input" in cli("convert", "wanted/old", "wanted/Old", "--force", exits=2).err
+
+
+def test_a_hard_link_in_another_folder_is_not_the_input(cli, versions):
+    ckptconv.convert("new", "a/model.pt")
+    before = contents("a")
+    shutil.copytree("a", "b", copy_function=os.link)
+    cli("convert", "a/model.pt", "b/model.pt", "--force", "--dtype", "float16")
+    assert contents("a") == before != contents("b")
+
+
+def test_macos_is_asked_for_a_full_sync(versions, monkeypatch):
+    asked = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, command: asked.append(command))
+    ckptconv.convert("new", "quick.pt", sync=False)
+    assert asked == []
+    ckptconv.convert("new", "safe.pt")
+    assert set(asked) == {51}
 
 
 def test_an_existing_output_needs_force_and_an_empty_folder_doesnt(cli, versions):

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 TOKEN, READ_ONLY_TOKEN = "hf_writes_secret", "hf_reads_secret"
-REPO = r"([\w.-]+/[\w.-]+)"
+REPO = r"([\w.-]+/[\w.-]+|gpt2)"
 
 
 class Hub(ThreadingHTTPServer):
@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.branches, self.private, self.blobs = {}, {}, {}  # branches: {(repo, name): files}
         self.sent, self.refuse = 0, {}  # refuse: {a part of the path: status}
+        self.rate_limited = set()  # parts of paths that are refused once, with a time to wait
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def files(self, repo, revision):
@@ -34,6 +35,8 @@ class Handler(BaseHTTPRequestHandler):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
+        if status == 429 and self.is_rate_limited:
+            self.send_header("RateLimit", '"api";r=0;t=0')
         self.end_headers()
         self.wfile.write(data)
         self.server.sent += len(data)
@@ -42,6 +45,10 @@ class Handler(BaseHTTPRequestHandler):
         path, token = unquote(urlparse(self.path).path), self.headers.get("Authorization", "")[7:]
         self.body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         refusals = [status for part, status in self.server.refuse.items() if part in path]
+        self.is_rate_limited = {part for part in self.server.rate_limited if part in path}
+        if self.is_rate_limited:
+            self.server.rate_limited -= self.is_rate_limited
+            refusals.append(429)
         if self.command == "POST" and token != TOKEN and "yaml" not in path:
             refusals.append(403 if token == READ_ONLY_TOKEN else 401)
         if refusals:

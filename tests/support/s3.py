@@ -25,13 +25,13 @@ class S3:
 
     def reset(self):
         self.requests, self.sent = [], 0
-        self.fault = lambda request: None  # or "503 Slow Down", "403 Forbidden", "drop"
+        self.fault = lambda request: None  # or "503 Slow Down", "403 Forbidden", "drop", "mute"
 
     def __call__(self, environ, start_response):
         request = f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}?{environ['QUERY_STRING']}"
         self.requests.append(request)
         fault = self.fault(request)
-        if fault and fault != "drop":
+        if fault and fault not in ("drop", "mute"):
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             start_response(fault, [("Content-Type", "application/xml")])
             code = "SlowDown" if fault.startswith("503") else "AccessDenied"
@@ -39,6 +39,7 @@ class S3:
             return
         body = b"".join(self.moto(environ, start_response))
         self.sent += len(body)
-        yield body[: len(body) // 2] if fault else body
+        if fault != "mute":  # which does the work, and loses the whole answer
+            yield body[: len(body) // 2] if fault else body
         if fault:
             environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)

@@ -1,105 +1,212 @@
-"""The checkpoints of a run that a watch has not exported yet."""
+"""The saves of a run that a watch has not exported yet."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckptconv.errors import CkptconvError, UsageError
+from ckptconv.errors import UsageError
 from ckptconv.pipeline.watch.journal import Journal
+from ckptconv.pipeline.watch.record import Entry, Export, Mark, Versions, WatchRecord
+from ckptconv.pipeline.watch.restarts import Arrival, furthest_positions, sign_of_a_restart
+from ckptconv.pipeline.watch.saves import (
+    Change,
+    Signature,
+    change_between,
+    is_half_rewritten,
+    signature_of,
+    versions_in,
+)
 from ckptconv.pipeline.watch.schedule import Period, Schedule
-from ckptconv.pipeline.watch.state import Export
 from ckptconv.runs.choose import require_metric, trials_of
-from ckptconv.runs.run import Run, Saved, Trial
+from ckptconv.runs.run import FINAL_MODEL_PATH, Run, Saved, Trial
 from ckptconv.runs.trainers import number_in
-from ckptconv.storage.tree import Stamp
-
-Signature = dict[str, Stamp]  # the version of each file of a checkpoint, by its path
 
 
-@dataclass(frozen=True)
+@dataclass
 class Candidate:
-    """A new checkpoint, and the record that its export would get."""
+    """A save with no export, or with only a partial one, and the entry that it would get."""
 
     saved: Saved
-    export: Export
-    is_newest: bool  # of its trial, so that the trainer may still be writing it
     signature: Signature  # empty if a file went while we looked
+    entry: Entry
+    earlier: Mark | None  # what was last known under its name
+    change: Change | None  # since then
+    earlier_export: Entry | None
+    may_be_in_progress: bool  # it is its trial's newest, or is being saved again
+    is_half_rewritten: bool
+
+    @property
+    def is_new(self) -> bool:
+        return self.change in (None, Change.SAVED_AGAIN)
+
+    @property
+    def completes(self) -> Entry | None:
+        """The export that was made before all of this save had arrived."""
+        earlier = self.earlier_export
+        has_export = earlier is not None and earlier.export.state == "done"
+        return earlier if has_export and self.change is Change.GREW else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class CandidateFinder:
-    """Looks through a run for what is new since the `earlier` exports."""
+    """Looks through a run for what `record` doesn't know, and notes there what it learns."""
 
     schedule: Schedule
-    earlier: Sequence[Export]
+    record: WatchRecord
     journal: Journal
+    last_paths: set[str] | None = None  # of every checkpoint at the last look, if there was one
 
     def find(self, run: Run) -> list[Candidate]:
-        """The new checkpoints, oldest first. Where only some are kept, the best come first."""
-        candidates = []
-        for trial in self._watched_trials(run):
-            candidates += self._new_in(trial)
-        if not candidates and not self.earlier:
+        """The candidates, oldest first. Where only some are kept, the best come first."""
+        last_exports = {entry.export.checkpoint: entry for entry in self.record.entries}
+        trials = self._watched_trials(run)
+        by_trial = {trial: self._unexported_in(trial, run, last_exports) for trial in trials}
+        self._notice_a_restart(by_trial)
+        self.last_paths = {saved.path for trial in trials for saved in trial.saved}
+        self._forget_pruned(self.last_paths)
+
+        candidates = [one for found in by_trial.values() for one in self._eligible(found)]
+        if not candidates and not self.record.entries:
             self._check_metric_is_logged(run)
         if self.schedule.most_kept:
-            candidates.sort(key=lambda one: self.schedule.rank(one.export), reverse=True)
+            candidates.sort(key=lambda one: self.schedule.rank(one.entry), reverse=True)
         return candidates
 
-    def _new_in(self, trial: Trial) -> list[Candidate]:
-        candidates = []
-        periods_taken: set[Period] = set()
+    def _unexported_in(
+        self, trial: Trial, run: Run, last_exports: dict[str, Entry]
+    ) -> list[Candidate]:
         originals = [saved for saved in trial.saved if not saved.is_copy]
         newest = {*trial.saved[-1:], *originals[-1:]}
-        for saved in trial.saved:
-            if not self._is_wanted(saved):
+        candidates = []
+        for saved in filter(self._is_wanted, trial.saved):
+            signature = signature_of(saved)
+            versions = versions_in(signature, run.folder)
+            passed_over = self.record.passed_over.get(saved.path)
+            exported = None if passed_over else last_exports.get(saved.path)
+            earlier = exported.mark if exported else passed_over
+            if exported and exported.mark.versions is None:
+                change = _change_since_old_export(exported, saved, versions)
+            else:
+                change = change_between(earlier.versions or {}, versions) if earlier else None
+            if exported and change is Change.NONE:
                 continue
-            export = self._record_for(trial, saved)
-            period = self.schedule.period_of(export)
-            if not _has_its_value(export) or period in periods_taken:
-                continue
-            # Once ranked, a later checkpoint would be exported ahead of its period's first.
-            if period and self.schedule.most_kept:
-                periods_taken.add(period)
-            is_newest = saved in newest
-            candidates.append(Candidate(saved, export, is_newest, _signature(saved)))
+
+            is_rewritten = change is Change.SAVED_AGAIN
+            before = (earlier and earlier.versions) or {}
+            # In a bucket an unchanged ETag means equal bytes, which frozen weights have.
+            has_times = run.folder.store.has_local_paths
+            candidates.append(
+                Candidate(
+                    saved=saved,
+                    signature=signature,
+                    entry=self._entry_for(trial, saved, versions),
+                    earlier=earlier,
+                    change=change,
+                    earlier_export=exported,
+                    may_be_in_progress=saved in newest or is_rewritten,
+                    is_half_rewritten=has_times and is_half_rewritten(before, versions),
+                )
+            )
         return candidates
 
     def _is_wanted(self, saved: Saved) -> bool:
-        """Say whether a checkpoint is new, and one that the user's choice allows."""
+        """Say whether a checkpoint is one that the user's choice allows."""
         choice = self.schedule.choice
-        if saved.is_pruned or self._was_exported(saved):
+        if saved.is_pruned:
             return False
         if saved.is_copy and choice.tag is None:
             return False  # its step is exported from the original
         return choice.admits(saved)
 
-    def _record_for(self, trial: Trial, saved: Saved) -> Export:
+    def _entry_for(self, trial: Trial, saved: Saved, versions: Versions) -> Entry:
         metric = self.schedule.choice.best
-        return Export(
+        export = Export(
             checkpoint=saved.path,
             folder="",  # chosen when it is written
             trial=trial.id or None,
-            step=number_in(saved.name) if saved.step is None else saved.step,
+            step=_step_of(saved),
             metric=metric,
             value=saved.value(metric) if metric else None,
             parts=len(saved.places),
         )
+        position: float = export.step or 0
+        if export.step is None and saved.path == FINAL_MODEL_PATH:
+            position = _furthest_on_disk(trial)
+        if saved.path == FINAL_MODEL_PATH:
+            position += 0.5
+        return Entry(export, Mark(versions, export.trial, self.record.restarts, position))
 
-    def _was_exported(self, saved: Saved) -> bool:
-        """Most names with a number are saved once. A tag such as `last` is written over."""
-        exports = [export for export in self.earlier if export.checkpoint == saved.path]
-        if not exports:
-            return False
-        if exports[-1].parts < len(saved.places):
-            self.journal.warn_once(
-                f"{saved.path} got its critic after it was exported. Use `ckptconv convert`."
+    def _notice_a_restart(self, by_trial: dict[Trial, list[Candidate]]) -> None:
+        """Count a restart if there are signs of one, and place each candidate before or after."""
+        furthest = furthest_positions(self.record)
+        signs = [
+            self._sign_in(trial, candidates, furthest.get(trial.id or None, 0))
+            for trial, candidates in by_trial.items()
+        ]
+        if sign := next(filter(None, signs), None):
+            self.record.restarts += 1
+            self.journal.warn(
+                f"{sign}, so the run seems to have started again. What it saves from now on counts "
+                "as newer than the earlier exports, and gets folders of its own beside them."
             )
-        is_saved_once = any(map(str.isdigit, saved.name)) and not saved.may_be_rewritten
-        if is_saved_once or saved.step is None:
-            return True
-        return any(export.step == saved.step for export in exports)
+            furthest = {}
+        for candidates in by_trial.values():
+            for one in candidates:
+                self._place(one, furthest.get(one.entry.mark.trial, 0))
+
+    def _place(self, candidate: Candidate, furthest: float) -> None:
+        mark, earlier = candidate.entry.mark, candidate.earlier
+        if earlier and not candidate.is_new:
+            mark.restarts, mark.position = earlier.restarts, earlier.position
+            return
+        mark.restarts = self.record.restarts
+        is_late = earlier is None and self._has_just_appeared(candidate)
+        if is_late and mark.position < int(furthest):
+            # It is no proof of a restart, since a copy may deliver its checkpoints in any order.
+            self.journal.warn_once(
+                f"{candidate.saved.path} has appeared after step {int(furthest)}, and counts as "
+                "older. If the run has started again, watch it into a new destination."
+            )
+
+    def _has_just_appeared(self, candidate: Candidate) -> bool:
+        return self.last_paths is not None and candidate.saved.path not in self.last_paths
+
+    def _sign_in(self, trial: Trial, candidates: list[Candidate], furthest: float) -> str | None:
+        arrivals = [
+            Arrival(one.saved.path, one.entry.mark.position, one.earlier, bool(one.earlier_export))
+            for one in candidates
+            if one.is_new and one.entry.mark.versions
+        ]
+        if not arrivals:
+            return None
+        return sign_of_a_restart(arrivals, self.record.restarts, furthest, _furthest_on_disk(trial))
+
+    def _forget_pruned(self, on_disk: set[str]) -> None:
+        """Drop the files of saves that the trainer has left behind, to keep the record small."""
+        marks = [(entry.export.checkpoint, entry.mark) for entry in self.record.entries]
+        marks += self.record.passed_over.items()
+        still_there: dict[str | None, float] = {}
+        for path, mark in marks:
+            if path in on_disk:
+                still_there[mark.trial] = max(mark.position, still_there.get(mark.trial, 0))
+        for path, mark in marks:
+            if path not in on_disk and mark.position < still_there.get(mark.trial, 0):
+                mark.versions = {}
+
+    def _eligible(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Those of one trial that can be ranked, and aren't behind another of their period."""
+        eligible = []
+        periods_taken: set[Period] = set()
+        for candidate in candidates:
+            period = self.schedule.period_of(candidate.entry)
+            if not _has_its_value(candidate.entry.export) or period in periods_taken:
+                continue
+            # Once ranked, a later checkpoint would be exported ahead of its period's first.
+            if period and self.schedule.most_kept:
+                periods_taken.add(period)
+            eligible.append(candidate)
+        return eligible
 
     def _watched_trials(self, run: Run) -> list[Trial]:
         try:
@@ -123,15 +230,30 @@ class CandidateFinder:
                 self.journal.warn_once(str(error))  # the metric may yet be logged
 
 
+def _change_since_old_export(entry: Entry, saved: Saved, versions: Versions) -> Change | None:
+    """Release 1.0.0 recorded no files. If the name and the step agree, they are taken as the same.
+
+    None means that a tag such as `last` has moved on to another step.
+    """
+    is_saved_once = any(map(str.isdigit, saved.name)) and not saved.may_be_rewritten
+    if not is_saved_once and saved.step not in (None, entry.export.step):
+        return None
+    if entry.export.parts < len(saved.places):
+        return Change.GREW
+    entry.mark.versions = versions or None
+    return Change.NONE
+
+
+def _step_of(saved: Saved) -> int | None:
+    return number_in(saved.name) if saved.step is None else saved.step
+
+
+def _furthest_on_disk(trial: Trial) -> int:
+    return max((_step_of(saved) or 0 for saved in trial.saved), default=0)
+
+
 def _has_its_value(export: Export) -> bool:
     """With --best, a checkpoint can be ranked only once its metric has a finite value."""
     if export.metric is None:
         return True
     return export.value is not None and math.isfinite(export.value)
-
-
-def _signature(saved: Saved) -> Signature:
-    try:
-        return {file.path: file.store.stamp(file.path) for file in saved.all_files()}
-    except CkptconvError:
-        return {}

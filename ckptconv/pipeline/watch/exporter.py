@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ckptconv.errors import CkptconvError
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.publish import Writing, publish
 from ckptconv.pipeline.push import Repository, push_folder
+from ckptconv.pipeline.watch import best
 from ckptconv.pipeline.watch.candidates import Candidate
 from ckptconv.pipeline.watch.journal import Journal
+from ckptconv.pipeline.watch.record import Entry
 from ckptconv.pipeline.watch.schedule import Schedule
 from ckptconv.pipeline.watch.state import WatchState
 
@@ -24,57 +25,109 @@ class Exporter:
     repository: Repository | None
     journal: Journal
 
+    def wants(self, candidate: Candidate) -> bool:
+        """Whether a save is due, and would be kept."""
+        if candidate.completes:
+            return True
+        entries = self.state.record.entries
+        if not self.schedule.is_due(candidate.entry, entries):
+            return False
+        if self.schedule.most_kept is None:
+            return True
+        # Moving an export away makes room for a new save, but never brings back an old one.
+        rivals = self._existing() if candidate.is_new else entries
+        return self.schedule.would_be_kept(candidate.entry, rivals)
+
     def write(self, candidate: Candidate, output: Output) -> None:
-        state, export = self.state, candidate.export
-        tag = candidate.saved.name.strip(".") or "final"  # the run's own folder is named "."
-        export.folder = state.free_name(export, tag)
+        export = candidate.entry.export
         export.files = [plan.name for plan in output.plans]
-        path = state.path(export.folder)
-
-        state.exports.append(export)
-        try:
-            state.save()
-            publish(output, path, self.writing)
-        except CkptconvError:
-            state.exports.remove(export)
-            raise
-        export.state = "done"
-        state.save()
-
+        partial = candidate.completes
+        if partial and not self.state.why_not_ours(partial.export.folder, partial.export.files):
+            self._write_over(partial, candidate.entry, output)
+        else:
+            self._write_new(candidate, output)
+        self.state.count_as_done(candidate.entry)
+        if self.writing.dry_run:
+            self.state.pretended.add(export.folder)
         self.journal.failed.pop(export.checkpoint, None)
         self.journal.exported.append(export)
+        self.state.save()
+
         verb = "would export" if self.writing.dry_run else "exported"
+        path = self.state.path(export.folder)
         score = f" ({export.metric} {export.value:.6g})" if export.metric else ""
         self.journal.on_event(verb, f"{export.checkpoint} to {path}{score}")
         for warning in output.warnings:
             self.journal.warn_once(warning)
-        self.prune()
+        self.tidy()
 
-    def prune(self) -> None:
-        """Remove the exports that --keep has no room for, and any whose removal was cut short."""
-        state = self.state
-        half_removed = [export for export in state.exports if export.state == "pruning"]
-        for export in self.schedule.surplus(state.exports) + half_removed:
-            label = state.place(export.folder).label
-            if state.has_others_files(export):
-                self.journal.warn_once(
-                    f"{label} is not pruned, since other files have been put in it."
-                )
-                continue
-            export.state = "pruning"
-            state.save()
-            state.remove(export)
-            export.state = "pruned"
-            state.save()
-            self.journal.pruned.append(export.folder)
-            self.journal.on_event("would prune" if self.writing.dry_run else "pruned", label)
+    def _write_new(self, candidate: Candidate, output: Output) -> None:
+        """If this fails, the entry stays as "writing" until the next look settles it."""
+        export = candidate.entry.export
+        tag = candidate.saved.name.strip(".") or "final"  # the run's own folder is named "."
+        export.folder = self.state.free_name(export, tag)
+        # What --force replaces is not ours until it has been replaced, so it isn't recorded first.
+        replaces_another = self.state.exists(export)
+        if not replaces_another:
+            self.state.record.entries.append(candidate.entry)
+            self.state.save()
+        publish(output, self.state.path(export.folder), self.writing)
+        if replaces_another:
+            self.state.record.entries.append(candidate.entry)
+
+    def _write_over(self, partial: Entry, entry: Entry, output: Output) -> None:
+        """Replace an export that lacks what its save got later, such as the critic."""
+        record = self.state.record
+        folder = entry.export.folder = partial.export.folder
+        partial.export.files = sorted({*partial.export.files, *entry.export.files})
+        if record.best_copy and record.best_copy.of == folder:
+            record.best_copy.of = None
+        self.state.save()
+        forced = replace(self.writing, rules=replace(self.writing.rules, force=True))
+        publish(output, self.state.path(folder), forced)
+        record.entries[record.entries.index(partial)] = entry
+
+    def tidy(self) -> None:
+        """Have DST/best lead to the best export, and then remove those that are not to be kept."""
+        existing = self._existing() if self.schedule.most_kept else []
+        ranked = self.schedule.best_first(existing)
+        if self.schedule.choice.best and ranked and not self.writing.dry_run:
+            best.point_at(ranked[0].export, self.state, self.journal)
+        half_removed = [one for one in self.state.record.entries if one.export.state == "pruning"]
+        for entry in self.schedule.surplus(existing) + half_removed:
+            self._prune(entry)
+        self.state.save()
+
+    def _existing(self) -> list[Entry]:
+        existing = []
+        for entry in self.state.done():
+            if self.state.exists(entry.export):
+                existing.append(entry)
+            else:
+                label = self.state.place(entry.export.folder).label
+                self.journal.warn_once(f"{label} is not there any more, and is not counted.")
+        return existing
+
+    def _prune(self, entry: Entry) -> None:
+        state, export = self.state, entry.export
+        label = state.place(export.folder).label
+        if why := state.why_not_ours(export.folder, export.files):
+            self.journal.warn_once(f"{label} is not pruned, since {why}.")
+            return
+        export.state = "pruning"
+        state.save()
+        state.remove(export)
+        export.state = "pruned"
+        self.journal.pruned.append(export.folder)
+        self.journal.on_event("would prune" if self.writing.dry_run else "pruned", label)
 
     def push(self) -> None:
         """Upload each finished export that hasn't been, into a folder of its own name."""
         if self.repository is None or self.writing.dry_run:
             return
-        for export in self.state.exports:
-            if export.state != "done" or export.pushed:
+        for entry in self.state.done():
+            export = entry.export
+            if export.pushed or not self.state.exists(export):
                 continue
             path = self.state.path(export.folder)
             commits = push_folder(path, self.repository, inside=export.folder)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ckptconv.pipeline.watch.state import Export
+from ckptconv.pipeline.watch.record import Export
 
 
 @dataclass
@@ -22,5 +22,8 @@ class Journal:
 
     def warn_once(self, text: str) -> None:
         if text not in self.warnings:
-            self.warnings.append(text)
-            self.on_warning(text)
+            self.warn(text)
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        self.on_warning(text)

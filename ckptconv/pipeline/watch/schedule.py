@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptconv.errors import UsageError
-from ckptconv.pipeline.watch.state import Export
+from ckptconv.pipeline.watch.record import Entry
 from ckptconv.runs.choose import Choice
 
 _LONGEST_INTERVAL = 1e9  # seconds; time.sleep refuses much more
@@ -18,6 +17,7 @@ class Period(NamedTuple):
     """The steps of a trial from one multiple of --every to the next, which get one export."""
 
     trial: str | None
+    restarts: int
     number: int  # 0 for the steps before the first multiple
 
 
@@ -42,40 +42,47 @@ class Schedule:
             return self.keep
         return 1 if self.choice.best else None
 
-    def period_of(self, export: Export) -> Period | None:
+    def period_of(self, entry: Entry) -> Period | None:
         if not self.every:
             return None
-        return Period(export.trial, int(export.step or 0) // self.every)
+        number = int(entry.export.step or 0) // self.every
+        return Period(entry.export.trial, entry.mark.restarts, number)
 
-    def rank(self, export: Export) -> float:
-        """Higher is better: a later step, or with --best a better value."""
+    def rank(self, entry: Entry) -> tuple[float, ...]:
+        """Higher is better: a later save, or with --best a better value."""
         if not self.choice.best:
-            return export.step or 0
-        if export.metric != self.choice.best or export.value is None:
-            return math.inf  # from a watch with another metric, so not this one's to prune
-        return export.value if self.choice.mode == "max" else -export.value
+            return (entry.mark.restarts, entry.mark.position)
+        value = entry.export.value or 0
+        return (value if self.choice.mode == "max" else -value,)
 
-    def wants(self, export: Export, earlier: Sequence[Export]) -> bool:
-        """Whether a new checkpoint is due, and good enough not to be pruned at once."""
-        if period := self.period_of(export):
-            is_served = any(self.period_of(other) == period for other in earlier)
-            if period.number == 0 or is_served:
-                return False
-        ranked = self._best_first(earlier)
+    def is_due(self, entry: Entry, earlier: Sequence[Entry]) -> bool:
+        """Whether --every calls for an export at this step."""
+        period = self.period_of(entry)
+        if period is None:
+            return True
+        return period.number > 0 and all(self.period_of(other) != period for other in earlier)
+
+    def would_be_kept(self, entry: Entry, rivals: Sequence[Entry]) -> bool:
+        """Whether a new export is good enough not to be pruned at once."""
+        ranked = self.best_first(rivals)
         if self.most_kept is None or len(ranked) < self.most_kept:
             return True
-        return self.rank(export) > self.rank(ranked[self.most_kept - 1])
+        return self.rank(entry) > self.rank(ranked[self.most_kept - 1])
 
-    def surplus(self, exports: Sequence[Export]) -> list[Export]:
-        """The finished exports that are no longer among those to keep."""
+    def surplus(self, entries: Sequence[Entry]) -> list[Entry]:
+        """The exports that are no longer among those to keep."""
         if self.most_kept is None:
             return []
-        return self._best_first(exports)[self.most_kept :]
+        return self.best_first(entries)[self.most_kept :]
 
-    def _best_first(self, exports: Sequence[Export]) -> list[Export]:
+    def best_first(self, entries: Sequence[Entry]) -> list[Entry]:
         """Of equal steps the later export wins, and of equal values the earlier."""
-        done = [export for export in exports if export.state == "done"]
-        ranked = [export for export in done if self.rank(export) < math.inf]
         if not self.choice.best:
-            ranked.reverse()
-        return sorted(ranked, key=self.rank, reverse=True)
+            return sorted(entries, key=self.rank)[::-1]
+        # Those from a watch with another metric are not this one's to rank or to prune.
+        scored = [
+            entry
+            for entry in entries
+            if entry.export.metric == self.choice.best and entry.export.value is not None
+        ]
+        return sorted(scored, key=self.rank, reverse=True)

@@ -1,58 +1,35 @@
-"""watch.json: what a watch destination has been given, so that nothing is exported twice."""
+"""A watch's destination: its record, and the folders that the record speaks of."""
 
 from __future__ import annotations
 
 import posixpath
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
-from ckptconv.core.plan import text_file
+from ckptconv.core.plan import FilePlan, text_file
 from ckptconv.engine import local
-from ckptconv.engine.threads import Pace
-from ckptconv.errors import UnsupportedError, damaged
-from ckptconv.formats.text import dump_json, read_json
+from ckptconv.engine.pace import pace_for
+from ckptconv.errors import MissingError, damaged
 from ckptconv.pipeline.known_files import is_entry_point, is_litter, open_destination
 from ckptconv.pipeline.output import safe_name
 from ckptconv.pipeline.publish import Writing
+from ckptconv.pipeline.watch.record import BEST, FILE_NAME, Entry, Export, WatchRecord, read_record
 from ckptconv.storage.destination import ONE_FILE, Destination, Rules
-from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.session import ReadSession
-from ckptconv.storage.sources import CHUNK
+from ckptconv.storage.tree import File
 
-FORMAT_VERSION = 1
-_FILE_NAME = "watch.json"
 _MOST_TRIAL_LENGTH = 30
 _MOST_TAG_LENGTH = 20
 
 
-@dataclass
-class Export:
-    """One checkpoint that was exported, as watch.json and --json record it."""
-
-    checkpoint: str  # relative to the run
-    folder: str  # relative to the destination
-    trial: str | None
-    step: int | None
-    metric: str | None
-    value: float | None
-    parts: int = 1  # the folders that it was saved in: OpenRLHF's critic has its own
-    files: list[str] = field(default_factory=list)
-    state: str = "writing"  # then "done", and perhaps "pruning" and "pruned"
-    pushed: bool = False
-
-
 class WatchState:
-    """The exports of one destination.
-
-    An export is recorded before it is made, so a crash in between never orphans a folder.
-    """
+    """An export is recorded before it is made, so a crash in between never orphans a folder."""
 
     def __init__(self, dst: str, writing: Writing) -> None:
         self.dst = dst
         self._writing = writing
-        self.exports = self._load() if self.place(_FILE_NAME).existing() else []
-        for export in list(self.exports):
-            if export.state == "writing":
-                self._recover(export)
+        self.record = self._load()
+        self._text_on_disk = self.record.as_text()
+        self.pretended: set[str] = set()  # the folders that a dry run would have made
 
     def path(self, name: str) -> str:
         return posixpath.join(self.dst, name)
@@ -60,27 +37,39 @@ class WatchState:
     def place(self, name: str) -> Destination:
         return open_destination(self.path(name))
 
+    def done(self) -> list[Entry]:
+        return [entry for entry in self.record.entries if entry.export.state == "done"]
+
+    def exists(self, export: Export) -> bool:
+        return export.folder in self.pretended or bool(self.place(export.folder).existing())
+
+    def why_not_ours(self, folder: str, our_files: Collection[str]) -> str | None:
+        """Say why a folder that we made may no longer be removed or replaced, or return None."""
+        place = self.place(folder)
+        if place.link_target() is not None:
+            return "it is now a link"
+        if any(name not in our_files and not is_litter(name) for name in place.existing()):
+            return "other files have been put in it"
+        return None
+
     def remove(self, export: Export) -> None:
         if not self._writing.dry_run:
             self.place(export.folder).remove()
 
-    def has_others_files(self, export: Export) -> bool:
-        """Whether somebody has put files of their own in the export's folder."""
-        ours = set(export.files)
-        existing = self.place(export.folder).existing()
-        return any(name not in ours and not is_litter(name) for name in existing)
-
     def save(self) -> None:
-        if self._writing.dry_run:
+        """Write the record, if it has changed."""
+        text = self.record.as_text()
+        if text == self._text_on_disk or self._writing.dry_run:
             return
-        entries = [vars(export) for export in self.exports]
-        plan = text_file(
-            ONE_FILE, dump_json({"format_version": FORMAT_VERSION, "exports": entries})
-        )
+        self.put(FILE_NAME, [text_file(ONE_FILE, text)], ReadSession())
+        self._text_on_disk = text
+
+    def put(self, name: str, plans: list[FilePlan], session: ReadSession) -> None:
+        """Replace a file or a folder that is known to be ours. The plans read in `session`."""
         rules = Rules(force=True, sync=self._writing.rules.sync)
-        with self.place(_FILE_NAME).staged([plan.name], rules) as stage:
-            pace = Pace(threads=1, chunk=CHUNK)
-            local.write_all([plan], stage, pace, Ledger(), lambda amount: None)
+        with self.place(name).staged([plan.name for plan in plans], rules) as stage:
+            local.write_all(plans, stage, pace_for(session), session.ledger, lambda amount: None)
+            session.finish()
 
     def free_name(self, export: Export, tag: str) -> str:
         """A folder name that isn't taken, made of the trial and the step, or else the `tag`."""
@@ -95,47 +84,39 @@ class WatchState:
         return name
 
     def _is_taken(self, name: str) -> bool:
-        if any(export.folder == name for export in self.exports):
+        recorded = [entry.export.folder.lower() for entry in self.record.entries]
+        if name.lower() in (*recorded, BEST, FILE_NAME):  # some disks ignore case
             return True
-        return not self._writing.rules.force and bool(self.place(name).existing())
+        place = self.place(name)
+        if place.link_target() is not None:
+            return True
+        return not self._writing.rules.force and bool(place.existing())
 
-    def _recover(self, export: Export) -> None:
-        """Settle an export that an earlier watch was making when it died."""
-        was_published = any(map(is_entry_point, self.place(export.folder).existing()))
-        if was_published:
-            export.state = "done"
-            return
-        if not self.has_others_files(export):
-            self.remove(export)  # only a bucket can hold a part of one
-        self.exports.remove(export)
+    def settle_unfinished(self) -> None:
+        """Complete or take back the record of each export that failed, or whose watch died."""
+        for entry in list(self.record.entries):
+            export = entry.export
+            if export.state != "writing":
+                continue
+            existing = self.place(export.folder).existing()
+            is_whole = any(map(is_entry_point, existing)) and set(export.files) <= set(existing)
+            if is_whole:
+                self.count_as_done(entry)
+                continue
+            if not self.why_not_ours(export.folder, export.files):
+                self.remove(export)  # only a bucket can hold a part of one
+            self.record.entries.remove(entry)
 
-    def _load(self) -> list[Export]:
+    def count_as_done(self, entry: Entry) -> None:
+        entry.export.state = "done"
+        self.record.passed_over.pop(entry.export.checkpoint, None)
+
+    def _load(self) -> WatchRecord:
         with ReadSession() as session:
-            file = session.locate(self.path(_FILE_NAME)).parent.files[_FILE_NAME]
-            saved = read_json(file)
-        if saved.get("format_version") != FORMAT_VERSION:
-            raise UnsupportedError(
-                f"{file.label} is from a later ckptconv. Upgrade, or choose another destination."
-            )
-        malformed = damaged(file.label, "its list of exports is malformed")
-        try:
-            exports = [Export(**entry) for entry in saved["exports"]]
-        except (KeyError, TypeError):
-            raise malformed from None
-        if not all(map(_is_sound, exports)):
-            raise malformed
-        return exports
-
-
-def _is_sound(export: Export) -> bool:
-    number_or_none = (int, float, type(None))
-    types_are_right = (
-        type(export.step) in number_or_none,
-        type(export.value) in number_or_none,
-        type(export.parts) is int,
-        type(export.files) is list,
-        type(export.checkpoint) is str,
-        type(export.folder) is str,
-    )
-    # The folder is what pruning removes, so its name must not lead anywhere else.
-    return all(types_are_right) and export.folder == safe_name(export.folder)
+            try:
+                file = session.locate(self.path(FILE_NAME))
+            except MissingError:
+                return WatchRecord()
+            if not isinstance(file, File):
+                raise damaged(file.label, "it is a folder")
+            return read_record(file)

@@ -3,25 +3,41 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
-from ckptconv.errors import CkptconvError, DamagedError, IncompleteError, OutputError, UsageError
+from ckptconv.errors import (
+    PASSING_ERRORS,
+    CkptconvError,
+    DamagedError,
+    IncompleteError,
+    MissingError,
+    OutputError,
+    UsageError,
+    listing,
+)
 from ckptconv.pipeline.known_files import open_destination
-from ckptconv.pipeline.opening import Input, Located, locate_input, open_saved
+from ckptconv.pipeline.opening import Input, Located, identify, locate_input, open_saved
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.publish import Writing
 from ckptconv.pipeline.push import Repository
-from ckptconv.pipeline.watch.candidates import Candidate, CandidateFinder, Signature
+from ckptconv.pipeline.watch.candidates import Candidate, CandidateFinder
 from ckptconv.pipeline.watch.exporter import Exporter
+from ckptconv.pipeline.watch.failures import Failures
 from ckptconv.pipeline.watch.journal import Journal
+from ckptconv.pipeline.watch.places import (
+    check_is_not_one_checkpoint,
+    check_is_outside,
+    warning_of_runs_below,
+)
+from ckptconv.pipeline.watch.saves import Signature
 from ckptconv.pipeline.watch.schedule import Schedule
 from ckptconv.pipeline.watch.state import WatchState
-from ckptconv.readers import detect
-from ckptconv.storage.destination import Destination
+from ckptconv.storage.locate import as_shown, is_url
 from ckptconv.storage.session import ReadSession
-from ckptconv.storage.tree import File
+from ckptconv.storage.tree import Stamp
 
 _SECONDS_TO_SECOND_LOOK = 1.0
 
@@ -34,6 +50,7 @@ class Watch:
     dst: str
     schedule: Schedule
     plan: Callable[[Input], Output]
+    flags: Mapping[str, str]  # those that decide what an export holds, each with its value
     writing: Writing
     repository: Repository | None
 
@@ -41,115 +58,199 @@ class Watch:
 def run_watch(watch: Watch, journal: Journal) -> None:
     """Export until interrupted or, with --once, until what is ready has been exported."""
     target = open_destination(watch.dst)
-    with ReadSession() as session:
-        _check_places(locate_input(watch.src, session), target)
+    check_is_outside(target, watch.src)
+    outlived = () if watch.schedule.once else (MissingError, IncompleteError)
+    with suppress(*outlived), ReadSession() as session:
+        located = locate_input(watch.src, session)
+        check_is_outside(target, located.place.path)
+        check_is_not_one_checkpoint(located)
 
     with nullcontext() if watch.writing.dry_run else target.held():
-        state = WatchState(watch.dst, watch.writing)
-        if state.exports:
-            journal.on_event("resuming", f"after {len(state.exports):,} earlier exports")
-        _Watcher(watch, state, journal).run()
+        watcher = Watcher(watch, journal)
+        watcher.look()
+        time.sleep(min(_SECONDS_TO_SECOND_LOOK, watch.schedule.interval))
+        watcher.look()
+        while not watch.schedule.once:
+            time.sleep(watch.schedule.interval)
+            watcher.look()
 
 
-def _check_places(located: Located, target: Destination) -> None:
-    place = located.place
-    if target.lies_inside(place.path):
-        raise UsageError(
-            f"{target.label} is inside the run, where watch never writes. Choose another."
-        )
-    if not located.run and (isinstance(place, File) or detect.find(place)):
-        raise UsageError(
-            f"{place.label} is one checkpoint. Pass the run's folder, or use `ckptconv convert`."
-        )
-
-
-class _Watcher:
+class Watcher:
     """Looks at the run again and again. A checkpoint is exported when two looks agree on it."""
 
-    def __init__(self, watch: Watch, state: WatchState, journal: Journal) -> None:
+    def __init__(self, watch: Watch, journal: Journal) -> None:
         self._watch = watch
-        self._schedule = watch.schedule
-        self._state = state
         self._journal = journal
-        self._finder = CandidateFinder(watch.schedule, state.exports, journal)
-        self._exporter = Exporter(state, watch.schedule, watch.writing, watch.repository, journal)
+        self._failures = Failures()
         self._last_seen: dict[str, Signature] = {}
-        self._failed_as: dict[str, Signature] = {}  # not tried again until they change
+        self._last_unreadable: list[str] = []
+        self._last_survey: Mapping[str, Stamp] | None = None
+        self._is_idle = False  # nothing can happen until the survey changes
+        self._is_tidy = False
 
-    def run(self) -> None:
-        self._look()
-        time.sleep(min(_SECONDS_TO_SECOND_LOOK, self._schedule.interval))
-        if self._schedule.once:
-            self._look()
-            self._exporter.push()
-            return
-        while True:
-            try:
-                self._look()
-                self._exporter.push()
-            except (OutputError, IncompleteError) as error:
+    @cached_property
+    def _state(self) -> WatchState:
+        """Read at the first look that can, since a bucket may be away at the start."""
+        state = WatchState(self._watch.dst, self._watch.writing)
+        if entries := state.record.entries:
+            self._journal.on_event("resuming", f"after {len(entries):,} earlier exports")
+            self._warn_of_changed_flags(state.record.flags)
+        return state
+
+    @cached_property
+    def _finder(self) -> CandidateFinder:
+        return CandidateFinder(self._watch.schedule, self._state.record, self._journal)
+
+    @cached_property
+    def _exporter(self) -> Exporter:
+        watch = self._watch
+        return Exporter(self._state, watch.schedule, watch.writing, watch.repository, self._journal)
+
+    def look(self) -> None:
+        """Export what is ready. Whatever may pass is a warning, and is tried at the next look."""
+        try:
+            self._state.settle_unfinished()
+            self._look_at_the_run()
+            self._look_after_the_destination()
+        except CkptconvError as error:
+            self._is_idle = self._is_tidy = False
+            if self._ends_the_watch(error):
+                raise
+            if isinstance(error, MissingError):
+                self._journal.warn_once(
+                    f"{as_shown(self._watch.src)} is not there. Waiting for it."
+                )
+            else:
                 self._journal.warn_once(str(error))
-            time.sleep(self._schedule.interval)
 
-    def _look(self) -> None:
+    def _ends_the_watch(self, error: CkptconvError) -> bool:
+        if self._watch.schedule.once:
+            return True
+        if isinstance(error, PASSING_ERRORS):
+            return False
+        has_state = "_state" in vars(self)
+        return self._blames_the_flags(error) or not has_state
+
+    def _blames_the_flags(self, error: CkptconvError) -> bool:
+        """Until one export has shown the flags to be right, such an error would come every time."""
+        is_of_usage = isinstance(error, UsageError) and not isinstance(error, PASSING_ERRORS)
+        return is_of_usage and not self._journal.exported
+
+    def _look_at_the_run(self) -> None:
         with ReadSession() as session:
-            located = locate_input(self._watch.src, session)
-            self._journal.waiting.clear()
-            seen_before, self._last_seen = self._last_seen, {}
-            if located.run is None:
-                if self._schedule.once:
-                    self._journal.warn_once(
-                        f"{located.given} has no checkpoint folders of a known kind yet."
-                    )
+            place = session.locate(self._watch.src)
+            survey = place.store.survey(place.path)
+            is_unchanged = survey is not None and survey == self._last_survey
+            self._last_survey = survey
+            if is_unchanged and self._is_idle:
                 return
-            candidates = self._finder.find(located.run)
+            located = identify(place, self._watch.src, session)
+            candidates = self._candidates_in(located)
+            self._warn_of_what_stays_unreadable(session.warnings)
 
+        seen_before = self._last_seen
         self._last_seen = {one.saved.path: one.signature for one in candidates}
+        self._journal.waiting.clear()
         for candidate in candidates:
-            if not self._is_worth_trying(candidate):
-                continue
-            path, signature = candidate.saved.path, candidate.signature
-            is_still = bool(signature) and seen_before.get(path) == signature
-            if not is_still or not self._deal_with(candidate, located):
-                self._journal.waiting.append(path)
-        self._exporter.prune()
+            signature = candidate.signature
+            is_still = bool(signature) and seen_before.get(candidate.saved.path) == signature
+            self._deal_with(candidate, located, is_still)
+        retries_any = any(map(self._failures.will_be_retried, self._last_seen))
+        self._is_idle = is_unchanged and not retries_any and not self._last_unreadable
 
-    def _is_worth_trying(self, candidate: Candidate) -> bool:
-        if not self._schedule.wants(candidate.export, self._state.exports):
-            return False
-        return self._failed_as.get(candidate.saved.path) != candidate.signature
+    def _candidates_in(self, located: Located) -> list[Candidate]:
+        if located.run:
+            return self._finder.find(located.run)
+        if warning := warning_of_runs_below(located.place):
+            self._journal.warn_once(warning)
+        elif self._watch.schedule.once:
+            self._journal.warn_once(
+                f"{located.given} has no checkpoint folders of a known kind yet."
+            )
+        return []
 
-    def _deal_with(self, candidate: Candidate, located: Located) -> bool:
-        """Export a checkpoint or give up on it. False means that it may be unfinished."""
+    def _look_after_the_destination(self) -> None:
+        # On a disk it costs nothing to see at each look whether an export has been moved away.
+        if not self._is_tidy or not is_url(self._watch.dst):
+            self._exporter.tidy()
+            self._is_tidy = True
+        self._state.save()
+        self._exporter.push()
+
+    def _deal_with(self, candidate: Candidate, located: Located, is_still: bool) -> None:
+        path = candidate.saved.path
+        if not self._exporter.wants(candidate):
+            if is_still and not candidate.is_half_rewritten:
+                self._state.record.passed_over[path] = candidate.entry.mark
+            return
+        if not self._failures.allows_a_try(path, candidate.signature):
+            return
+        if is_still and candidate.is_half_rewritten:
+            self._journal.warn_once(
+                f"only some files of {path} have been saved again, so it waits for the others."
+            )
+        is_ready = is_still and not candidate.is_half_rewritten
+        if not is_ready or not self._export_or_give_up(candidate, located):
+            self._journal.waiting.append(path)
+
+    def _export_or_give_up(self, candidate: Candidate, located: Located) -> bool:
+        """False means that the save may be unfinished."""
         saved, session = candidate.saved, located.session
-        if saved.awaits and candidate.is_newest:
+        if saved.awaits and candidate.may_be_in_progress:
             return False
-        may_grow = candidate.is_newest and not saved.is_marked_done
+        may_grow = candidate.may_be_in_progress and not saved.is_marked_done
 
         session.start_over()
         located.place.store.expect(candidate.signature)
         try:
             with session:
-                source = open_saved(located, saved, candidate.export.metric)
+                source = open_saved(located, saved, candidate.entry.export.metric)
                 if may_grow and source.checkpoint.may_be_unfinished:
                     return False
-                self._exporter.write(candidate, self._watch.plan(source))
-        except OutputError:
-            raise
+                output = self._watch.plan(source)
+                self._state.record.flags = dict(self._watch.flags)
+                self._exporter.write(candidate, output)
         except CkptconvError as error:
-            looks_unfinished = may_grow and isinstance(error, IncompleteError | DamagedError)
-            if _has_changed(session) or looks_unfinished:
-                return False
-            if isinstance(error, UsageError):
-                raise  # the flags are wrong for this run, and will be for each checkpoint
+            if isinstance(error, OutputError) or candidate.entry.export.state == "done":
+                raise  # it is the destination's, and no fault of this save
+            self._state.settle_unfinished()
+            if not isinstance(error, PASSING_ERRORS):
+                looks_unfinished = may_grow and isinstance(error, IncompleteError | DamagedError)
+                if looks_unfinished or _has_changed(session):
+                    return False
+            if self._blames_the_flags(error):
+                raise
             self._give_up_on(candidate, error)
         return True
 
     def _give_up_on(self, candidate: Candidate, error: CkptconvError) -> None:
         path = candidate.saved.path
-        self._failed_as[path] = candidate.signature
+        self._failures.add(path, candidate.signature, error)
         self._journal.failed[path] = error.exit_code
-        self._journal.warn_once(f"{path} was skipped: {error}")
+        is_retried = self._failures.will_be_retried(path) and not self._watch.schedule.once
+        fate = "will be tried again" if is_retried else "was skipped"
+        self._journal.warn_once(f"{path} {fate}: {error}")
+
+    def _warn_of_what_stays_unreadable(self, warnings: list[str]) -> None:
+        """A log that is broken at one look only was being written."""
+        for warning in warnings:
+            if warning in self._last_unreadable:
+                self._journal.warn_once(warning)
+        self._last_unreadable = warnings
+
+    def _warn_of_changed_flags(self, before: Mapping[str, str] | None) -> None:
+        now = self._watch.flags
+        if before is None or before == now:
+            return
+        changes = [
+            f"{flag} was {before.get(flag, 'not given')} and is {now.get(flag, 'not given')}"
+            for flag in sorted({*before, *now})
+            if before.get(flag) != now.get(flag)
+        ]
+        self._journal.warn_once(
+            f"the exports in {self._watch.dst} were made with other flags: {listing(changes)}. "
+            "They are not made again; for that, choose a new destination."
+        )
 
 
 def _has_changed(session: ReadSession) -> bool:

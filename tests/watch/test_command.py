@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -50,7 +51,9 @@ def once(cli):
 
 
 def exports():
-    return sorted(path.name for path in Path("out").glob("[!.]*") if path.is_dir())
+    return sorted(
+        path.name for path in Path("out").glob("[!.]*") if path.is_dir() and path.name != "best"
+    )
 
 
 def test_beside_a_slow_trainer_that_prunes_and_across_a_restart():
@@ -178,11 +181,55 @@ def test_what_can_never_be_exported_is_said(once):
     )
 
 
-def test_a_critic_that_came_after_the_export_is_warned_of(once, copy_of):
+def test_a_critic_that_comes_late_joins_the_export(once, copy_of):
     (copy_of("rlhf-openrlhf-ppo", "run") / "_critic").rename("late")
-    once("--to", "pt")
+    (first,) = once("--to", "pt")["exported"]
     Path("late").rename("run/_critic")
-    assert "got its critic after" in once("--to", "pt")["warnings"][0]
+    (second,) = once("--to", "pt")["exported"]
+    assert exports() == [first["folder"]] == [second["folder"]]
+    ckptconv.convert("run", "whole", to="pt")
+    assert contents(f"out/{second['folder']}") == contents("whole")
+    assert once("--to", "pt")["exported"] == []
+
+
+def test_changed_flags_are_named_until_an_export_has_them(once):
+    save("run", 10)
+    once("--to", "safetensors")
+    assert once("--to", "safetensors", "--keep", 5)["warnings"] == []
+    other_flags = ("--to", "pt", "--dtype", "bfloat16")
+    (warning,) = once(*other_flags)["warnings"]
+    assert "--dtype was not given and is bfloat16, --to was safetensors and is pt" in warning
+    save("run", 20)
+    assert once(*other_flags)["warnings"] == [warning]
+    assert once(*other_flags)["warnings"] == []
+
+
+def test_a_missing_run_is_an_error_only_for_a_single_pass(cli, once):
+    assert "does not exist" in once(exits=2)["error"]
+    assert "inside the run" in cli("watch", "run", "run/exports", exits=2).err
+    assert not Path("run").exists() and not Path("out").exists()
+
+
+def test_the_folder_above_a_run_is_said_to_be_that(once):
+    save("results/ppo", 10)
+    assert "Pass the folder of one: results/ppo" in once(run="results")["warnings"][0]
+
+
+def test_inspect_lists_the_exports_and_the_best_counts_once(cli, once):
+    for step in (10, 20, 30):
+        save("run", step)
+    once("--best", "score", "--mode", "max", "--keep", 2, "--to", "safetensors")
+    report = cli("inspect", "out", "--json").json
+    scores = {one["folder"]: (one["value"], one["is_best"]) for one in report["exports"]}
+    assert scores == {"step-20": (9.0, True), "step-30": (2.0, False)}
+    assert list(report["models"]) == ["step-20", "step-30"]
+    assert re.search(r"step-20 +global_step20 +20 +score +9 +best", cli("inspect", "out").out)
+    assert ckptconv.diff("out/best", "run/global_step20").equal
+
+
+def test_inspect_lists_exports_that_hold_several_models(cli, once):
+    once("--to", "pt", run=case("rlhf-openrlhf-ppo").source)
+    assert [one["folder"] for one in cli("inspect", "out", "--json").json["exports"]] == exports()
 
 
 def test_a_dry_run_changes_nothing_and_an_iteration_can_be_named(once):

@@ -1,0 +1,57 @@
+"""Standard output and standard error, when they are closed or their disk is full."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+from typing import Any, TextIO
+
+
+class GuardedStream:
+    """A stream that notes its first failure and then discards, so that the work goes on.
+
+    A closed pipe is still raised, since its reader has asked for the command to end.
+    """
+
+    def __init__(self, stream: TextIO | None) -> None:
+        """`stream` is None if it was closed when the program started."""
+        self.failure: OSError | None = None
+        self._was_closed = stream is None
+        # This takes the lowest free descriptor, which is the closed one. An output file must not.
+        self._stream = stream or open(os.devnull, "w")  # noqa: SIM115
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if self._was_closed and text:
+            self.failure = OSError(errno.EBADF, "it is closed")
+        try:
+            self._stream.write(text)
+        except OSError as error:
+            self._discard_after(error)
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except OSError as error:
+            self._discard_after(error)
+
+    def _discard_after(self, error: OSError) -> None:
+        self.failure = self.failure or error
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, self._stream.fileno())
+        os.close(nowhere)
+        if isinstance(error, BrokenPipeError) and self is sys.stdout:
+            raise error
+
+
+def guard() -> GuardedStream:
+    """Put a guard on both streams, and return that of standard output."""
+    if sys.stdin is None:
+        sys.stdin = open(os.devnull)  # noqa: SIM115
+    output = sys.stdout = GuardedStream(sys.stdout)
+    sys.stderr = GuardedStream(sys.stderr)
+    return output

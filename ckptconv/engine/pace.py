@@ -1,0 +1,41 @@
+"""How many threads move bytes, which depends on where the bytes come from and go to."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from ckptconv.storage.session import ReadSession
+from ckptconv.storage.sources import CHUNK
+
+
+class Pace(NamedTuple):
+    """How many threads move bytes, and how many bytes each moves at a time."""
+
+    threads: int
+    chunk: int
+
+    def sending(self, streams: int) -> Pace:
+        """The pace for a file that goes out in so many streams, each of which holds a part too."""
+        if not streams:
+            return self
+        return Pace(streams, min(self.chunk, _CHUNK_BETWEEN_NETWORKS))
+
+
+_OVER_A_NETWORK = Pace(threads=20, chunk=8 * CHUNK)
+_CHUNK_BETWEEN_NETWORKS = 2 * CHUNK
+_LEAST_THREADS = 2  # one can compute while the other waits for the disk
+_MOST_THREADS = 4  # more only queue up for the disk
+
+
+def pace_for(session: ReadSession) -> Pace:
+    if session.is_latency_bound:
+        return _OVER_A_NETWORK
+    threads = min(_MOST_THREADS, max(_LEAST_THREADS, _cores()))
+    return Pace(threads, CHUNK)
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,18 @@
+"""Buckets: S3 through botocore, and every other kind through fsspec."""
+
+from ckptconv import extras
+from ckptconv.storage.buckets.store import BucketStore
+
+
+def open_bucket(url: str) -> BucketStore:
+    if url.startswith("s3a://"):  # Hadoop's name for the same place
+        url = "s3://" + url.removeprefix("s3a://")
+    fsspec = extras.require("fsspec", "s3", url.partition(":")[0] + "://")
+    # Only s3fs understands the settings that a user has made for it, such as FSSPEC_S3_ANON.
+    if url.startswith("s3://") and not fsspec.config.conf.get("s3"):
+        from ckptconv.storage.buckets.s3 import S3Store
+
+        return S3Store(url)
+    from ckptconv.storage.buckets.by_fsspec import FsspecStore
+
+    return FsspecStore(url)

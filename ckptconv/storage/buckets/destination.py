@@ -1,0 +1,214 @@
+"""Writing an output to a bucket, which has no rename.
+
+Every file is uploaded out of sight, and none appears until all have been verified. They then appear
+one by one. Entry points, the files that a loader starts from, leave first and arrive last. A marker
+lies in a folder meanwhile, so that a later run knows what a killed one left for its own.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from ckptconv.errors import (
+    CkptconvError,
+    DeniedError,
+    MissingError,
+    OutputError,
+    extended,
+    listing,
+)
+from ckptconv.storage.buckets.store import BucketStore, Upload
+from ckptconv.storage.destination import (
+    ONE_FILE,
+    Blank,
+    Destination,
+    IsEntryPoint,
+    Rules,
+    Stage,
+    Writer,
+)
+from ckptconv.storage.threads import map_in_threads
+from ckptconv.storage.tree import Folder
+
+_MARKER = ".output.ckptconv-unfinished"
+_STAGING_OF_RELEASE_1_0 = ".staging.ckptconv-"
+_REQUESTS_AT_ONCE = 16
+_MOST_LEFTOVERS_NAMED = 20
+
+
+@dataclass(frozen=True)
+class _BucketStage(Stage):
+    """An upload for each file, by its name."""
+
+    store: BucketStore
+    uploads: dict[str, Upload] = field(default_factory=dict)
+
+    def writer(
+        self, name: str, size: int, blanks: Iterable[Blank]
+    ) -> AbstractContextManager[Writer]:
+        return self.uploads[name].writer(size, blanks)
+
+    def streams_for(self, size: int) -> int:
+        return self.store.streams_for(size)
+
+    def receipt(self, name: str) -> object:
+        return self.uploads[name].receipt
+
+    def accept(self, name: str, receipt: object) -> None:
+        self.uploads[name].receipt = receipt
+
+
+class BucketDestination(Destination):
+    """An output in a bucket: one object, or all the objects under a prefix."""
+
+    def __init__(self, store: BucketStore, is_entry_point: IsEntryPoint) -> None:
+        self.store = store
+        self.path = store.url
+        self.label = store.label(store.url)
+        self._is_entry_point = is_entry_point
+        self._rules_of_one_file: Rules | None = None
+        self._leftovers: list[str] = []  # what could not be deleted
+
+    def expect_one_file(self, rules: Rules) -> None:
+        self._rules_of_one_file = rules
+
+    def existing(self) -> list[str]:
+        self.store.forget()
+        try:
+            place = self.store.locate()
+        except MissingError:
+            return []
+        except DeniedError as refusal:
+            # Without the right to list, S3 doesn't tell a missing object from a forbidden one.
+            if self._rules_of_one_file is None:
+                raise
+            if self._rules_of_one_file.force:
+                return []
+            advice = "To write it without knowing whether it exists, pass --force."
+            raise extended(refusal, advice) from refusal
+        if not isinstance(place, Folder):
+            return [ONE_FILE]
+        names = [place.relative(file) for file in place.walk()]
+        if self.store.unreadable:
+            raise next(iter(self.store.unreadable.values()))
+        return names
+
+    def was_cut_short(self) -> bool:
+        names = self.store.entries(self.path)
+        return any(name.startswith((_MARKER, _STAGING_OF_RELEASE_1_0)) for name in names)
+
+    def contains(self, path: str) -> bool:
+        return f"{path}/".startswith(f"{self.path}/")
+
+    def lies_inside(self, path: str) -> bool:
+        return f"{self.path}/".startswith(f"{path}/")
+
+    def check_room(self, sizes: Mapping[str, int]) -> None:
+        self.store.check_room(max(sizes.values()))
+
+    def remove(self) -> None:
+        """Delete the output, entry points first, so that nobody loads a part of it."""
+        for name in sorted(self.existing(), key=self._is_entry_point, reverse=True):
+            self.store.delete(self._url_of(name))
+        if self.was_cut_short():
+            self.store.delete(self._url_of(_MARKER))
+
+    @contextmanager
+    def staged(
+        self, names: list[str], rules: Rules, check_again: Callable[[], None] = lambda: None
+    ) -> Iterator[Stage]:
+        """Yield a stage to upload `names` through, and publish them if the block succeeds."""
+        stage = _BucketStage(self.store)
+
+        def begin(name: str) -> None:
+            stage.uploads[name] = self.store.begin_upload(self._url_of(name))
+
+        with self._naming_leftovers():
+            try:
+                map_in_threads(begin, names, _REQUESTS_AT_ONCE)
+                with self.reporting_failure():
+                    yield stage
+                check_again()  # another run may have finished first
+                self._publish(stage.uploads, rules)
+            finally:
+                self._clear_away(list(stage.uploads.values()))
+            with suppress(CkptconvError):  # listing uploads takes a right of its own
+                urls = {upload.url for upload in stage.uploads.values()}
+                self._clear_away(self.store.abandoned_uploads(self.path, urls))
+
+    def _url_of(self, name: str) -> str:
+        return self.path if name == ONE_FILE else f"{self.path}/{name}"
+
+    def _publish(self, uploads: Mapping[str, Upload], rules: Rules) -> None:
+        if ONE_FILE in uploads:
+            uploads[ONE_FILE].finish()
+            return
+        old = self.existing()
+        if rules.replaces_only:
+            old = list(filter(rules.replaces_only.fullmatch, old))
+        marker = self._url_of(_MARKER)
+
+        steps: deque[Callable[[], None]] = deque([partial(self.store.put_empty, marker)])
+        for name in filter(self._is_entry_point, old):
+            steps.append(partial(self.store.delete, self._url_of(name)))
+        for name in sorted(uploads, key=self._is_entry_point):
+            steps.append(uploads[name].finish)
+        try:
+            _take_all(steps)
+        except CkptconvError as error:
+            advice = f"{self.label} may be incomplete until the command is repeated with --force."
+            raise extended(error, advice) from error
+        finally:
+            if not steps:
+                stale = [self._url_of(name) for name in old if name not in uploads]
+                self._delete_or_name([*stale, marker])
+
+    def _delete_or_name(self, urls: list[str]) -> None:
+        for url in urls:
+            try:
+                self.store.delete(url)
+            except OutputError:
+                self._leftovers.append(self.store.label(url))
+
+    def _clear_away(self, uploads: list[Upload]) -> None:
+        left = map_in_threads(lambda upload: upload.clear_away(), uploads, _REQUESTS_AT_ONCE)
+        self._leftovers += filter(None, left)
+
+    @contextmanager
+    def _naming_leftovers(self) -> Iterator[None]:
+        """Tell the user what could not be deleted, however the block ends."""
+        self._leftovers = []
+        try:
+            yield
+        except CkptconvError as error:
+            if self._leftovers:
+                raise extended(error, self._about_leftovers()) from error
+            raise
+        except KeyboardInterrupt as interrupt:
+            if self._leftovers:
+                interrupt.args = (self._about_leftovers(),)
+            raise
+        self.warnings = [self._about_leftovers()] if self._leftovers else []
+
+    def _about_leftovers(self) -> str:
+        names = listing(dict.fromkeys(self._leftovers), _MOST_LEFTOVERS_NAMED)
+        return f"These could not be deleted, so remove them yourself: {names}."
+
+
+def _take_all(steps: deque[Callable[[], None]]) -> None:
+    """Take each step in turn. Ctrl-C waits for the rest, since by then the old output has gone."""
+
+    def take_the_rest() -> None:
+        while steps:
+            steps[0]()
+            steps.popleft()
+
+    try:
+        take_the_rest()
+    except KeyboardInterrupt:
+        take_the_rest()
+        raise

@@ -1,0 +1,102 @@
+"""Gathering a file's bytes into the parts of an upload, with no disk in between."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from ckptconv.limits import MIB
+from ckptconv.storage.destination import Blank, Writer
+
+LEAST_PART_BYTES = 8 * MIB
+_MOST_PARTS = 10_000  # as S3 allows
+_BYTES_IN_FLIGHT = 160 * MIB
+_LEAST_STREAMS = 2
+
+
+def part_bytes(file_size: int) -> int:
+    """The size of each part but the last: a whole number of MiB, so that jobs end where it does."""
+    mebibytes = file_size // (_MOST_PARTS * MIB) + 1
+    return max(LEAST_PART_BYTES, mebibytes * MIB)
+
+
+def streams_for(file_size: int) -> int:
+    return max(_LEAST_STREAMS, _BYTES_IN_FLIGHT // part_bytes(file_size))
+
+
+class _Overlap(NamedTuple):
+    """Where a run of bytes lies in one part."""
+
+    part: int  # counted from 0
+    in_part: slice
+    in_run: slice
+    size: int
+
+
+class PartWriter(Writer):
+    """Whichever thread brings a part's last byte sends it, while the others fill the next parts."""
+
+    def __init__(
+        self, size: int, blanks: Iterable[Blank], send: Callable[[int, bytearray], None]
+    ) -> None:
+        """`send` gets a part's number, counted from 1, and its bytes."""
+        self._size = size
+        self._part_bytes = part_bytes(size)
+        self._send = send
+        self._lock = threading.Lock()
+        self._buffers: dict[int, bytearray] = {}
+        self._spare_buffers: list[bytearray] = []
+        self._filled_in: dict[int, list[tuple[slice, bytes]]] = defaultdict(list)
+        # The bytes that each part still waits for. A blank's come twice: written, and filled in.
+        self._awaited: Counter[int] = Counter()
+        for overlap in self._overlaps(0, size):
+            self._awaited[overlap.part] += overlap.size
+        for blank in blanks:
+            for overlap in self._overlaps(blank.offset, blank.size):
+                self._awaited[overlap.part] += overlap.size
+
+    def write(self, offset: int, data: memoryview) -> None:
+        for overlap in self._overlaps(offset, len(data)):
+            memoryview(self._buffer_of(overlap.part))[overlap.in_part] = data[overlap.in_run]
+            self._count(overlap)
+
+    def fill_in(self, offset: int, data: bytes) -> None:
+        for overlap in self._overlaps(offset, len(data)):
+            with self._lock:
+                self._filled_in[overlap.part].append((overlap.in_part, data[overlap.in_run]))
+            self._count(overlap)
+
+    def has_sent_all(self) -> bool:
+        return not any(self._awaited.values())
+
+    def _overlaps(self, offset: int, size: int) -> Iterator[_Overlap]:
+        done = 0
+        while done < size:
+            part, start = divmod(offset + done, self._part_bytes)
+            length = min(size - done, self._part_bytes - start)
+            yield _Overlap(part, slice(start, start + length), slice(done, done + length), length)
+            done += length
+
+    def _buffer_of(self, part: int) -> bytearray:
+        with self._lock:
+            if part not in self._buffers:
+                size = min(self._part_bytes, self._size - part * self._part_bytes)
+                can_reuse = size == self._part_bytes and self._spare_buffers
+                self._buffers[part] = self._spare_buffers.pop() if can_reuse else bytearray(size)
+            return self._buffers[part]
+
+    def _count(self, arrived: _Overlap) -> None:
+        """Send a part if these were the last bytes that it waited for."""
+        with self._lock:
+            self._awaited[arrived.part] -= arrived.size
+            if self._awaited[arrived.part]:
+                return
+            buffer = self._buffers.pop(arrived.part)
+            filled_in = self._filled_in.pop(arrived.part, [])
+        for place, data in filled_in:
+            buffer[place] = data
+        self._send(arrived.part + 1, buffer)
+        if len(buffer) == self._part_bytes:
+            self._spare_buffers.append(buffer)

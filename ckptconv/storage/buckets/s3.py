@@ -1,0 +1,215 @@
+"""S3, and the servers that speak its protocol."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptconv.errors import CkptconvError
+from ckptconv.storage.buckets import parts
+from ckptconv.storage.buckets.s3_client import client, code_of, refusal, status_of
+from ckptconv.storage.buckets.store import BucketStore, Upload
+from ckptconv.storage.destination import Blank, Writer
+from ckptconv.storage.tree import Stamp
+
+# An access point's ARN may stand for a bucket, and has a slash of its own.
+_URL = re.compile(r"s3://(?P<bucket>arn:[^/]*/[^/]*|[^/]*)/?(?P<key>.*)", re.DOTALL)
+_PIECE_BYTES = 256 << 10
+_UPLOAD_MARK = "ckptconv-upload"  # in an object's metadata
+
+# HTTP statuses.
+_MISSING = 404
+_OTHER_VERSION = (412, 416)
+
+
+def _address(url: str) -> dict[str, str]:
+    match = _URL.fullmatch(url)
+    assert match is not None
+    return {"Bucket": match["bucket"], "Key": match["key"]}
+
+
+def _stamp(size: int, description: dict[str, Any]) -> Stamp:
+    return Stamp(size, description.get("ETag", "").strip('"'))
+
+
+class S3Store(BucketStore):
+    """A bucket, with the credentials and the endpoint that the AWS command line would use."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._listed: dict[str, Stamp] = {}
+        self._surveyed: dict[str, dict[str, bool]] = {}  # the entries of each folder, by URL
+
+    def entries(self, path: str) -> dict[str, bool]:
+        if not path.startswith("s3://"):  # the way up has left the bucket
+            return {}
+        if path in self._surveyed:
+            return self._surveyed[path]
+        stamps, folders = self.retrying(path, lambda: self._list(path, Delimiter="/"))
+        found = dict.fromkeys(stamps, False) | dict.fromkeys(folders, True)
+        return {name: is_folder for name, is_folder in found.items() if _is_a_name(name)}
+
+    def survey(self, path: str) -> dict[str, Stamp]:
+        stamps, _ = self.retrying(path, lambda: self._list(path))
+        self._surveyed = {}
+        for relative in stamps:
+            *folder_names, file_name = relative.split("/")
+            if not all(map(_is_a_name, folder_names)):
+                continue
+            folder = path
+            for name in folder_names:
+                self._surveyed.setdefault(folder, {})[name] = True
+                folder = f"{folder}/{name}"
+            if _is_a_name(file_name):
+                self._surveyed.setdefault(folder, {}).setdefault(file_name, False)
+        return stamps
+
+    def _list(self, folder: str, **options: str) -> tuple[dict[str, Stamp], list[str]]:
+        """The objects and the sub-folders under a URL, by their names relative to it."""
+        address = _address(f"{folder}/")
+        prefix = address["Key"]
+        paginator = client().get_paginator("list_objects_v2")
+        stamps, folders = {}, []
+        try:
+            for page in paginator.paginate(Bucket=address["Bucket"], Prefix=prefix, **options):
+                for entry in page.get("Contents", ()):
+                    stamps[entry["Key"].removeprefix(prefix)] = _stamp(entry["Size"], entry)
+                for entry in page.get("CommonPrefixes", ()):
+                    folders.append(entry["Prefix"].removeprefix(prefix).removesuffix("/"))
+        except Exception as error:
+            if status_of(error) != _MISSING:
+                raise
+        self._listed.update((f"{folder}/{name}", stamp) for name, stamp in stamps.items())
+        return stamps, folders
+
+    def listed_stamp(self, path: str) -> Stamp:
+        return self._listed.get(path) or self.stamp(path)
+
+    def stamp(self, path: str) -> Stamp:
+        description = self.retrying(path, lambda: _describe(path))
+        return _stamp(description["ContentLength"], description)
+
+    def fetch(self, path: str, stamp: Stamp, start: int, stop: int) -> Iterator[bytes]:
+        conditions = {"IfMatch": f'"{stamp.version}"'} if stamp.version else {}
+        wanted = f"bytes={start}-{stop - 1}"
+        response = client().get_object(**_address(path), Range=wanted, **conditions)
+        with closing(response["Body"]) as body:
+            yield from body.iter_chunks(_PIECE_BYTES)
+
+    def permanent_error(self, path: str, error: Exception) -> CkptconvError | None:
+        if isinstance(error, FileNotFoundError) or status_of(error) in (_MISSING, *_OTHER_VERSION):
+            return self.changed(path)
+        return refusal(path, error)
+
+    def begin_upload(self, url: str) -> Upload:
+        mark = os.urandom(8).hex()
+        request = {**_address(url), "Metadata": {_UPLOAD_MARK: mark}}
+        response = self.changing(url, lambda: client().create_multipart_upload(**request))
+        return _MultipartUpload(self, url, response["UploadId"], mark)
+
+    def abandoned_uploads(self, prefix: str, urls: Collection[str]) -> list[Upload]:
+        address = _address(prefix)
+        by_key = {_address(url)["Key"]: url for url in urls}
+
+        def request() -> list[dict[str, str]]:
+            paginator = client().get_paginator("list_multipart_uploads")
+            pages = paginator.paginate(Bucket=address["Bucket"], Prefix=address["Key"])
+            return [upload for page in pages for upload in page.get("Uploads", ())]
+
+        found = [upload for upload in self.retrying(prefix, request) if upload["Key"] in by_key]
+        return [_MultipartUpload(self, by_key[one["Key"]], one["UploadId"]) for one in found]
+
+    def put_empty(self, url: str) -> None:
+        self.changing(url, lambda: client().put_object(**_address(url), Body=b""))
+
+    def delete(self, url: str) -> None:
+        self.changing(url, lambda: client().delete_object(**_address(url)), "deleted")
+
+    def streams_for(self, size: int) -> int:
+        return parts.streams_for(size)
+
+
+def _is_a_name(name: str) -> bool:
+    """A key may have anything between its slashes. A console's "new folder" ends in one."""
+    return name not in ("", ".", "..")
+
+
+def _describe(url: str) -> dict[str, Any]:
+    address = _address(url)
+    if not address["Key"]:
+        raise FileNotFoundError(url)
+    try:
+        description: dict[str, Any] = client().head_object(**address)
+    except Exception as error:
+        if status_of(error) == _MISSING:
+            raise FileNotFoundError(url) from error
+        raise
+    return description
+
+
+@dataclass
+class _MultipartUpload(Upload):
+    """Parts that the server keeps out of sight, and joins into an object in one step."""
+
+    store: S3Store
+    url: str
+    upload_id: str
+    mark: str = ""  # tells the object that this upload made from any other
+    receipt: dict[int, str] = field(default_factory=dict)  # each part's ETag, by its number
+    is_finished: bool = False
+
+    @property
+    def _request(self) -> dict[str, str]:
+        return {**_address(self.url), "UploadId": self.upload_id}
+
+    @contextmanager
+    def writer(self, size: int, blanks: Iterable[Blank]) -> Iterator[Writer]:
+        if size == 0:
+            self._send(1, bytearray())
+        writer = parts.PartWriter(size, blanks, self._send)
+        yield writer
+        assert writer.has_sent_all()
+
+    def _send(self, number: int, data: bytearray) -> None:
+        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        request = {**self._request, "PartNumber": number, "Body": data, "ContentMD5": digest}
+        response = self.store.changing(self.url, lambda: client().upload_part(**request))
+        self.receipt[number] = response["ETag"]
+
+    def finish(self) -> None:
+        if not self.is_finished:
+            self.store.changing(self.url, self._complete)
+            self.is_finished = True
+
+    def _complete(self) -> None:
+        etags = sorted(self.receipt.items())
+        sent = [{"PartNumber": number, "ETag": etag} for number, etag in etags]
+        try:
+            client().complete_multipart_upload(**self._request, MultipartUpload={"Parts": sent})
+        except Exception as error:
+            # An earlier try may have succeeded, and only its answer been lost.
+            if code_of(error) != "NoSuchUpload" or not self._made_the_object():
+                raise
+
+    def _made_the_object(self) -> bool:
+        try:
+            metadata = _describe(self.url).get("Metadata", {})
+        except FileNotFoundError:
+            return False
+        return self.mark in metadata.values()
+
+    def clear_away(self) -> str | None:
+        if self.is_finished:
+            return None
+        try:
+            client(is_hasty=True).abort_multipart_upload(**self._request)
+        except Exception as error:  # botocore has several roots for its errors
+            if status_of(error) != _MISSING:
+                return f"the unfinished multipart upload to {self.url}"
+        return None

@@ -1,0 +1,194 @@
+"""Windows. posix.py says what each function is for."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import os
+import re
+import signal
+import stat
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from ctypes import wintypes
+
+assert sys.platform == "win32"  # mypy checks the rest only when it is told of this platform
+
+import msvcrt  # noqa: E402
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+
+# The constants of CreateFileW.
+_READ = 0x80000000
+_WRITE = 0x40000000
+_SHARE_READ_WRITE_DELETE = 7
+_OPEN_EXISTING = 3
+_OPEN_ALWAYS = 4
+_NORMAL_FILE = 0x80
+_INVALID_HANDLE = wintypes.HANDLE(-1).value
+
+_MOST_BYTES_AT_ONCE = 1 << 30  # a call takes its length as a 32-bit number
+_C_RUNTIME_FILES = 8192
+# A virus scanner or the indexer opens each new file for a moment, and blocks a rename meanwhile.
+_PAUSES_BEFORE_RENAMING = (0.05, 0.2, 0.5, 1, 2)
+
+_FORBIDDEN_IN_A_NAME = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$')
+_DEVICE_NAME = re.compile(r"(CON|PRN|AUX|NUL|(COM|LPT)[0-9¹²³]) *(\..*)?", re.IGNORECASE)
+_NEEDS_NO_QUOTES = re.compile(r"[\w./:\\=+-]+")
+
+_create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+_create_file.restype = wintypes.HANDLE
+_create_file.argtypes = (
+    wintypes.LPCWSTR,
+    wintypes.DWORD,
+    wintypes.DWORD,
+    wintypes.LPVOID,
+    wintypes.DWORD,
+    wintypes.DWORD,
+    wintypes.HANDLE,
+)
+
+# There is no pread or pwrite, so threads take turns at each descriptor's one position.
+_position_locks: dict[int, threading.Lock] = {}
+
+
+def open_to_read(path: str) -> int:
+    return _open_shared(path, _READ, _OPEN_EXISTING)
+
+
+def open_to_lock(path: str, create: bool) -> int:
+    return _open_shared(path, _READ | _WRITE, _OPEN_ALWAYS if create else _OPEN_EXISTING)
+
+
+def _open_shared(path: str, access: int, disposition: int) -> int:
+    """Not by os.open, whose files nobody can rename or delete while they are open."""
+    handle = _create_file(
+        path, access, _SHARE_READ_WRITE_DELETE, None, disposition, _NORMAL_FILE, None
+    )
+    if handle == _INVALID_HANDLE:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+
+def create_file(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_BINARY)
+
+
+def read_at(descriptor: int, offset: int, out: memoryview) -> int:
+    with _positioned(descriptor, offset), io.FileIO(descriptor, closefd=False) as file:
+        return file.readinto(out[:_MOST_BYTES_AT_ONCE]) or 0
+
+
+def write_at(descriptor: int, offset: int, data: memoryview) -> int:
+    with _positioned(descriptor, offset):
+        return os.write(descriptor, data[:_MOST_BYTES_AT_ONCE])
+
+
+@contextmanager
+def _positioned(descriptor: int, offset: int) -> Iterator[None]:
+    with _position_locks.setdefault(descriptor, threading.Lock()):
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        yield
+
+
+def preallocate(descriptor: int, size: int) -> None:
+    """Not here, where os.ftruncate would write every byte."""
+
+
+def start_write_back(descriptor: int, offset: int, size: int) -> None:
+    """Windows has no such hint."""
+
+
+def sync_file(descriptor: int) -> None:
+    os.fsync(descriptor)
+
+
+def sync_folder(folder: str) -> None:
+    """NTFS keeps names in its journal, and a folder cannot be flushed."""
+
+
+def move(source: str, target: str) -> None:
+    for pause in _PAUSES_BEFORE_RENAMING:
+        try:
+            os.replace(source, target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    os.replace(source, target)
+
+
+def exchange(first: str, second: str) -> bool:
+    return False
+
+
+def make_link(path: str, target: str) -> bool:
+    """Never, since it takes a privilege, and a link to a folder can't be replaced in one step."""
+    return False
+
+
+def is_link(path: str) -> bool:
+    """A junction counts too, though os.path.islink says no."""
+    try:
+        tag = os.lstat(path).st_reparse_tag
+    except OSError:
+        return False
+    return tag in (stat.IO_REPARSE_TAG_SYMLINK, stat.IO_REPARSE_TAG_MOUNT_POINT)
+
+
+def is_mount_point(path: str) -> bool:
+    return os.path.ismount(path)
+
+
+def can_copy_permissions(path: str) -> bool:
+    """No, so an existing folder stays, with its access list, and only its files are replaced."""
+    return False
+
+
+def copy_permissions(source: str, target: str) -> None:
+    """A new file inherits the access list of its folder."""
+
+
+def try_to_lock(descriptor: int) -> bool:
+    try:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    except PermissionError:
+        return False
+    return True
+
+
+@contextmanager
+def exclusive(folder: str) -> Iterator[None]:
+    """A folder cannot be locked."""
+    yield
+
+
+def most_open_files() -> int | None:
+    return _C_RUNTIME_FILES
+
+
+def memory_limit() -> int | None:
+    return None
+
+
+def with_slashes(path: str) -> str:
+    return path.replace("\\", "/")
+
+
+def allowed_name(name: str) -> str:
+    """The rules are those of Microsoft's "Naming Files, Paths, and Namespaces"."""
+    name = _FORBIDDEN_IN_A_NAME.sub("_", name)
+    return f"_{name}" if _DEVICE_NAME.fullmatch(name) else name
+
+
+def command_line(words: Iterable[str]) -> str:
+    """With double quotes, which are the only ones that both cmd.exe and PowerShell know."""
+    return " ".join(word if _NEEDS_NO_QUOTES.fullmatch(word) else _quoted(word) for word in words)
+
+
+def _quoted(word: str) -> str:
+    # Inside double quotes, one of the two shells would still expand each of these, or end there.
+    inert = re.sub(r'["$`%!“”„]', "?", word)
+    return '"' + inert.rstrip("\\") + '"'

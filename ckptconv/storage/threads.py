@@ -1,0 +1,102 @@
+"""A few threads that pull from one iterator.
+
+Not ThreadPoolExecutor: its map() queues every item at once, and a future for each megabyte costs
+both memory and time.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from ckptconv.storage import system
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+# The address space of a thread's stack and its malloc arena, which is what `ulimit -v` counts.
+_SPACE_OF_A_THREAD = 128 << 20
+_SPACE_WITHOUT_THREADS = 384 << 20
+_SECONDS_TO_STOP = 0.5
+
+
+def for_each(
+    items: Iterator[Item], make_worker: Callable[[], Callable[[Item], None]], threads: int
+) -> None:
+    """Give each item to a worker. Each thread, the calling one included, makes its own worker.
+
+    The first error stops every thread before it is raised. Ctrl-C waits for them only a moment,
+    since one may be stalled on the network.
+    """
+    lock = threading.Lock()
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            handle = make_worker()
+            while not errors:
+                with lock:
+                    item = next(items, None)
+                if item is None:
+                    return
+                handle(item)
+        except BaseException as error:
+            errors.append(error)
+
+    others: list[threading.Thread] = []
+    try:
+        _start(work, _within_the_memory_limit(threads) - 1, started=others)
+        work()
+        if all(isinstance(error, Exception) for error in errors):
+            for thread in others:
+                thread.join()
+    except BaseException as error:  # Ctrl-C while starting or waiting
+        errors.insert(0, error)
+    if not errors:
+        return
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    for thread in others:
+        thread.join(max(0, deadline - time.monotonic()))
+    raise _most_urgent(errors)
+
+
+def map_in_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> list[Result]:
+    """The result for each item, in their order."""
+    results: dict[int, Result] = {}
+
+    def handle(index: int) -> None:
+        results[index] = function(items[index])
+
+    indices = range(len(items))
+    for_each(iter(indices), lambda: handle, min(threads, len(items)))
+    return [results[index] for index in indices]
+
+
+def _within_the_memory_limit(threads: int) -> int:
+    limit = system.memory_limit()
+    if limit is None:
+        return threads
+    affordable = (limit - _SPACE_WITHOUT_THREADS) // _SPACE_OF_A_THREAD
+    return max(1, min(threads, affordable))
+
+
+def _start(work: Callable[[], None], count: int, started: list[threading.Thread]) -> None:
+    """Start `count` threads, or as many as the system allows."""
+    for _ in range(count):
+        thread = threading.Thread(target=work, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            return
+        started.append(thread)
+
+
+def _most_urgent(errors: list[BaseException]) -> BaseException:
+    """An interruption, if there was one, and otherwise the first error."""
+    interruptions = [error for error in errors if not isinstance(error, Exception)]
+    return (interruptions or errors)[0]

@@ -1,0 +1,146 @@
+"""Reading one file at an http:// or https:// URL, which may be signed."""
+
+from __future__ import annotations
+
+import base64
+import posixpath
+import re
+import ssl
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from http.client import HTTPResponse, InvalidURL
+from typing import Any
+from urllib.error import HTTPError, URLError
+from urllib.parse import quote, unquote, urlsplit
+from urllib.request import Request, urlopen
+
+from ckptconv.errors import CkptconvError, DeniedError, MissingError, UsageError
+from ckptconv.storage.remote import RemoteStore, first_line
+from ckptconv.storage.sources import CHUNK, Decoded, Memory, Source
+from ckptconv.storage.tree import File, Stamp
+from ckptconv.version import __version__
+
+_TIMEOUT_SECONDS = 60
+_KEPT_IN_A_URL = "%/:=&?~+!$,;'@()*[]"
+
+# HTTP statuses.
+_PARTIAL_CONTENT = 206
+_DENIED = (400, 401, 403)  # an expired signature gets any of these
+_MISSING = (404, 410)
+_PASSING = (408, 429)  # and any from 500 on
+_EMPTY = 416  # not even the first byte is within the file
+
+
+class WebStore(RemoteStore):
+    """The one file at a URL. Its path here has no login and no query, so no message has them."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._parts = urlsplit(url)
+        except ValueError as error:
+            raise UsageError(f"{self.label(url)} is not a URL: {first_line(error)}.") from None
+        self._host = self._parts.netloc.rpartition("@")[2]
+        super().__init__(f"{self._parts.scheme}://{self._host}{self._parts.path}")
+        self._whole_download: Source | None = None  # from a server that knows no ranges
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WebStore, (self._parts.geturl(),), {"pinned": self.pinned}
+
+    def locate(self) -> File:
+        self.pin(self.url)
+        return File(self, self.url)
+
+    def entries(self, path: str) -> dict[str, bool]:
+        folder, name = posixpath.split(self.url)
+        return {name: False} if path == folder else {}
+
+    def stamp(self, path: str) -> Stamp:
+        return self._first_stamp
+
+    @cached_property
+    def _first_stamp(self) -> Stamp:
+        """Asked for once: every later answer is compared with it, and a signature may expire."""
+        return self.retrying(self.url, self._ask_for_stamp)
+
+    def _ask_for_stamp(self) -> Stamp:
+        """By GET, since a URL that is signed for GET refuses HEAD."""
+        try:
+            response = self._get({"Range": "bytes=0-0"})
+        except HTTPError as error:
+            if error.code == _EMPTY:
+                return Stamp(0, None)
+            raise
+        with response:
+            version = _version_in(response)
+            total = re.search("/([0-9]{1,18})$", response.headers.get("Content-Range", ""))
+            if response.status == _PARTIAL_CONTENT and total:
+                return Stamp(int(total[1]), version)
+        self._whole_download = Decoded.in_full(Memory(b"", self.url), self._download)
+        return Stamp(self._whole_download.size, version)
+
+    def _download(self, unused: Source) -> Iterator[bytes]:
+        with self._get({}) as response:
+            yield from iter(partial(response.read, CHUNK), b"")
+            if response.length:
+                raise ConnectionError(f"the last {response.length:,} bytes did not come")
+
+    def read_into(self, path: str, stamp: Stamp, offset: int, out: memoryview) -> None:
+        if self.stamp(path) != stamp:  # on a Ray worker, which has asked for itself
+            raise self.changed(path)
+        if self._whole_download:
+            self._whole_download.read_into(offset, out, None)
+        else:
+            super().read_into(path, stamp, offset, out)
+
+    def fetch(self, path: str, stamp: Stamp, start: int, stop: int) -> Iterator[bytes]:
+        with self._get({"Range": f"bytes={start}-{stop - 1}"}) as response:
+            if _version_in(response) != stamp.version:
+                raise self.changed(path)
+            if response.headers.get("Content-Range") != f"bytes {start}-{stop - 1}/{stamp.size}":
+                raise self.changed(path)
+            yield from iter(partial(response.read, CHUNK), b"")
+
+    def _get(self, headers: dict[str, str]) -> HTTPResponse:
+        url = self._parts._replace(netloc=self._host, fragment="").geturl()
+        headers = {**headers, "User-Agent": f"ckptconv/{__version__}"}
+        request = Request(quote(url, safe=_KEPT_IN_A_URL), headers=headers)
+        if self._parts.username:
+            login = unquote(f"{self._parts.username}:{self._parts.password or ''}")
+            encoded = base64.b64encode(login.encode()).decode()
+            request.add_unredirected_header("Authorization", f"Basic {encoded}")
+        response: HTTPResponse = urlopen(request, timeout=_TIMEOUT_SECONDS)
+        return response
+
+    def headers_of(self, error: Exception) -> Mapping[str, str]:
+        if not isinstance(error, HTTPError):
+            return {}
+        return {name.lower(): value for name, value in error.headers.items()}
+
+    def permanent_error(self, path: str, error: Exception) -> CkptconvError | None:
+        if isinstance(error, HTTPError):
+            return _error_for_status(path, error.code)
+        if isinstance(error, URLError) and isinstance(error.reason, ssl.SSLCertVerificationError):
+            return UsageError(
+                f"{path} has a certificate that cannot be verified ({error.reason.verify_message})."
+                " If its issuer is your own, name that in SSL_CERT_FILE."
+            )
+        if isinstance(error, InvalidURL | ValueError) or not self._host:
+            return UsageError(f"{path} is not a URL that can be opened. Check its spelling.")
+        return None
+
+
+def _version_in(response: HTTPResponse) -> str | None:
+    return response.headers.get("ETag") or response.headers.get("Last-Modified")
+
+
+def _error_for_status(path: str, status: int) -> CkptconvError | None:
+    if status in _MISSING:
+        return MissingError(f"{path} does not exist (HTTP {status}). Check the URL.")
+    if status in _DENIED:
+        return DeniedError(
+            f"{path} may not be read (HTTP {status}). If the URL is signed, put it in quotes, "
+            "and check that it has not expired."
+        )
+    if status in _PASSING or status >= 500:
+        return None
+    return UsageError(f"{path} cannot be read (HTTP {status}). Check the URL.")

@@ -1,0 +1,102 @@
+"""A packed checkpoint gives what the unpacked one does."""
+
+import io
+import os
+import shutil
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import ckptconv
+from ckptconv import limits
+from tests.support.cases import assert_plays, case, contents, runtime_of
+
+SHARDED = case("hf-sharded").source
+
+
+def tar_with(**members):
+    """Each value is a file's bytes, or the attributes of another kind of member."""
+    with tarfile.open("model.tar.gz", "w:gz") as archive:
+        for name, value in members.items():
+            info = tarfile.TarInfo(name)
+            if isinstance(value, bytes):
+                info.size = len(value)
+                archive.addfile(info, io.BytesIO(value))
+            else:
+                info.type, info.linkname = value
+                archive.addfile(info)
+    return "model.tar.gz"
+
+
+@pytest.mark.parametrize("packing", ["zip", "tar", "gztar", "xztar", "bztar"])
+@pytest.mark.parametrize("name", ["hf-sharded", "zero-stage3-frozen-tied"])
+@pytest.mark.parametrize("keeps_its_folder", [False, True])
+def test_it_converts_to_the_same_bytes(packing, name, keeps_its_folder):
+    folder = case(name).source
+    inside = (folder.parent, folder.name) if keeps_its_folder else (folder, ".")
+    archive = shutil.make_archive("model", packing, *inside)
+    ckptconv.convert(archive, "packed", to="pt")
+    ckptconv.convert(folder, "unpacked", to="pt")
+    assert contents("packed") == contents("unpacked")
+
+
+def test_sagemakers_folder_and_an_archive_as_the_base(cli):
+    shutil.make_archive("output/model", "gztar", SHARDED)
+    cli("diff", "output", SHARDED)
+    cli("convert", SHARDED, "out", "--base", "output/model.tar.gz")
+    assert "is the input" in cli("convert", "output", "output", "--force", exits=2).err
+
+
+def test_a_zip_from_windows_and_one_that_was_unpacked_wrongly(cli):
+    one = case("rllib-old-dqn-2.10")
+    Path("wrong").mkdir()
+    with zipfile.ZipFile("model.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in contents(one.source).items():
+            archive.writestr(name.replace("/", "\\"), data)
+            Path("wrong", name.replace("/", "\\")).write_bytes(data)
+    cli("extract-policy", "model.zip", "policy")
+    assert_plays(runtime_of("policy").load(), one.models["default_policy"]["episodes"])
+    assert "backslashes" in cli("inspect", "wrong", exits=3).err
+
+
+@pytest.mark.parametrize("name", ["model.pth.tar", "model.zip"])
+def test_a_file_of_torchs_with_an_archives_name_is_not_one(name):
+    torch.save({"w": torch.ones(2)}, name)
+    assert list(ckptconv.inspect(name).models["model"].tensors) == ["w"]
+
+
+def test_a_link_inside_is_followed_and_none_leads_out(cli):
+    ckptconv.convert(SHARDED, "weights.safetensors")
+    weights = Path("weights.safetensors").read_bytes()
+    inner_link = {"blobs/1": weights, "model.safetensors": (tarfile.SYMTYPE, "blobs/1")}
+    cli("diff", tar_with(**inner_link), SHARDED)
+    outer_link = {"model.safetensors": (tarfile.SYMTYPE, os.path.abspath("weights.safetensors"))}
+    assert "outside" in cli("inspect", tar_with(**outer_link), exits=3).err
+    assert "outside" in cli("inspect", tar_with(**{"../model.safetensors": weights}), exits=4).err
+    assert not Path("../model.safetensors").exists()
+
+
+@pytest.mark.parametrize("packing", ["zip", "tar", "gztar"])
+def test_a_cut_off_archive_is_named(cli, packing):
+    archive = Path(shutil.make_archive("model", packing, SHARDED))
+    os.truncate(archive, archive.stat().st_size // 2048 * 1024)
+    assert archive.name in cli("convert", archive, "out.pt", exits=4).err
+
+
+def test_a_changed_byte_in_a_zip_is_found(cli):
+    weights = contents(case("hf-tied").source)["model.safetensors"]
+    with zipfile.ZipFile("model.zip", "w") as archive:
+        archive.writestr("model.safetensors", weights)
+    data = bytearray(Path("model.zip").read_bytes())
+    data[len(weights) - 9] ^= 1
+    Path("model.zip").write_bytes(data)
+    assert "CRC-32" in cli("convert", "model.zip", "out.pt", exits=4).err
+
+
+def test_past_the_limit_on_inflated_size(cli, monkeypatch):
+    monkeypatch.setattr(limits, "EXPANSION_ALLOWANCE", 1 << 20)
+    bomb = tar_with(**{"model.safetensors": bytes(8 << 20)})
+    assert "past a limit" in cli("inspect", bomb, exits=3).err

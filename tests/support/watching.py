@@ -1,0 +1,32 @@
+"""A watcher whose looks the test makes, one at a time."""
+
+from functools import partial
+
+from ckptconv.pipeline.convert import plan_models
+from ckptconv.pipeline.publish import Writing
+from ckptconv.pipeline.recipe import Recipe, layout_for
+from ckptconv.pipeline.watch.journal import Journal
+from ckptconv.pipeline.watch.schedule import Schedule
+from ckptconv.pipeline.watch.watcher import Watch, Watcher
+from ckptconv.storage.destination import Rules
+
+
+class Watching:
+    def __init__(self, src="run", dst="out", **schedule):
+        self.journal = Journal(on_event=lambda verb, text: None, on_warning=lambda text: None)
+        plan = partial(self._plan, Recipe(layout=layout_for("", "safetensors", "5GB")))
+        watch = Watch(src, dst, Schedule(**schedule), plan, {}, Writing(Rules(sync=False)), None)
+        self._watcher = Watcher(watch, self.journal)
+
+    @staticmethod
+    def _plan(recipe, source):
+        return plan_models(source, None, recipe)
+
+    def look(self, times=2):
+        for _ in range(times):
+            self._watcher.look()
+        return self
+
+    @property
+    def said(self):
+        return "\n".join(self.journal.warnings)
