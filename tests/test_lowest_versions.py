@@ -68,7 +68,7 @@ def test_a_bucket(monkeypatch, for_s3fs):
     server = S3()
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem(skip_instance_cache=True).mkdir("lowest")
+    s3fs.S3FileSystem(skip_instance_cache=True).makedirs("lowest", exist_ok=True)
     lowest("convert", RLHF, "s3://lowest/out", "--force", settings=for_s3fs)
     lowest("diff", RLHF, "s3://lowest/out", settings=for_s3fs)
     server.server.shutdown()

@@ -89,7 +89,7 @@ class HubStore(RemoteStore):
         api = self.hub.HfApi()
         commit = api.model_info(self.repo, revision=self.revision).sha
         entries = api.list_repo_tree(self.repo, recursive=True, revision=commit)
-        files = (entry for entry in entries if isinstance(entry, self.hub.RepoFile))
+        files = (entry for entry in entries if hasattr(entry, "size"))  # a folder has none
         return {f"{self.root}/{file.path}": Stamp(file.size, commit) for file in files}
 
     @cached_property

@@ -75,6 +75,7 @@ class LocalDestination(Destination):
         self._work_prefix = f".{name[:_MOST_NAME_CHARACTERS]}.ckptconv-"
 
     def existing(self) -> list[str]:
+        self._check_names([os.path.basename(self.path)])
         with self.reporting_failure():
             if _is_folder(self.path):
                 return _files_below(self.path)
@@ -169,8 +170,7 @@ class LocalDestination(Destination):
             yield
 
     def _check_names(self, names: list[str]) -> None:
-        parts = [os.path.basename(self.path), *"/".join(names).split("/")]
-        for part in parts:
+        for part in "/".join(names).split("/"):
             if system.allowed_name(part) != part:
                 raise OutputError(
                     f"{self.label} could not be written: this system allows no file named "

@@ -156,8 +156,8 @@ def _is_stock(policy_class: Any) -> bool:
 
 def _is_of_rllib(policy_class: Any) -> bool:
     """Whether a class ships with RLlib, or with the packages that its older algorithms moved to."""
-    if isinstance(policy_class, str):
-        return False
+    if isinstance(policy_class, str):  # Ray saves a bare name only for those in its own registry
+        return "." not in policy_class
     name = qualified_name(policy_class)
     is_moved = name.startswith("rllib_") or name.endswith(".MADDPGTFPolicy")  # often copied, too
     return is_moved or _is_stock(policy_class)
