@@ -17,19 +17,16 @@ loader starts from, then leave first and arrive last.
 
 from __future__ import annotations
 
-import errno
 import os
 import posixpath
-import re
 import shutil
-import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from ckptconv.errors import OutputError, UsageError
-from ckptconv.storage import output_file, paths, system
+from ckptconv.storage import output_file, paths, system, work_folders
 from ckptconv.storage.destination import (
     ONE_FILE,
     Blank,
@@ -40,9 +37,7 @@ from ckptconv.storage.destination import (
     Writer,
 )
 
-_WORK_FOLDER = re.compile(r"\.(?P<output>.*)\.ckptconv-[0-9a-f]{8}", re.DOTALL)
 _MOST_NAME_CHARACTERS = 50  # of the output's name in a work folder's, to suit any file system
-_MOST_LISTED = 100_000  # files in a destination
 _SECONDS_TO_LOCK = 60  # a work folder that is older, and still has no lock, is a dead run's
 
 
@@ -77,8 +72,8 @@ class LocalDestination(Destination):
     def existing(self) -> list[str]:
         self._check_names([os.path.basename(self.path)])
         with self.reporting_failure():
-            if _is_folder(self.path):
-                return _files_below(self.path)
+            if work_folders.is_folder(self.path):
+                return work_folders.files_below(self.path)
             return [ONE_FILE] if os.path.lexists(self.path) else []
 
     def contains(self, path: str) -> bool:
@@ -129,7 +124,7 @@ class LocalDestination(Destination):
     ) -> Iterator[Stage]:
         """Yield a stage to write `names` in, and publish them if the block succeeds."""
         self._check_names(names)
-        with self.reporting_failure(), _created(self.parent):
+        with self.reporting_failure(), work_folders.created(self.parent):
             in_place = self._must_publish_in_place(rules)
             changed_folder = self.path if in_place else self.parent
             self.sweep()
@@ -138,7 +133,7 @@ class LocalDestination(Destination):
                 if names != [ONE_FILE]:
                     os.mkdir(new)
                     self._pass_permissions_to(new)  # first, so that its files inherit the group
-                new_folders = _make_folders_for(names, root=new)
+                new_folders = work_folders.make_folders_for(names, root=new)
                 yield _LocalStage(new, rules.sync)
 
                 if names == [ONE_FILE]:
@@ -162,7 +157,7 @@ class LocalDestination(Destination):
         with self.reporting_failure():
             os.makedirs(self.path, exist_ok=True)
             lock = system.open_to_lock(os.path.join(self.path, ".watch.lock"), create=True)
-        with _closing(lock):
+        with work_folders.closing(lock):
             with suppress(OSError):  # this file system has no locks
                 if not system.try_to_lock(lock):
                     raise UsageError(f"another watch is writing to {self.label}. Stop it first.")
@@ -184,7 +179,7 @@ class LocalDestination(Destination):
 
     def _must_publish_in_place(self, rules: Rules) -> bool:
         """Whether the destination is a folder that has to stay, while only its files change."""
-        if not _is_folder(self.path):
+        if not work_folders.is_folder(self.path):
             return False
         if rules.replaces_only:  # its other files are kept
             return True
@@ -199,7 +194,7 @@ class LocalDestination(Destination):
     def _publish_by_rename(self, work: str) -> None:
         """Put `new` in the destination's place, in one step where the system can."""
         new = os.path.join(work, "new")
-        if not _is_folder(self.path):
+        if not work_folders.is_folder(self.path):
             system.move(new, self.path)
             return
         was_swapped = system.exchange(new, self.path)
@@ -213,14 +208,16 @@ class LocalDestination(Destination):
         if rules.replaces_only:
             outgoing = [name for name in outgoing if rules.replaces_only.fullmatch(name)]
         outgoing.sort(key=self._is_entry_point, reverse=True)
-        _move(outgoing, self.path, os.path.join(work, "old"))
+        work_folders.move_files(outgoing, self.path, os.path.join(work, "old"))
         # After this rename, an interrupted publication is finished instead of undone.
         system.move(os.path.join(work, "new"), os.path.join(work, "ready"))
         self._move_in(os.path.join(work, "ready"))
 
     def _move_in(self, folder: str) -> None:
         """Move every file of a folder into the destination, entry points last."""
-        _move(sorted(_files_below(folder), key=self._is_entry_point), folder, self.path)
+        work_folders.move_files(
+            sorted(work_folders.files_below(folder), key=self._is_entry_point), folder, self.path
+        )
 
     def _recover(self, work: str) -> None:
         """Undo or finish a publication that stopped half-way."""
@@ -228,9 +225,11 @@ class LocalDestination(Destination):
         ready = os.path.join(work, "ready")
         was_in_place = os.path.dirname(work) == self.path
         if was_in_place:
-            survivor = ready if _is_folder(ready) else old
+            survivor = ready if work_folders.is_folder(ready) else old
             self._move_in(survivor)
-        elif _is_folder(old) and not os.path.lexists(self.path):  # stopped between two renames
+        elif work_folders.is_folder(old) and not os.path.lexists(
+            self.path
+        ):  # stopped between two renames
             system.move(old, self.path)
 
     @contextmanager
@@ -240,11 +239,11 @@ class LocalDestination(Destination):
         with ExitStack() as stack:
             try:
                 os.mkdir(work)
-                stack.enter_context(_locked(work))
+                stack.enter_context(work_folders.locked(work))
                 yield work
             finally:
                 self._recover(work)
-                _discard(work, unlock=stack.close)
+                work_folders.discard(work, unlock=stack.close)
 
     def sweep(self) -> None:
         """Clear away the work folders that killed runs left for this destination."""
@@ -252,13 +251,13 @@ class LocalDestination(Destination):
             if not os.path.isdir(folder) or not os.access(folder, os.R_OK):
                 continue
             for name in os.listdir(folder):
-                if name.startswith(self._work_prefix) and _WORK_FOLDER.fullmatch(name):
+                if name.startswith(self._work_prefix) and work_folders.NAME.fullmatch(name):
                     self._sweep_if_dead(os.path.join(folder, name))
 
     def _sweep_outputs_inside(self) -> None:
         """Sweep for each output in this folder that has a work folder beside it."""
         for name in os.listdir(self.path):
-            if match := _WORK_FOLDER.fullmatch(name):
+            if match := work_folders.NAME.fullmatch(name):
                 output = os.path.join(self.path, match["output"])
                 LocalDestination(output, self._is_entry_point).sweep()
 
@@ -268,121 +267,16 @@ class LocalDestination(Destination):
             if "lock" not in os.listdir(work):
                 age = time.time() - os.stat(work).st_mtime
                 if age > _SECONDS_TO_LOCK:
-                    _discard(work, unlock=stack.close)
+                    work_folders.discard(work, unlock=stack.close)
                 return
             lock = system.open_to_lock(os.path.join(work, "lock"), create=False)
-            stack.enter_context(_closing(lock))
+            stack.enter_context(work_folders.closing(lock))
             if system.try_to_lock(lock):
                 self._recover(work)
-                _discard(work, unlock=stack.close)
+                work_folders.discard(work, unlock=stack.close)
 
 
 def _with_its_folder_resolved(path: str) -> str:
     """The same file or link, with no links on the way to it."""
     folder, name = os.path.split(path)
     return posixpath.join(paths.resolved(folder), name)
-
-
-@contextmanager
-def _closing(descriptor: int) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _locked(work: str) -> Iterator[None]:
-    """Hold a new work folder's lock. It gets its name once it is held, or a sweep could take it."""
-    unnamed = os.path.join(work, "locking")
-    lock = system.open_to_lock(unnamed, create=True)
-    with _closing(lock):
-        with suppress(OSError):  # without locks, nothing is swept on this file system
-            system.try_to_lock(lock)
-        system.move(unnamed, os.path.join(work, "lock"))
-        yield
-
-
-def _make_folders_for(names: list[str], root: str) -> set[str]:
-    """Make the folders under `root` that files of these names go in, and return their paths."""
-    folders = {os.path.join(root, os.path.dirname(name)) for name in names if name != ONE_FILE}
-    for folder in folders:
-        os.makedirs(folder, exist_ok=True)
-    return folders
-
-
-def _discard(work: str, unlock: Callable[[], None]) -> None:
-    """Delete a work folder, leaving its lock until the outputs in it have gone."""
-    with suppress(OSError):
-        # A half-deleted `old` must never be restored, so it loses that name first.
-        system.move(os.path.join(work, "old"), os.path.join(work, "gone"))
-    for name in ("gone", "new"):
-        file_or_folder = os.path.join(work, name)
-        with suppress(OSError):
-            os.remove(file_or_folder)
-        shutil.rmtree(file_or_folder, ignore_errors=True)
-    unlock()  # on Windows and NFS, a folder cannot be removed while a file in it is open
-    shutil.rmtree(work, ignore_errors=True)
-
-
-def _is_folder(path: str) -> bool:
-    """Whether `path` is a folder. Unlike os.path.isdir, this doesn't take an I/O error for a no."""
-    try:
-        return stat.S_ISDIR(os.stat(path).st_mode)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-
-
-def _files_below(root: str) -> list[str]:
-    """The sorted relative names of the files and links below `root`, outside any work folder.
-
-    The listing stops early in a tree that is far too large to be an output.
-    """
-    found: list[str] = []
-    for folder, subfolders, files in os.walk(root, onerror=_raise_unless_missing):
-        subfolders[:] = [name for name in subfolders if not _WORK_FOLDER.fullmatch(name)]
-        links = [name for name in subfolders if system.is_link(os.path.join(folder, name))]
-        subfolders[:] = [name for name in subfolders if name not in links]
-        for name in (*files, *links):
-            found.append(system.with_slashes(os.path.relpath(os.path.join(folder, name), root)))
-        if len(found) > _MOST_LISTED:
-            break
-    return sorted(found)
-
-
-def _raise_unless_missing(error: OSError) -> None:
-    """Stop os.walk at a folder that cannot be listed, which must not pass for an empty one."""
-    if not isinstance(error, FileNotFoundError):
-        raise error
-
-
-def _move(names: list[str], source: str, target: str) -> None:
-    """Move files from one folder to another, in order, removing subfolders as they empty."""
-    for name in names:
-        new_path = os.path.join(target, name)
-        os.makedirs(os.path.dirname(new_path), exist_ok=True)
-        system.move(os.path.join(source, name), new_path)
-        if subfolder := os.path.dirname(name):
-            with suppress(OSError):  # it may not be empty yet
-                os.rmdir(os.path.join(source, subfolder))
-
-
-@contextmanager
-def _created(folder: str) -> Iterator[None]:
-    """Make `folder` and any missing parents, and remove them again if the block fails."""
-    missing = []  # the deepest first
-    for ancestor in paths.lineage(folder):
-        if os.path.lexists(ancestor):
-            break
-        missing.append(ancestor)
-    if not os.path.isdir(ancestor):
-        raise OSError(errno.ENOTDIR, f"{ancestor} is not a folder")
-    try:
-        if missing:
-            os.makedirs(folder, exist_ok=True)
-        yield
-    except BaseException:
-        for made in missing:
-            with suppress(OSError):
-                os.rmdir(made)
-        raise

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptconv.errors import UsageError
 from ckptconv.pipeline.watch.journal import Journal
-from ckptconv.pipeline.watch.record import Entry, Export, Mark, Versions, WatchRecord
+from ckptconv.pipeline.watch.record import (
+    AFTER_ITS_STEP,
+    Entry,
+    Export,
+    Mark,
+    Versions,
+    WatchRecord,
+)
 from ckptconv.pipeline.watch.restarts import Arrival, furthest_positions, sign_of_a_restart
 from ckptconv.pipeline.watch.saves import (
     Change,
@@ -23,6 +31,18 @@ from ckptconv.runs.run import FINAL_MODEL_PATH, Run, Saved, Trial
 from ckptconv.runs.trainers import number_in
 
 
+class History(NamedTuple):
+    """What was last known under a checkpoint's name. All is None for a name that is new."""
+
+    mark: Mark | None = None
+    change: Change | None = None  # since then
+    export: Entry | None = None  # None if that save was passed over
+
+    @property
+    def versions(self) -> Versions:
+        return (self.mark and self.mark.versions) or {}
+
+
 @dataclass
 class Candidate:
     """A save with no export, or with only a partial one, and the entry that it would get."""
@@ -30,22 +50,24 @@ class Candidate:
     saved: Saved
     signature: Signature  # empty if a file went while we looked
     entry: Entry
-    earlier: Mark | None  # what was last known under its name
-    change: Change | None  # since then
-    earlier_export: Entry | None
+    history: History
     may_be_in_progress: bool  # it is its trial's newest, or is being saved again
     is_half_rewritten: bool
 
     @property
     def is_new(self) -> bool:
-        return self.change in (None, Change.SAVED_AGAIN)
+        return self.history.change in (None, Change.SAVED_AGAIN)
 
     @property
     def completes(self) -> Entry | None:
         """The export that was made before all of this save had arrived."""
-        earlier = self.earlier_export
+        earlier = self.history.export
         has_export = earlier is not None and earlier.export.state == "done"
-        return earlier if has_export and self.change is Change.GREW else None
+        return earlier if has_export and self.history.change is Change.GREW else None
+
+    def as_arrival(self) -> Arrival:
+        was_exported = self.history.export is not None
+        return Arrival(self.saved.path, self.entry.mark.position, self.history.mark, was_exported)
 
 
 @dataclass
@@ -82,18 +104,9 @@ class CandidateFinder:
         for saved in filter(self._is_wanted, trial.saved):
             signature = signature_of(saved)
             versions = versions_in(signature, run.folder)
-            passed_over = self.record.passed_over.get(saved.path)
-            exported = None if passed_over else last_exports.get(saved.path)
-            earlier = exported.mark if exported else passed_over
-            if exported and exported.mark.versions is None:
-                change = _change_since_old_export(exported, saved, versions)
-            else:
-                change = change_between(earlier.versions or {}, versions) if earlier else None
-            if exported and change is Change.NONE:
+            history = self._history_of(saved, versions, last_exports.get(saved.path))
+            if history.export and history.change is Change.NONE:
                 continue
-
-            is_rewritten = change is Change.SAVED_AGAIN
-            before = (earlier and earlier.versions) or {}
             # In a bucket an unchanged ETag means equal bytes, which frozen weights have.
             has_times = run.folder.store.has_local_paths
             candidates.append(
@@ -101,14 +114,23 @@ class CandidateFinder:
                     saved=saved,
                     signature=signature,
                     entry=self._entry_for(trial, saved, versions),
-                    earlier=earlier,
-                    change=change,
-                    earlier_export=exported,
-                    may_be_in_progress=saved in newest or is_rewritten,
-                    is_half_rewritten=has_times and is_half_rewritten(before, versions),
+                    history=history,
+                    may_be_in_progress=saved in newest or history.change is Change.SAVED_AGAIN,
+                    is_half_rewritten=has_times and is_half_rewritten(history.versions, versions),
                 )
             )
         return candidates
+
+    def _history_of(self, saved: Saved, versions: Versions, exported: Entry | None) -> History:
+        if mark := self.record.passed_over.get(saved.path):
+            return History(mark, change_between(mark.versions or {}, versions))
+        if exported is None:
+            return History()
+        if exported.mark.versions is None:
+            change = _change_since_old_export(exported, saved, versions)
+        else:
+            change = change_between(exported.mark.versions, versions)
+        return History(exported.mark, change, exported)
 
     def _is_wanted(self, saved: Saved) -> bool:
         """Say whether a checkpoint is one that the user's choice allows."""
@@ -134,7 +156,7 @@ class CandidateFinder:
         if export.step is None and saved.path == FINAL_MODEL_PATH:
             position = _furthest_on_disk(trial)
         if saved.path == FINAL_MODEL_PATH:
-            position += 0.5
+            position += AFTER_ITS_STEP
         return Entry(export, Mark(versions, export.trial, self.record.restarts, position))
 
     def _notice_a_restart(self, by_trial: dict[Trial, list[Candidate]]) -> None:
@@ -156,7 +178,7 @@ class CandidateFinder:
                 self._place(one, furthest.get(one.entry.mark.trial, 0))
 
     def _place(self, candidate: Candidate, furthest: float) -> None:
-        mark, earlier = candidate.entry.mark, candidate.earlier
+        mark, earlier = candidate.entry.mark, candidate.history.mark
         if earlier and not candidate.is_new:
             mark.restarts, mark.position = earlier.restarts, earlier.position
             return
@@ -174,9 +196,7 @@ class CandidateFinder:
 
     def _sign_in(self, trial: Trial, candidates: list[Candidate], furthest: float) -> str | None:
         arrivals = [
-            Arrival(one.saved.path, one.entry.mark.position, one.earlier, bool(one.earlier_export))
-            for one in candidates
-            if one.is_new and one.entry.mark.versions
+            one.as_arrival() for one in candidates if one.is_new and one.entry.mark.versions
         ]
         if not arrivals:
             return None

@@ -16,6 +16,7 @@ from ckptconv.storage.tree import File, Folder
 
 FILE_NAME = "watch.json"
 BEST = "best"  # the name that leads to the best export
+AFTER_ITS_STEP = 0.5  # where a final model stands, so that it outranks the checkpoint of that step
 _FORMAT_VERSION = 1
 _FOLDER_NAME = re.compile(r"[\w=][\w.=-]*")
 _NUMBER_OR_NONE = (int, float, type(None))
@@ -153,7 +154,8 @@ def _old_mark(export: Export, exports: list[Export]) -> Mark:
     """The mark of an export that release 1.0.0 made."""
     position: float = export.step or 0
     if export.checkpoint == FINAL_MODEL_PATH:
-        position = (export.step or max(other.step or 0 for other in exports)) + 0.5
+        last_step = max(other.step or 0 for other in exports)
+        position = AFTER_ITS_STEP + (last_step if export.step is None else export.step)
     return Mark(versions=None, trial=export.trial, restarts=0, position=position)
 
 

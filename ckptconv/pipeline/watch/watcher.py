@@ -214,10 +214,8 @@ class Watcher:
             if isinstance(error, OutputError) or candidate.entry.export.state == "done":
                 raise  # it is the destination's, and no fault of this save
             self._state.settle_unfinished()
-            if not isinstance(error, PASSING_ERRORS):
-                looks_unfinished = may_grow and isinstance(error, IncompleteError | DamagedError)
-                if looks_unfinished or _has_changed(session):
-                    return False
+            if _may_be_unfinished(error, session, may_grow):
+                return False
             if self._blames_the_flags(error):
                 raise
             self._give_up_on(candidate, error)
@@ -253,7 +251,12 @@ class Watcher:
         )
 
 
-def _has_changed(session: ReadSession) -> bool:
+def _may_be_unfinished(error: CkptconvError, session: ReadSession, may_grow: bool) -> bool:
+    """Whether an error may only mean that the trainer is still writing."""
+    if isinstance(error, PASSING_ERRORS):
+        return False
+    if may_grow and isinstance(error, IncompleteError | DamagedError):
+        return True
     try:
         session.check_unchanged()
     except IncompleteError:

@@ -71,7 +71,8 @@ class TfLayers:
         for path in self.find(".*"):
             if match := _STOCK_LAYER.fullmatch(path.rpartition("/")[2]):
                 networks[-1][match["name"]] = path
-                networks += [{}] * (match["name"] in _VALUE_OUTPUTS)
+                if match["name"] in _VALUE_OUTPUTS:
+                    networks.append({})
         return list(networks[:-1])
 
     def saved_name(self, variable: str) -> str:

@@ -1,0 +1,122 @@
+"""Locking, filling and deleting the hidden folders that staging.py describes."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from ckptconv.storage import paths, system
+from ckptconv.storage.destination import ONE_FILE
+
+NAME = re.compile(r"\.(?P<output>.*)\.ckptconv-[0-9a-f]{8}", re.DOTALL)
+_MOST_LISTED = 100_000  # files in a destination
+
+
+@contextmanager
+def closing(descriptor: int) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(work: str) -> Iterator[None]:
+    """Hold a new work folder's lock. It gets its name once it is held, or a sweep could take it."""
+    unnamed = os.path.join(work, "locking")
+    lock = system.open_to_lock(unnamed, create=True)
+    with closing(lock):
+        with suppress(OSError):  # without locks, nothing is swept on this file system
+            system.try_to_lock(lock)
+        system.move(unnamed, os.path.join(work, "lock"))
+        yield
+
+
+def make_folders_for(names: list[str], root: str) -> set[str]:
+    """Make the folders under `root` that files of these names go in, and return their paths."""
+    folders = {os.path.join(root, os.path.dirname(name)) for name in names if name != ONE_FILE}
+    for folder in folders:
+        os.makedirs(folder, exist_ok=True)
+    return folders
+
+
+def discard(work: str, unlock: Callable[[], None]) -> None:
+    """Delete a work folder, leaving its lock until the outputs in it have gone."""
+    with suppress(OSError):
+        # A half-deleted `old` must never be restored, so it loses that name first.
+        system.move(os.path.join(work, "old"), os.path.join(work, "gone"))
+    for name in ("gone", "new"):
+        file_or_folder = os.path.join(work, name)
+        with suppress(OSError):
+            os.remove(file_or_folder)
+        shutil.rmtree(file_or_folder, ignore_errors=True)
+    unlock()  # on Windows and NFS, a folder cannot be removed while a file in it is open
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def is_folder(path: str) -> bool:
+    """Whether `path` is a folder. Unlike os.path.isdir, this doesn't take an I/O error for a no."""
+    try:
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def files_below(root: str) -> list[str]:
+    """The sorted relative names of the files and links below `root`, outside any work folder.
+
+    The listing stops early in a tree that is far too large to be an output.
+    """
+    found: list[str] = []
+    for folder, subfolders, files in os.walk(root, onerror=_raise_unless_missing):
+        subfolders[:] = [name for name in subfolders if not NAME.fullmatch(name)]
+        links = [name for name in subfolders if system.is_link(os.path.join(folder, name))]
+        subfolders[:] = [name for name in subfolders if name not in links]
+        for name in (*files, *links):
+            found.append(system.with_slashes(os.path.relpath(os.path.join(folder, name), root)))
+        if len(found) > _MOST_LISTED:
+            break
+    return sorted(found)
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    """Stop os.walk at a folder that cannot be listed, which must not pass for an empty one."""
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+def move_files(names: list[str], source: str, target: str) -> None:
+    """Move files from one folder to another, in order, removing subfolders as they empty."""
+    for name in names:
+        new_path = os.path.join(target, name)
+        os.makedirs(os.path.dirname(new_path), exist_ok=True)
+        system.move(os.path.join(source, name), new_path)
+        if subfolder := os.path.dirname(name):
+            with suppress(OSError):  # it may not be empty yet
+                os.rmdir(os.path.join(source, subfolder))
+
+
+@contextmanager
+def created(folder: str) -> Iterator[None]:
+    """Make `folder` and any missing parents, and remove them again if the block fails."""
+    missing = []  # the deepest first
+    for ancestor in paths.lineage(folder):
+        if os.path.lexists(ancestor):
+            break
+        missing.append(ancestor)
+    if not os.path.isdir(ancestor):
+        raise OSError(errno.ENOTDIR, f"{ancestor} is not a folder")
+    try:
+        if missing:
+            os.makedirs(folder, exist_ok=True)
+        yield
+    except BaseException:
+        for made in missing:
+            with suppress(OSError):
+                os.rmdir(made)
+        raise
