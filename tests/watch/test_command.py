@@ -223,7 +223,7 @@ def test_inspect_lists_the_exports_and_the_best_counts_once(cli, once):
     scores = {one["folder"]: (one["value"], one["is_best"]) for one in report["exports"]}
     assert scores == {"step-20": (9.0, True), "step-30": (2.0, False)}
     assert list(report["models"]) == ["step-20", "step-30"]
-    assert re.search(r"step-20 +global_step20 +20 +score +9 +best", cli("inspect", "out").out)
+    assert re.search(r"step-20 +20 +score +9 +best", cli("inspect", "out").out)
     assert ckptconv.diff("out/best", "run/global_step20").equal
 
 
