@@ -28,6 +28,7 @@ _PICKLE_NAME = re.compile(r"(?!.*replay_buffer)(.*\.(pkl|pickle|p)|[^.]*(norm|st
 _STEP_IN_A_NAME = re.compile(r"_([0-9]{1,18})_steps")
 _CLASS_WITHIN_BYTES = 256
 _MOST_FILES = 200  # to look into; of zips and of sub-folders, too
+_MOST_FRAMES = 64
 _ROUGHLY = 0.5  # standard deviations by which one run's statistics may drift
 _STRAY_SHARE = 0.25  # of a Box's range
 _HOW_TO_SAY = "Find the file that was saved with it, and pass --set statistics=PATH"
@@ -90,8 +91,25 @@ def _is_far_outside(observations: Any, box: Space) -> bool:
     """Whether some value lies further outside its space than an environment's would stray."""
     if box.kind != "Box" or observations.shape[1:] != box.shape:
         return False
-    excess = abs(observations - observations.clip(box.low, box.high))
-    return bool((excess > _STRAY_SHARE * (box.high.astype(float) - box.low)).any())
+    for low, high in _readings_of_the_bounds(box):
+        excess = abs(observations - observations.clip(low, high))
+        if not (excess > _STRAY_SHARE * (high.astype(float) - low)).any():
+            return False
+    return True
+
+
+def _readings_of_the_bounds(box: Space) -> Iterator[tuple[Any, Any]]:
+    """The bounds as they are, and as they would be meant if VecFrameStack had made them.
+
+    That repeats each bound in place, though it lays the frames end to end.
+    """
+    import numpy as np
+
+    yield box.low, box.high
+    for count in range(2, _MOST_FRAMES + 1) if box.shape else ():
+        low, high = box.low[..., ::count], box.high[..., ::count]
+        if np.array_equal(low.repeat(count, -1), box.low):
+            yield np.tile(low, count), np.tile(high, count)
 
 
 @dataclass
