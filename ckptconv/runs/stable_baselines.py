@@ -3,11 +3,15 @@
 CheckpointCallback   PREFIX_1000_steps.zip ...   each prefix is a trial
 EvalCallback         best_model.zip              and evaluations.npz, which has the metrics
 the RL Zoo           ENV.zip, the final model    and all of the above
+
+Each callback may have been given a sub-folder of its own.
 """
 
 from __future__ import annotations
 
 import io
+import math
+import re
 import zipfile
 import zlib
 from functools import cached_property, partial
@@ -30,6 +34,7 @@ _METRICS = {
     "eval/mean_ep_length": "ep_lengths",
     "eval/success_rate": "successes",
 }
+_MOST_SUB_FOLDERS = 8
 _MOST_EVALUATION_BYTES = 32 << 20
 _WAYS_TO_BE_UNREADABLE = (
     CkptconvError,
@@ -47,30 +52,82 @@ _WAYS_TO_BE_UNREADABLE = (
 
 def find(folder: Folder) -> Run | None:
     """Return the run in `folder`, if a callback or the zoo has saved there."""
-    zips = [file for name, file in folder.files.items() if name.endswith(".zip")]
+    zips = _zips_in(folder)
+    evaluations = _evaluations_in(folder)
+    zips += _zips_of_callbacks_below(folder, zips)
     by_prefix: dict[str, list[Saved]] = {}
     others = []
     for file in zips:
         if name := CALLBACKS_NAME.fullmatch(stem_of(file.name)):
-            by_prefix.setdefault(name["prefix"], []).append(_checkpoint(file, int(name["step"])))
+            by_prefix.setdefault(name["prefix"], []).append(
+                _checkpoint(folder, file, int(name["step"]))
+            )
         else:
             others.append(file)
     settings = zoo.settings_folder(folder) if zips else None
-    was_evaluated = _BEST in folder.files and _EVALUATIONS in folder.files
+    was_evaluated = evaluations and any(file.name == _BEST for file in zips)
     if not (by_prefix or settings or was_evaluated) or not _has_a_model(zips):
         return None
 
     run = Run(kind=FORMAT, folder=folder, trials=[])
     for prefix, saved in by_prefix.items():
-        _await_statistics(saved, folder)
+        _await_statistics(saved)
+        _warn_if_written_over(run, saved)
         run.trials.append(Trial(id=prefix, folder=folder, saved=saved, order="known"))
     _add_other_models(run, others, final_name=f"{settings.name}.zip" if settings else None)
     for trial in run.trials:
         trial.saved.sort(key=lambda saved: (saved.step or 0, saved.name != _BEST))
     if len(run.trials) == 1:
         run.trials[0].id = ""
-    _add_metrics(run)
+    _add_metrics(run, evaluations)
     return run
+
+
+def _zips_in(folder: Folder) -> list[File]:
+    return [file for name, file in folder.files.items() if name.endswith(".zip")]
+
+
+def _below(folder: Folder) -> list[Folder]:
+    """Many sub-folders are many runs, and not one run's callbacks."""
+    inner = list(folder.folders.values())
+    return inner if len(inner) <= _MOST_SUB_FOLDERS else []
+
+
+def _evaluations_in(folder: Folder) -> File | None:
+    if _EVALUATIONS in folder.files:
+        return folder.files[_EVALUATIONS]
+    found = [inner.files[_EVALUATIONS] for inner in _below(folder) if _EVALUATIONS in inner.files]
+    return found[0] if len(found) == 1 else None
+
+
+def _zips_of_callbacks_below(folder: Folder, at_the_top: list[File]) -> list[File]:
+    """Those of each callback that has just one sub-folder, if it is of the same training."""
+    found = []
+    for pattern in (re.escape(_BEST), rf"{CALLBACKS_NAME.pattern}\.zip"):
+        by_folder = [[file for _, file in inner.matching(pattern)] for inner in _below(folder)]
+        filled = list(filter(None, by_folder))
+        if len(filled) == 1 and not any(folder.matching(pattern)):
+            found += filled[0]
+    if not found or not at_the_top:
+        return found if len({file.parent.path for file in found}) > 1 or _is_split(folder) else []
+    ours, theirs = SavedModel.glanced_at(at_the_top[-1]), SavedModel.glanced_at(found[0])
+    return found if ours and theirs and ours.is_of_the_same_run(theirs) else []
+
+
+def _is_split(folder: Folder) -> bool:
+    """Whether the evaluations lie apart from the best model, so that no sub-folder is the run."""
+    evaluations = _evaluations_in(folder)
+    return evaluations is not None and _BEST not in evaluations.parent.files
+
+
+def _warn_if_written_over(run: Run, checkpoints: list[Saved]) -> None:
+    by_step = sorted(checkpoints, key=lambda saved: saved.step or 0)
+    first, last = (SavedModel.glanced_at(one.all_files()[0]) for one in (by_step[0], by_step[-1]))
+    if first and last and (first.started_at or 0) > (last.started_at or math.inf):
+        run.warnings.append(
+            f"{run.folder.label} holds two trainings: {by_step[0].name} is from a later one than "
+            f"{by_step[-1].name}. Choose with --iteration."
+        )
 
 
 def _has_a_model(zips: list[File]) -> bool:
@@ -78,9 +135,9 @@ def _has_a_model(zips: list[File]) -> bool:
     return any(map(SavedModel.glanced_at, zips[:3]))
 
 
-def _checkpoint(file: File, step: int | None) -> Saved:
+def _checkpoint(run_folder: Folder, file: File, step: int | None) -> Saved:
     return Saved(
-        path=file.name,
+        path=run_folder.relative(file),
         folders=[],
         open=partial(detect.read, file),
         find_step=lambda: step,
@@ -89,10 +146,11 @@ def _checkpoint(file: File, step: int | None) -> Saved:
     )
 
 
-def _await_statistics(checkpoints: list[Saved], folder: Folder) -> None:
+def _await_statistics(checkpoints: list[Saved]) -> None:
     """The callback saves the statistics after the zip, if it saves them at all."""
     names = {saved: str(callbacks_statistics_name(saved.name)) for saved in checkpoints}
     newest = max(checkpoints, key=lambda saved: saved.step or 0)
+    folder = newest.all_files()[0].parent
     if names[newest] not in folder.files and any(name in folder.files for name in names.values()):
         newest.awaits = names[newest]
 
@@ -114,7 +172,7 @@ def _add_other_models(run: Run, files: list[File], final_name: str | None) -> No
             owners = [Trial(id=stem_of(file.name), folder=run.folder, saved=[], order="known")]
             run.trials.append(owners[0])
             models[owners[0]] = model
-        saved = _checkpoint(file, model.timesteps if model else None)
+        saved = _checkpoint(run.folder, file, model.timesteps if model else None)
         owners[0].saved.append(saved)
         if file.name == final_name:
             owners[0].default = saved
@@ -125,9 +183,8 @@ def _newest_model(trial: Trial) -> SavedModel | None:
     return SavedModel.glanced_at(newest.file) if newest.file else None
 
 
-def _add_metrics(run: Run) -> None:
+def _add_metrics(run: Run, file: File | None) -> None:
     """The evaluations are of the trial that has the best model, or else of the only one."""
-    file = run.folder.files.get(_EVALUATIONS)
     trials = [trial for trial in run.trials if any(saved.name == _BEST for saved in trial.saved)]
     trials = trials or run.trials
     if file is None or len(trials) != 1:

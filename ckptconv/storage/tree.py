@@ -146,6 +146,11 @@ class File(Source):
     def was_opened(self) -> bool:
         return self.path in self.store.pinned
 
+    def written_at(self) -> float | None:
+        """When a local file was last changed, in seconds. Other stores don't tell."""
+        version = self.store.stamp(self.path).version if self.store.has_local_paths else None
+        return version / 1e9 if isinstance(version, int) else None
+
     @contextmanager
     def glance(self) -> Iterator[None]:
         """Read the file inside this block without its becoming one of the job's inputs."""

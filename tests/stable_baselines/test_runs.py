@@ -96,3 +96,22 @@ def test_the_zoos_config_gives_the_frames_and_names_the_wrappers(cli, copy_of):
     )
     assert "behind Resize" in cli("extract-policy", config.parent.parent, "policy").err
     assert "(2,)" in runtime_of("policy").load().observation_space
+
+
+@pytest.mark.parametrize("checkpoints", ["logs", "logs/checkpoints"])
+def test_each_callback_may_have_a_folder_of_its_own(checkpoints):
+    callbacks = [
+        CheckpointCallback(16, checkpoints),
+        EvalCallback(
+            sb3.toy(),
+            eval_freq=16,
+            n_eval_episodes=1,
+            best_model_save_path="logs/best_model",
+            log_path="logs/results",
+            verbose=0,
+        ),
+    ]
+    sb3.build("PPO", sb3.toy()).learn(48, callbacks)
+    ckptconv.convert("logs", "best.pt", best="eval/mean_reward", mode="max")
+    assert ckptconv.diff("best.pt", "logs/best_model/best_model.zip").equal
+    assert ckptconv.inspect("logs").selected.training_iteration == 48

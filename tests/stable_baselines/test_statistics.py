@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from tests.support import sb3
@@ -99,7 +100,9 @@ def test_an_off_policy_model_that_cannot_show_it_gets_a_warning(cli):
 
 def test_where_nothing_decides_the_command_that_is_offered_works(cli):
     model = trained("PPO", "model.zip", "a.pkl")
-    trained("PPO", None, "b.pkl", seed=1)
+    for one, name in ((model, "a.pkl"), (trained("PPO", None, "b.pkl", seed=1), "b.pkl")):
+        sb3.live_episodes(one)  # so that neither ends on the zip's last observation
+        save(one, None, name)
     command = shlex.split(refusal(cli, "model.zip").splitlines()[-1])
     assert_paired(cli, model, "model.zip", *command[4:])
 
@@ -144,3 +147,46 @@ def test_statistics_that_are_not_finite_are_warned_of_and_unsound(cli):
     save(model, "model.zip", "vecnormalize.pkl")
     assert "hold NaN" in cli("extract-policy", "model.zip", "policy").err
     assert "hold NaN" in cli("inspect", "model.zip", "--check", exits=1).err
+
+
+@each_kind
+def test_training_that_goes_on_with_its_steps_reset_gets_its_own(cli, algorithm):
+    model = trained(algorithm, "first.zip", "a.pkl")
+    save(model.learn(32), "second.zip", "b.pkl")
+    assert_paired(cli, model, "second.zip")
+    Path("b.pkl").unlink()
+    Path("first.zip").unlink()
+    assert "a.pkl" in refusal(cli, "second.zip")
+
+
+@each_kind
+@pytest.mark.parametrize("normalizes", [True, False])
+def test_another_trainings_of_the_same_length_are_refused(cli, algorithm, normalizes):
+    far_from_zero = spaces.Box(100, 101, (3,))
+    trained(algorithm, "model.zip", "vecnormalize.pkl", observations=far_from_zero)
+    env = VecNormalize(sb3.toy(far_from_zero), norm_obs=normalizes)
+    far_from_zero.seed(1)
+    save(sb3.build(algorithm, env, seed=1).learn(32), None, "vecnormalize.pkl")
+    assert "vecnormalize.pkl" in refusal(cli, "model.zip")
+
+
+def test_a_callbacks_file_that_an_earlier_training_left_is_refused(cli):
+    for steps, saves_statistics in ((48, True), (16, False)):
+        callback = CheckpointCallback(16, "logs", save_vecnormalize=saves_statistics)
+        sb3.build("PPO", VecNormalize(sb3.toy())).learn(steps, callback)
+    assert "not saved together" in refusal(cli, "logs/rl_model_16_steps.zip")
+    assert "two trainings" in cli("extract-policy", "logs", "policy").err
+
+
+def test_frozen_statistics_that_were_used_afterwards_are_still_right(cli):
+    model = trained("PPO", "model.zip", "vecnormalize.pkl")
+    sb3.live_episodes(model)
+    save(model, None, "vecnormalize.pkl")
+    assert_paired(cli, model, "model.zip")
+
+
+def test_a_stack_of_integers_truncates_what_was_normalized(cli):
+    env = VecFrameStack(VecNormalize(sb3.toy(spaces.Box(-9, 9, (3,), np.int8))), 3)
+    model = sb3.build("PPO", env).learn(16)
+    save(model, "model.zip", "vecnormalize.pkl")
+    assert_paired(cli, model, "model.zip")

@@ -114,14 +114,14 @@ def _with_filter(
 ) -> list[ObservationStep]:
     """Put the filter before or after the stacking, whichever its shapes are for."""
     paths = [path for path, _ in given.leaves()]
+    shapes = {path: moments.mean.shape for path, moments in statistics.moments.items()}
+    is_of_the_stack = all(shapes.get(path) in (None, leaf.shape) for path, leaf in stacked.leaves())
     step = Normalize(
         moments=tuple(statistics.moments.get(path) for path in paths),
         clip=statistics.clip,
         source=statistics.file.name,
-        keeps_dtype=False,
+        keeps_dtype=not is_of_the_stack,  # a stack has the space's dtype, even if that truncates
     )
-    shapes = {path: moments.mean.shape for path, moments in statistics.moments.items()}
-    is_of_the_stack = all(shapes.get(path) in (None, leaf.shape) for path, leaf in stacked.leaves())
     return [*stacking, step] if is_of_the_stack else [step, *stacking]
 
 

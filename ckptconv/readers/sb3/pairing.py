@@ -1,7 +1,8 @@
 """Finding the VecNormalize that a model was trained with, which is saved apart and unlabelled.
 
 The evidence is what the model shows of its training, the RL Zoo's config, and each file's space,
-count and name. Where it contradicts itself or doesn't decide, the user has to.
+last observation, count, time and name. Where it contradicts itself or doesn't decide, the user
+has to.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -19,7 +21,7 @@ from ckptconv.core.spaces import Space
 from ckptconv.errors import CkptconvError, listing
 from ckptconv.formats.sniff import kind_of
 from ckptconv.readers.sb3.saved_model import SavedModel, stem_of
-from ckptconv.readers.sb3.statistics import Normalizer, read_statistics
+from ckptconv.readers.sb3.statistics import LEAST_TOLERANCE, Normalizer, read_statistics
 from ckptconv.readers.sb3.zoo import ZooConfig
 from ckptconv.storage.tree import File, Folder
 
@@ -58,7 +60,7 @@ def find_statistics(model: SavedModel, zoo: ZooConfig | None) -> Pairing:
         return Pairing()
     search = _Search(model, is_needed=bool(was_normalized))
     if own := model.place.parent.files.get(callbacks_statistics_name(model.place.name) or ""):
-        return search.judged(read_statistics(own), is_named=True)
+        return search.judged_as_the_callbacks(read_statistics(own))
     if zoo and zoo.normalizes and zoo.statistics:
         statistics = read_statistics(zoo.statistics)
         return Pairing(statistics) if search.fits(statistics) else search.misfit(statistics)
@@ -146,6 +148,8 @@ class _Search:
         """Narrow the candidates by each kind of evidence in turn, the strongest first."""
         model = self.model
         kinds_of_evidence: list[Callable[[Normalizer], bool]] = [
+            lambda one: bool(one.ends_as(model)),
+            lambda one: not one.is_ruled_out_for(model),
             self._reproduces,
             lambda one: self._owner_by_name(one.file) == self._stem,
             lambda one: one.was_saved_with(model),
@@ -157,27 +161,43 @@ class _Search:
             least = min(one.lead_over(model) for one in candidates)
             candidates = [one for one in candidates if one.lead_over(model) == least]
 
-        first, *others = candidates
+        first, *others = sorted(candidates, key=self._likeness_of_name, reverse=True)
         if not all(map(first.equals, others)):
             names = listing(one.file.name for one in candidates)
             return _undecided(f"its VecNormalize could be any of {names}", first.file)
         is_named = self._owner_by_name(first.file) == self._stem
         return self.judged(read_statistics(first.file), is_named)
 
+    def _likeness_of_name(self, statistics: Normalizer) -> float:
+        return SequenceMatcher(None, self._stem, statistics.file.name).ratio()
+
+    def judged_as_the_callbacks(self, statistics: Normalizer) -> Pairing:
+        """Its count is ahead if learn() was called again, which starts the steps from 0."""
+        is_ahead = statistics.lead_over(self.model) > 0
+        if is_ahead and self.fits(statistics) and not statistics.is_ruled_out_for(self.model):
+            return Pairing(statistics)
+        return self.judged(statistics, is_named=True)
+
     def judged(self, statistics: Normalizer, is_named: bool) -> Pairing:
         """Decide about the one file that is left. `is_named` if it is named after the model."""
         model, file = self.model, statistics.file
         if not self.fits(statistics):
             return self.misfit(statistics)
-        if not statistics.moments or self._reproduces(statistics):
+        if statistics.ends_as(model):
+            return Pairing(statistics)
+        if statistics.is_ruled_out_for(model):
+            return _undecided(f"it and {file.name} were not saved together", file)
+        error = statistics.error_for(model)
+        if not statistics.moments and not error:
             return Pairing(statistics)
         is_beside_it = file.parent.path == model.place.parent.path
         if not model.timesteps and (is_named or is_beside_it):
             return Pairing(statistics)
 
-        error = statistics.error_for(model)
+        if error is not None and error < LEAST_TOLERANCE:
+            return Pairing(statistics)
         if statistics.was_saved_with(model):
-            if error is None:
+            if error is None or self._reproduces(statistics):
                 return Pairing(statistics)
             return _undecided(f"{file.name} doesn't reproduce its last observation", file)
         counts = f"{file.name} has seen {round(statistics.count):,} observations"
@@ -200,13 +220,20 @@ class _Search:
         why = "it was trained with VecNormalize, whose statistics are in no file near it"
         if others:
             why += f" ({listing([file.name for file in others], 3)}: saved with another model)"
-        return Pairing(refusal=Unknown(f"{why}. {_HOW_TO_SAY}"))
+        advice = f"{_HOW_TO_SAY}, or --set statistics=none if it normalized only rewards"
+        examples = {"statistics": others[0].label} if len(others) == 1 else {}
+        return Pairing(refusal=Unknown(f"{why}. {advice}", examples))
 
     def _reproduces(self, statistics: Normalizer) -> bool:
         error = statistics.error_for(self.model)
         return error is not None and error < statistics.tolerance_for(self.model)
 
     def _is_of_another_run(self, statistics: Normalizer) -> bool:
+        if statistics.ends_as(self.model):
+            return False
+        if owners := [other for other in self._other_models if statistics.ends_as(other)]:
+            is_carried_on = statistics.is_frozen and bool(statistics.moments)
+            return not is_carried_on and not any(map(self.model.is_of_the_same_run, owners))
         if statistics.was_saved_with(self.model) or self._reproduces(statistics):
             return False
         owners = [other for other in self._other_models if statistics.was_saved_with(other)]

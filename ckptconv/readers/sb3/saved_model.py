@@ -53,6 +53,14 @@ def stem_of(name: str) -> str:
     return stem if suffix in _SUFFIXES else name
 
 
+def arrays_in(document: Document, observation: Any) -> dict[Path, Any]:
+    """A saved observation, which is one array or a dict of them."""
+    if document.is_tensor(observation):
+        return {(): document.array(observation)}
+    parts = fields(observation).items()
+    return {(name,): document.array(part) for name, part in parts if document.is_tensor(part)}
+
+
 @dataclass(frozen=True, eq=False)
 class SavedModel:
     """What one save says of its algorithm. `place` is the zip, or the folder of its members."""
@@ -88,6 +96,20 @@ class SavedModel:
     def is_off_policy(self) -> bool:
         """Whether it learns from a replay buffer, as SAC does, and not from rollouts."""
         return "buffer_size" in self.values
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether it was saved after learn() had returned, and not by a callback."""
+        remaining = self.values.get("_current_progress_remaining")
+        return isinstance(remaining, int | float) and remaining <= 0
+
+    @property
+    def started_at(self) -> float | None:
+        """When its call of learn() began, in seconds. From release 1.6.1 it is saved in ns."""
+        started = self.values.get("start_time")
+        if type(started) is int and 0 < started < 1 << 63:
+            return started / 1e9
+        return started if isinstance(started, float) else None
 
     def is_of_the_same_run(self, other: SavedModel) -> bool:
         """Whether one call of learn() saved both. Each call records when it started."""
@@ -145,10 +167,7 @@ class SavedModel:
         if self.values.get(key) is None:
             return {}
         document = self._unpickled(key)
-        if document.is_tensor(document.root):
-            return {(): document.array(document.root)}
-        parts = fields(document.root).items()
-        return {(name,): document.array(part) for name, part in parts if document.is_tensor(part)}
+        return arrays_in(document, document.root)
 
     def _count(self, key: str) -> int | None:
         value = self.values.get(key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,13 @@ from ckptconv.errors import damaged
 from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import read_space
 from ckptconv.formats.records import dig, fields
-from ckptconv.readers.sb3.saved_model import SavedModel
+from ckptconv.readers.sb3.saved_model import SavedModel, arrays_in
 from ckptconv.storage.tree import File
 
 _MOST_RESETS = 8  # each call of learn() may reset the environments, which the count includes
 _ARS_RESET_SHARE = 0.25  # ARS resets them for every episode
-_LEAST_TOLERANCE = 1e-3  # between a normalized observation as saved and as recomputed
+LEAST_TOLERANCE = 1e-3  # between a normalized observation as saved and as recomputed
+_ROUNDING = 1e-5
 _DRIFT = 10  # one more observation moves the result by up to about this much, over the count
 
 
@@ -31,6 +33,8 @@ class Normalizer:
     moments: Mapping[Path, Moments]  # empty if it normalizes only rewards
     clip: float | None
     count: float  # of the observations that it has seen
+    last_given: Mapping[Path, Any]  # the last raw observation, with a row for each environment
+    is_frozen: bool  # it was applied without being updated
 
     def frames_in(self, model_space: Space) -> int | None:
         """How many of its observations the model sees at once. None if it is of another space."""
@@ -56,6 +60,38 @@ class Normalizer:
             most += round(_ARS_RESET_SHARE * (model.timesteps or 0))
         return bool(model.timesteps) and 0 <= self.lead_over(model) <= most
 
+    def ends_as(self, model: SavedModel) -> bool | None:
+        """Whether its last observation, normalized, is the model's. None if either lacks one.
+
+        That proves a pair. But a callback saves the model one step behind, so a pair may lack it.
+        """
+        seen = model.observations("_last_obs")
+        if not seen or seen.keys() != self.last_given.keys():
+            return None
+        verdicts = []
+        for path, given in self.last_given.items():
+            moments = self.moments.get(path)
+            newest_frame = seen[path][..., -given.shape[-1] :] if given.ndim > 1 else seen[path]
+            fits = moments is None or moments.mean.shape == given.shape[1:]
+            if not fits or newest_frame.shape != given.shape or not given.size:
+                return None
+            normalized = self._normalized(given, moments)
+            if not (abs(normalized) < math.inf).all():
+                return None
+            expected = normalized.astype(newest_frame.dtype)
+            verdicts.append(abs(expected - newest_frame.astype(float)).max() < _ROUNDING)
+        return all(verdicts)
+
+    def is_ruled_out_for(self, model: SavedModel) -> bool:
+        """Whether it is another training's, though its count may fit."""
+        if self.is_frozen or self.ends_as(model):
+            return False
+        # The first reset counts as an observation, but not as a reward.
+        is_untouched_since = self.lead_over(model) == (model.environments if self.moments else 0)
+        if model.has_finished and is_untouched_since and self.ends_as(model) is False:
+            return True
+        return _was_written_before_the_training(self.file, model)
+
     def error_for(self, model: SavedModel) -> float | None:
         """How far it is from turning the model's last raw observation into its normalized one.
 
@@ -75,7 +111,7 @@ class Normalizer:
 
     def tolerance_for(self, model: SavedModel) -> float:
         """A callback saves the model's last observation one step before the statistics."""
-        return _LEAST_TOLERANCE + _DRIFT * model.environments / max(self.count, 1)
+        return LEAST_TOLERANCE + _DRIFT * model.environments / max(self.count, 1)
 
     def equals(self, other: Normalizer) -> bool:
         if self.moments.keys() != other.moments.keys() or self.clip != other.clip:
@@ -117,7 +153,19 @@ def read_statistics(file: File) -> Normalizer:
         moments={path: _moments(document, saved, epsilon) for path, saved in by_path.items()},
         clip=document.number(state.get("clip_obs")),
         count=count if count and 0 < count < 1 << 63 else 0,
+        last_given=arrays_in(document, state.get("old_obs")),
+        is_frozen=state.get("training") is False,
     )
+
+
+def _was_written_before_the_training(file: File, model: SavedModel) -> bool:
+    """Copying can change times, so they count only if the zip's own is one that it could have."""
+    if not isinstance(model.place, File) or model.started_at is None:
+        return False
+    written, zip_written = file.written_at(), model.place.written_at()
+    if written is None or zip_written is None:
+        return False
+    return written < model.started_at <= zip_written
 
 
 def _moments(document: Document, running: Any, epsilon: float) -> Moments:
