@@ -112,4 +112,6 @@ def no_effect(flag: str, why: str) -> str:
 def without_secrets(text: str) -> str:
     """Text whose URLs have lost any login, and the query that holds a signature."""
     text = re.sub(_LOGIN_IN_A_URL, "", text)
+    if text.startswith(("http://", "https://")) and "?" in text:  # a whole URL may have spaces
+        return text.partition("?")[0] + "?..."
     return re.sub(_QUERY_IN_A_URL, r"\1?...", text)

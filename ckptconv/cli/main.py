@@ -130,7 +130,10 @@ def _invoke(arguments: list[str]) -> int:
     except typer.Exit:  # after --help
         return 0
     except typer.TyperException as error:
-        problem = without_secrets(error.format_message()).strip()
+        problem = error.format_message().strip()
+        for argument in arguments:
+            problem = problem.replace(argument, without_secrets(argument))
+        problem = without_secrets(problem)
         if not problem.endswith((".", "?", "?)")):
             problem += "."
         raise UsageError(f"{problem} Try `{' '.join([_PROGRAM, *named])} --help`.") from None

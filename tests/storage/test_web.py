@@ -104,3 +104,9 @@ def test_a_file_that_is_replaced_in_mid_read_is_exit_5(web):
 
     with pytest.raises(ckptconv.IncompleteError, match="changed"):
         ckptconv.convert(web.url, "out.pt", progress=replace)
+
+
+def test_a_space_in_a_url_gives_no_signature_away(cli, web):
+    url = web.url.replace("model", "my model") + "?name=a b&Sig=secret"
+    results = [cli("inspect", url), cli("inspect", url, url, exits=2)]
+    assert not any("secret" in result.out + result.err for result in results)

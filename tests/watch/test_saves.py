@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from ckptconv.runs.choose import Choice
 from ckptconv.storage import system
@@ -184,3 +185,74 @@ def test_the_record_forgets_the_files_of_pruned_saves():
         watching.look(3)
     marks = json.loads(Path("out/watch.json").read_text())["marks"]
     assert [len(mark["versions"]) for mark in marks.values()] == [0, 0, 1]
+
+
+def test_a_model_put_in_an_exports_place_is_not_pruned():
+    save(1)
+    watching = Watching(keep=1).look()
+    write_weights("out/step-1/model.safetensors", 99)
+    save(2)
+    assert "its files have been changed" in watching.look().said
+    assert exported() == {"step-1": 99, "step-2": 2}
+
+
+def test_a_save_without_a_value_is_not_passed_over_in_silence():
+    (save(1, loss=0.1) / "trainer_state.json").unlink()
+    save(2, loss=0.2)
+    assert "no value for eval_loss" in Watching(choice=LOWEST_LOSS).look().said
+
+
+def test_exports_from_before_best_was_asked_for_can_be_the_best_and_are_kept():
+    save(1, loss=0.1), save(2, loss=0.2)
+    Watching().look()
+    shutil.rmtree("run/checkpoint-2")
+    save(3, loss=0.9)
+    assert "none of them can be the best: step-2" in Watching(choice=LOWEST_LOSS).look().said
+    assert exported() == {"best": 1, "step-1": 1, "step-2": 2, "step-3": 3}
+
+
+def test_best_never_dangles_while_there_is_an_export_for_it():
+    save(1, loss=0.1), save(2, loss=0.2)
+    watching = Watching(choice=LOWEST_LOSS).look()
+    os.rename("out/step-1", "deployed")
+    watching.look()
+    assert exported() == {"best": 2, "step-2": 2}
+    save(3)
+    Watching(keep=1).look()
+    assert exported() == {"best": 2, "step-2": 2, "step-3": 3}
+
+
+def test_an_unreadable_checkpoint_counts_as_failed_and_keeps_its_period(monkeypatch):
+    save(20), save(30), save(40)
+    refuse(monkeypatch, "checkpoint-20")
+    assert Watching(every=20).look().journal.failed == {"checkpoint-20": 2}
+    assert exported() == {"step-40": 40}
+
+
+def test_a_new_watcher_notices_a_lower_step_that_came_later():
+    save(100)
+    Watching(keep=1).look()
+    save(10, value=200)
+    assert "checkpoint-10 has appeared after step 100" in Watching(keep=1).look().said
+
+
+def test_a_late_tokenizer_completes_the_save():
+    folder = save(1)
+    watching = Watching().look()
+    (folder / "tokenizer.json").write_text("{}")
+    assert [export.folder for export in watching.look().journal.exported] == ["step-1", "step-1"]
+
+
+def test_lightnings_copy_is_not_exported_once_its_original_has_gone():
+    state = {
+        "state_dict": {"w": torch.ones(2)},
+        "global_step": 10,
+        "pytorch-lightning_version": "2",
+    }
+    Path("run").mkdir()
+    for name in ("epoch=0-step=10.ckpt", "last.ckpt"):
+        torch.save(state, f"run/{name}")
+    watching = Watching().look()
+    Path("run/epoch=0-step=10.ckpt").unlink()
+    torch.save({**state, "global_step": 20}, "run/epoch=1-step=20.ckpt")
+    assert [export.step for export in watching.look().journal.exported] == [10, 20]

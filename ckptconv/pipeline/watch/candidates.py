@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ckptconv.errors import UsageError
+from ckptconv.errors import UsageError, listing
 from ckptconv.pipeline.watch.journal import Journal
 from ckptconv.pipeline.watch.record import (
     AFTER_ITS_STEP,
@@ -22,6 +22,7 @@ from ckptconv.pipeline.watch.saves import (
     Signature,
     change_between,
     is_half_rewritten,
+    last_written,
     signature_of,
     versions_in,
 )
@@ -78,6 +79,7 @@ class CandidateFinder:
     record: WatchRecord
     journal: Journal
     last_paths: set[str] | None = None  # of every checkpoint at the last look, if there was one
+    without_a_value: set[str] = field(default_factory=lambda: {FINAL_MODEL_PATH})  # and warned of
 
     def find(self, run: Run) -> list[Candidate]:
         """The candidates, oldest first. Where only some are kept, the best come first."""
@@ -91,6 +93,7 @@ class CandidateFinder:
         candidates = [one for found in by_trial.values() for one in self._eligible(found)]
         if not candidates and not self.record.entries:
             self._check_metric_is_logged(run)
+        self._warn_of_missing_values([one for found in by_trial.values() for one in found])
         if self.schedule.most_kept:
             candidates.sort(key=lambda one: self.schedule.rank(one.entry), reverse=True)
         return candidates
@@ -105,7 +108,7 @@ class CandidateFinder:
             signature = signature_of(saved)
             versions = versions_in(signature, run.folder)
             history = self._history_of(saved, versions, last_exports.get(saved.path))
-            if history.export and history.change is Change.NONE:
+            if self._needs_no_export(trial, saved, versions, history):
                 continue
             # In a bucket an unchanged ETag means equal bytes, which frozen weights have.
             has_times = run.folder.store.has_local_paths
@@ -121,6 +124,29 @@ class CandidateFinder:
             )
         return candidates
 
+    def _needs_no_export(
+        self, trial: Trial, saved: Saved, versions: Versions, history: History
+    ) -> bool:
+        """It has one already, or is a copy. What is learnt of it meanwhile is recorded."""
+        if history.change is Change.NONE and history.export:
+            self._score(history.export, saved)
+            return True
+        if self.schedule.choice.tag is not None:
+            return False
+        if saved.is_copy:  # its step is exported from the original
+            mark = self._entry_for(trial, saved, versions).mark
+            self.record.passed_over[saved.path] = replace(mark, is_copy=True)
+            return True
+        return history.change is Change.NONE and history.mark is not None and history.mark.is_copy
+
+    def _score(self, entry: Entry, saved: Saved) -> None:
+        """An export that was made by another metric, or by none, may still be the best."""
+        metric = self.schedule.choice.best
+        if metric and self.schedule.score_of(entry) is None:
+            value = saved.value(metric)
+            if value is not None and math.isfinite(value):
+                entry.mark.scores[metric] = value
+
     def _history_of(self, saved: Saved, versions: Versions, exported: Entry | None) -> History:
         if mark := self.record.passed_over.get(saved.path):
             return History(mark, change_between(mark.versions or {}, versions))
@@ -134,12 +160,7 @@ class CandidateFinder:
 
     def _is_wanted(self, saved: Saved) -> bool:
         """Say whether a checkpoint is one that the user's choice allows."""
-        choice = self.schedule.choice
-        if saved.is_pruned:
-            return False
-        if saved.is_copy and choice.tag is None:
-            return False  # its step is exported from the original
-        return choice.admits(saved)
+        return not saved.is_pruned and self.schedule.choice.admits(saved)
 
     def _entry_for(self, trial: Trial, saved: Saved, versions: Versions) -> Entry:
         metric = self.schedule.choice.best
@@ -192,7 +213,13 @@ class CandidateFinder:
             )
 
     def _has_just_appeared(self, candidate: Candidate) -> bool:
-        return self.last_paths is not None and candidate.saved.path not in self.last_paths
+        if self.last_paths is not None:
+            return candidate.saved.path not in self.last_paths
+        # At a first look only its time can tell.
+        mark = candidate.entry.mark
+        exported = [one.mark for one in self.record.entries if one.mark.trial == mark.trial]
+        latest = max((last_written(one.versions or {}) for one in exported), default=0)
+        return 0 < latest < last_written(mark.versions or {})
 
     def _sign_in(self, trial: Trial, candidates: list[Candidate], furthest: float) -> str | None:
         arrivals = [
@@ -223,10 +250,26 @@ class CandidateFinder:
             if not _has_its_value(candidate.entry.export) or period in periods_taken:
                 continue
             # Once ranked, a later checkpoint would be exported ahead of its period's first.
-            if period and self.schedule.most_kept:
+            # Nor does one that cannot be looked at lose its place.
+            if period and (self.schedule.most_kept or not candidate.signature):
                 periods_taken.add(period)
             eligible.append(candidate)
         return eligible
+
+    def _warn_of_missing_values(self, candidates: list[Candidate]) -> None:
+        """The newest save's value may still come, but a single pass won't see it."""
+        paths = [
+            one.saved.path
+            for one in candidates
+            if one.entry.export.metric and one.entry.export.value is None
+            if self.schedule.once or not one.may_be_in_progress
+        ]
+        if new := [path for path in paths if path not in self.without_a_value]:
+            self.without_a_value.update(new)
+            metric = self.schedule.choice.best
+            self.journal.warn(
+                f"these have no value for {metric}, and are passed over: {listing(new)}."
+            )
 
     def _watched_trials(self, run: Run) -> list[Trial]:
         try:

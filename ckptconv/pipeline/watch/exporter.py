@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from ckptconv.errors import listing
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.publish import Writing, publish
 from ckptconv.pipeline.push import Repository, push_folder
@@ -34,15 +35,16 @@ class Exporter:
             return False
         if self.schedule.most_kept is None:
             return True
-        # Moving an export away makes room for a new save, but never brings back an old one.
-        rivals = self._existing() if candidate.is_new else entries
+        # Moving an export away makes room for a new save or the next best, but not for an older.
+        takes_any_room = candidate.is_new or self.schedule.choice.best
+        rivals = self._existing() if takes_any_room else entries
         return self.schedule.would_be_kept(candidate.entry, rivals)
 
     def write(self, candidate: Candidate, output: Output) -> None:
         export = candidate.entry.export
         export.files = [plan.name for plan in output.plans]
         partial = candidate.completes
-        if partial and not self.state.why_not_ours(partial.export.folder, partial.export.files):
+        if partial and not self.state.why_not_removable(partial):
             self._write_over(partial, candidate.entry, output)
         else:
             self._write_new(candidate, output)
@@ -80,6 +82,7 @@ class Exporter:
         record = self.state.record
         folder = entry.export.folder = partial.export.folder
         partial.export.files = sorted({*partial.export.files, *entry.export.files})
+        partial.mark.digests = {}
         if record.best_copy and record.best_copy.of == folder:
             record.best_copy.of = None
         self.state.save()
@@ -90,13 +93,23 @@ class Exporter:
     def tidy(self) -> None:
         """Have DST/best lead to the best export, and then remove those that are not to be kept."""
         existing = self._existing() if self.schedule.most_kept else []
-        ranked = self.schedule.best_first(existing)
-        if self.schedule.choice.best and ranked and not self.writing.dry_run:
-            best.point_at(ranked[0].export, self.state, self.journal)
+        if self.schedule.choice.best and not self.writing.dry_run:
+            self._point_at_the_best(existing)
         half_removed = [one for one in self.state.record.entries if one.export.state == "pruning"]
         for entry in self.schedule.surplus(existing) + half_removed:
             self._prune(entry)
         self.state.save()
+
+    def _point_at_the_best(self, existing: list[Entry]) -> None:
+        unscored = [one.export.folder for one in existing if self.schedule.score_of(one) is None]
+        if unscored:
+            self.journal.warn_once(
+                f"these exports have no value for {self.schedule.choice.best}, so none of them can "
+                f"be the best: {listing(unscored)}."
+            )
+        scored = [entry for entry in existing if self.schedule.score_of(entry) is not None]
+        if scored:
+            best.point_at(max(scored, key=self.schedule.rank).export, self.state, self.journal)
 
     def _existing(self) -> list[Entry]:
         existing = []
@@ -111,13 +124,17 @@ class Exporter:
     def _prune(self, entry: Entry) -> None:
         state, export = self.state, entry.export
         label = state.place(export.folder).label
-        if why := state.why_not_ours(export.folder, export.files):
+        if export.folder == state.record.best and not self.schedule.choice.best:
+            self.journal.warn_once(f"{label} is not pruned, since `best` leads to it.")
+            return
+        if why := state.why_not_removable(entry):
             self.journal.warn_once(f"{label} is not pruned, since {why}.")
             return
         export.state = "pruning"
         state.save()
         state.remove(export)
         export.state = "pruned"
+        entry.mark.digests = {}
         self.journal.pruned.append(export.folder)
         self.journal.on_event("would prune" if self.writing.dry_run else "pruned", label)
 

@@ -49,6 +49,10 @@ class Mark:
     trial: str | None
     restarts: int  # how often the run had been started again by then
     position: float  # its step; a final model is half a step after the last checkpoint
+    is_copy: bool = False  # of another save, which may since have gone
+    scores: dict[str, float] = field(default_factory=dict)  # by metrics that it wasn't chosen by
+    # A digest of each file of its export, to tell that from a model put in the export's place.
+    digests: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -146,6 +150,8 @@ def _marks_in(saved: dict[str, Any]) -> dict[str, Mark]:
             isinstance(mark.trial, str | None),
             type(mark.restarts) is int,
             type(mark.position) in (int, float),
+            all(type(score) in (int, float) for score in mark.scores.values()),
+            isinstance(mark.digests, dict),
         )
     return marks
 

@@ -7,6 +7,7 @@ import re
 from enum import Enum, auto
 
 from ckptconv.errors import CkptconvError, IncompleteError, UnreachableError
+from ckptconv.hf import files as hf_files
 from ckptconv.pipeline.watch.record import Versions
 from ckptconv.runs.run import Saved
 from ckptconv.storage.tree import Folder, Stamp
@@ -17,6 +18,7 @@ Signature = dict[str, Stamp]  # the version of each file of a checkpoint, by its
 _LOG = re.compile(r".*\.(log|out|err|csv|jsonl)|events\.out\.tfevents\..*", re.DOTALL)
 # These hold no weights, so a change to them makes no new save.
 _TEXT = re.compile(r".*\.(json|txt|md|ya?ml|py|sh|jinja|html|png|jpg|svg)|latest.*", re.DOTALL)
+_ANY_VERSION = ""  # of a file whose arrival counts, and whose editing doesn't
 
 
 class Change(Enum):
@@ -45,12 +47,15 @@ def signature_of(saved: Saved) -> Signature:
 
 
 def versions_in(signature: Signature, run: Folder) -> Versions:
-    """The files that may hold weights, as they are recorded."""
-    return {
-        path.removeprefix(f"{run.path}/"): f"{stamp.size} {stamp.version}"
-        for path, stamp in signature.items()
-        if not _TEXT.fullmatch(posixpath.basename(path))
-    }
+    """The files that may hold weights, and those that a model needs beside them, as recorded."""
+    versions = {}
+    for path, stamp in signature.items():
+        name, relative = posixpath.basename(path), path.removeprefix(f"{run.path}/")
+        if not _TEXT.fullmatch(name):
+            versions[relative] = f"{stamp.size} {stamp.version}"
+        elif name == hf_files.CONFIG or hf_files.is_of_the_tokenizer(name):
+            versions[relative] = _ANY_VERSION
+    return versions
 
 
 def change_between(before: Versions, now: Versions) -> Change:
@@ -59,7 +64,14 @@ def change_between(before: Versions, now: Versions) -> Change:
         return Change.SAVED_AGAIN
     if len(in_both) == len(now):
         return Change.NONE
-    return Change.GREW if in_both else Change.SAVED_AGAIN
+    keeps_its_weights = any(now[path] != _ANY_VERSION for path in in_both)
+    return Change.GREW if keeps_its_weights else Change.SAVED_AGAIN
+
+
+def last_written(versions: Versions) -> int:
+    """The latest of the files' times. It is 0 in a bucket, whose versions are no times."""
+    times = [version.partition(" ")[2] for version in versions.values()]
+    return max((int(time) for time in times if re.fullmatch("[0-9]{1,19}", time)), default=0)
 
 
 def is_half_rewritten(before: Versions, now: Versions) -> bool:

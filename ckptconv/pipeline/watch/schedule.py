@@ -52,8 +52,13 @@ class Schedule:
         """Higher is better: a later save, or with --best a better value."""
         if not self.choice.best:
             return (entry.mark.restarts, entry.mark.position)
-        value = entry.export.value or 0
+        value = self.score_of(entry) or 0
         return (value if self.choice.mode == "max" else -value,)
+
+    def score_of(self, entry: Entry) -> float | None:
+        if entry.export.metric == self.choice.best:
+            return entry.export.value
+        return entry.mark.scores.get(self.choice.best or "")
 
     def is_due(self, entry: Entry, earlier: Sequence[Entry]) -> bool:
         """Whether --every calls for an export at this step."""
@@ -79,7 +84,7 @@ class Schedule:
         """Of equal steps the later export wins, and of equal values the earlier."""
         if not self.choice.best:
             return sorted(entries, key=self.rank)[::-1]
-        # Those from a watch with another metric are not this one's to rank or to prune.
+        # Those from a watch with another metric are not this one's to count or to prune.
         scored = [
             entry
             for entry in entries

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import posixpath
+import zlib
 from collections.abc import Collection
+from contextlib import suppress
 
 from ckptconv.core.plan import FilePlan, text_file
 from ckptconv.engine import local
@@ -15,10 +17,11 @@ from ckptconv.pipeline.publish import Writing
 from ckptconv.pipeline.watch.record import BEST, FILE_NAME, Entry, Export, WatchRecord, read_record
 from ckptconv.storage.destination import ONE_FILE, Destination, Rules
 from ckptconv.storage.session import ReadSession
-from ckptconv.storage.tree import File
+from ckptconv.storage.tree import File, Folder
 
 _MOST_TRIAL_LENGTH = 30
 _MOST_TAG_LENGTH = 20
+_END_BYTES = 4096
 
 
 class WatchState:
@@ -51,6 +54,27 @@ class WatchState:
         if any(name not in our_files and not is_litter(name) for name in place.existing()):
             return "other files have been put in it"
         return None
+
+    def why_not_removable(self, entry: Entry) -> str | None:
+        """The same for an export, whose files must also be those that were written."""
+        export, digests = entry.export, entry.mark.digests
+        if why := self.why_not_ours(export.folder, export.files):
+            return why
+        now = self._digests_of(export) if digests else {}
+        if any(digests.get(name, digest) != digest for name, digest in now.items()):
+            return "its files have been changed"
+        return None
+
+    def _digests_of(self, export: Export) -> dict[str, str]:
+        """Of each file's size and two ends, where our formats keep the checksums of the rest."""
+        digests = {}
+        with suppress(MissingError), ReadSession() as session:
+            folder = session.locate(self.path(export.folder))
+            for file in folder.walk() if isinstance(folder, Folder) else ():
+                ends = file.read(0, _END_BYTES) + file.read(max(0, file.size - _END_BYTES))
+                name = file.path.removeprefix(f"{folder.path}/")
+                digests[name] = f"{file.size} {zlib.crc32(ends):08x}"
+        return {name: digests[name] for name in export.files if name in digests}
 
     def remove(self, export: Export) -> None:
         if not self._writing.dry_run:
@@ -109,6 +133,7 @@ class WatchState:
 
     def count_as_done(self, entry: Entry) -> None:
         entry.export.state = "done"
+        entry.mark.digests = self._digests_of(entry.export)
         self.record.passed_over.pop(entry.export.checkpoint, None)
 
     def _load(self) -> WatchRecord:

@@ -12,6 +12,7 @@ from ckptconv.errors import (
     PASSING_ERRORS,
     CkptconvError,
     DamagedError,
+    DeniedError,
     IncompleteError,
     MissingError,
     OutputError,
@@ -184,6 +185,12 @@ class Watcher:
                 self._state.record.passed_over[path] = candidate.entry.mark
             return
         if not self._failures.allows_a_try(path, candidate.signature):
+            return
+        try:
+            for folder in candidate.saved.folders:
+                folder.require_readable()
+        except DeniedError as error:
+            self._give_up_on(candidate, error)
             return
         if is_still and candidate.is_half_rewritten:
             self._journal.warn_once(
