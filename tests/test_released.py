@@ -9,6 +9,7 @@ import pytest
 
 import ckptconv
 from ckptconv.policy.runtime import policy
+from tests.policy.test_refusals import Sine
 from tests.support import surface
 from tests.support.cases import ROOT, assert_plays, case, runtime_of
 
@@ -69,3 +70,16 @@ def test_a_released_watch_destination_is_carried_on(cli, release):
         policy.load("out/dc709_00001-step-8"),
         case("tune-pbt-2.10").models["default_policy"]["episodes"],
     )
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+def test_a_folder_that_trust_made_in_1_0_0_still_acts(backend):
+    folder = ROOT / "fixtures" / "made-by-1.0.0" / "trust"
+    episodes = case("rllib-old-custom-episodes-2.10").models["default_policy"]["episodes"]
+    assert_plays(policy.load(folder, backend=backend), episodes)
+
+
+def test_a_folder_that_weights_only_made_in_1_0_0_still_takes_a_network():
+    folder = ROOT / "fixtures" / "made-by-1.0.0" / "weights-only"
+    episodes = case("rllib-new-custom-episodes-2.42").models["default_policy"]["episodes"]
+    assert_plays(policy.load(folder, network=Sine()), episodes)

@@ -23,6 +23,7 @@ def run(
     onnx: options.OnnxOption = False,
     settings: options.SetOption = None,
     weights_only: options.WeightsOnlyOption = False,
+    code: options.CodeOption = None,
     trust: options.TrustOption = False,
     python: options.PythonOption = None,
     with_value: options.WithValueOption = False,
@@ -46,6 +47,7 @@ def run(
 
     Examples:
       ckptconv extract-policy checkpoint_000010 policy --onnx
+      ckptconv extract-policy checkpoint_000010 policy --code my_model.py
       ckptconv extract-policy tune_run policy --best episode_reward_mean --mode max
       ckptconv extract-policy rlhf_run models --with-value --base org/name
     """
@@ -69,6 +71,7 @@ def run(
             weights_only=weights_only,
             trust=trust,
             python=python,
+            code=code,
             with_value=with_value,
             dtype=dtype,
             base=base,

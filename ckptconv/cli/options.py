@@ -126,13 +126,19 @@ SetOption = Annotated[
 WeightsOnlyOption = Annotated[
     bool, switch("--weights-only", EXTRACTING, "for a custom network: write all but its code")
 ]
+CodeOption = Annotated[
+    str | None,
+    option(
+        "--code", "FILE[:CLASS]", EXTRACTING, "for a custom network: RUN the file that defines it"
+    ),
+]
 TrustOption = Annotated[
     bool,
     switch("--trust", EXTRACTING, "for a custom network: RUN the checkpoint's code, and export it"),
 ]
 PythonOption = Annotated[
     str | None,
-    option("--python", "PATH", EXTRACTING, "with --trust, the training environment's interpreter"),
+    option("--python", "PATH", EXTRACTING, "the interpreter for --code or --trust"),
 ]
 
 SHARD_SIZE_HELP = "the most in one file of a folder (5GB)"

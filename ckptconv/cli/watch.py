@@ -79,6 +79,7 @@ def run(
     onnx: options.OnnxOption = False,
     settings: options.SetOption = None,
     weights_only: options.WeightsOnlyOption = False,
+    code: options.CodeOption = None,
     trust: options.TrustOption = False,
     python: options.PythonOption = None,
     max_shard_size: options.ShardSizeOption = DEFAULT_SHARD_SIZE,
@@ -101,7 +102,9 @@ def run(
     """
     choice = Choice(tag, trial, iteration, best, mode)
     schedule = Schedule(choice, every, keep, interval, once=once or dry_run)
-    extraction = Extraction(onnx, options.as_pairs("--set", settings), weights_only, trust, python)
+    extraction = Extraction(
+        onnx, options.as_pairs("--set", settings), weights_only, trust, python, code
+    )
     extracts = extract_policy or policy is not None or not extraction.is_default
     recipe = Recipe(
         layout=layout_for("", to, max_shard_size),
@@ -132,6 +135,7 @@ def run(
         "--onnx": onnx,
         "--set": settings,
         "--weights-only": weights_only,
+        "--code": code,
         "--trust": trust,
         "--max-shard-size": recipe.layout.max_shard_size,
     }

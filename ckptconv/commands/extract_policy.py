@@ -31,6 +31,7 @@ def extract_policy(
     weights_only: bool = False,
     trust: bool = False,
     python: PathLike | None = None,
+    code: PathLike | None = None,
     dtype: object = None,
     base: PathLike | None = None,
     merge_lora: bool = False,
@@ -49,7 +50,7 @@ def extract_policy(
     """Write a folder that acts without the framework; for a language model, the actor.
 
     The arguments are the flags of `ckptconv extract-policy`, with `settings` for --set.
-    `trust=True` runs the checkpoint's code, in a child process.
+    `code` runs your own file, and `trust=True` the checkpoint's code, in a child process.
     """
     recipe = Recipe(
         layout=layout_for(dst, None, max_shard_size),
@@ -64,7 +65,7 @@ def extract_policy(
             f"{as_shown(dst)} names a file, and a policy is a folder. "
             "For the weights alone, use `ckptconv convert`."
         )
-    extraction = Extraction(onnx, settings or {}, weights_only, trust, python)
+    extraction = Extraction(onnx, settings or {}, weights_only, trust, python, code)
     choice = Choice(tag, trial, iteration, best, mode)
     writing = Writing(Rules(force, sync), dry_run, progress=progress)
     command = ["ckptconv", "extract-policy", as_shown(src), as_shown(dst), *choice.flags]

@@ -103,14 +103,16 @@ class SavedConfig(NamedTuple):
     """The training settings that one file of a checkpoint holds."""
 
     source: str  # a file's name, never a path: it is quoted in the output
-    values: Mapping[str, Any]
+    values: Mapping[str, Any]  # shortened, and with the model's at the top
+    in_full: Callable[[], Mapping[str, Any]] = dict  # those that shape a network, for a recipe
 
 
 @dataclass(frozen=True)
 class Agent:
     """All that is needed, beside a model's weights, to rebuild it as a policy."""
 
-    api: Literal["RLModule", "ModelV2", "SB3"]  # RLlib's new API, its old one, Stable-Baselines3
+    # RLlib's new API, its old one, Stable-Baselines3, or any nn.Module that the user brings.
+    api: Literal["RLModule", "ModelV2", "SB3", "Module"]
     algorithm: str | None  # None where only the weights' names can tell
     action_space: Space | None
     # By agent id, since several agents with their own spaces or filters may feed this model.
@@ -130,6 +132,15 @@ class Agent:
     settings_to_ask_for: frozenset[str] = frozenset()  # a default would be a blind guess
     warnings: tuple[str, ...] = ()
     paths_for_trust: Mapping[str, str] = field(default_factory=dict)  # what --trust unpickles
+    pickles_for_trust: Mapping[str, str] = field(default_factory=dict)  # the same, in base64
+    # What --code builds the network from: its spaces and settings, as formats/portable.py has them.
+    recipe: Callable[[], Mapping[str, Any]] = dict
+    custom_class: str | None = None  # the name of the user's class, where the checkpoint has it
+
+    @property
+    def can_be_trusted(self) -> bool:
+        """Whether the checkpoint records what --trust needs to rebuild its network."""
+        return bool(self.paths_for_trust or self.pickles_for_trust) and self.framework == "torch"
 
     @property
     def observation_space(self) -> Space | None:

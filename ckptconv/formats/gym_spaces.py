@@ -21,6 +21,7 @@ _KINDS = {
     "dict": "Dict",
     "tuple": "Tuple",
 }
+_ATTRIBUTES_OF_A_BOX = {"low", "high", "bounded_below"}
 _MOST_PARTS = 10_000
 
 
@@ -31,6 +32,12 @@ def read_space(value: Any, document: Document) -> Space | None:
     return _SpaceReader(document).space(value, depth=0)
 
 
+def is_a_space(value: Any) -> bool:
+    """Whether a value is a pickled space of a kind that we read."""
+    is_an_object = isinstance(value, Record) and value.entries is None
+    return is_an_object and _kind_of_space(value) in _KINDS.values()
+
+
 def original_space(value: Any) -> Any:
     """The environment's own space, if the old API flattened it into this one."""
     return dig(value, "original_space")
@@ -38,6 +45,8 @@ def original_space(value: Any) -> Any:
 
 def _kind_of_space(value: Any) -> str | None:
     """gym's class name for a space, which is a pickled object or a dict like {"space": "box"}."""
+    if isinstance(value, Record) and fields(value).keys() >= _ATTRIBUTES_OF_A_BOX:
+        return "Box"  # or the user's own subclass of it
     name = class_name(value) if isinstance(value, Record) else dig(value, "space")
     if not isinstance(name, str):
         return None

@@ -65,6 +65,11 @@ def qualified_name(value: Any) -> str:
     return ""
 
 
+def is_a_class(value: Any) -> bool:
+    """Whether a value is a class that was pickled whole, rather than an object of one."""
+    return isinstance(value, Record) and _name_of_class_by_value(value) is not None
+
+
 def _name_of_class_by_value(record: Record) -> str | None:
     """The "module.Name" of the class that a record makes, or None if it makes something else.
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
-from ckptconv.errors import UnsupportedError, UsageError
+from ckptconv.core.model import Model
+from ckptconv.errors import Suggestion, UnsupportedError, UsageError
 from ckptconv.pipeline.convert import plan_models
 from ckptconv.pipeline.extraction import Extraction
 from ckptconv.pipeline.opening import Input
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.recipe import Recipe
+from ckptconv.storage import system
 
+_TORCHSCRIPT = "torchscript"  # a checkpoint's format
 _FOLDERS_OF_ROLES = {"actor": "policy_model", "critic": "value_model"}
 
 
@@ -24,13 +28,15 @@ def plan_policies(
     if wanted is None and not recipe.with_value and _has_rlhf_actor(source):
         wanted = "actor"
     loaded = source.load_with_weights(wanted, "--policy")
+    if extraction.runs_code:
+        loaded = loaded._replace(models=_as_policies(loaded.models, source, extraction))
     models = loaded.models.values()
 
     if all(model.is_language_model for model in models):
         if not extraction.is_default:
             raise UsageError(
-                f"{source.label} is a language model, so --onnx, --set, --weights-only and --trust "
-                "don't apply."
+                f"{source.label} is a language model, so --onnx, --set, --weights-only, --code and "
+                "--trust don't apply."
             )
         return plan_models(source, wanted, recipe, _FOLDERS_OF_ROLES)
 
@@ -41,14 +47,43 @@ def plan_policies(
         )
     for model in models:
         if model.kind != "policy":
-            raise UnsupportedError(
-                f"{model.label} is not a policy that ckptconv knows: its tensors aren't named as "
-                "RLlib's are. `ckptconv convert` gives its weights."
-            )
+            raise _not_a_policy(model, source, command)
 
     from ckptconv.pipeline import policy_folders  # this imports NumPy
 
     return policy_folders.plan_all(source, loaded, extraction, recipe.with_value, command)
+
+
+def _as_policies(
+    models: dict[str, Model], source: Input, extraction: Extraction
+) -> dict[str, Model]:
+    """A plain state dict is a policy once its network comes with it, or any by `--set output`."""
+    from ckptconv.policy.lowering import plain_module  # this imports NumPy
+
+    is_a_script = source.checkpoint.format == _TORCHSCRIPT
+    agent = partial(plain_module.agent, {"script": source.place.path} if is_a_script else {})
+    return {
+        name: replace(model, kind="policy", agent=agent)
+        if model.kind == "plain" or "output" in extraction.settings
+        else model
+        for name, model in models.items()
+    }
+
+
+def _not_a_policy(model: Model, source: Input, command: list[str]) -> UnsupportedError:
+    problem = (
+        f"{model.label} is not a policy that ckptconv knows: its tensors aren't named as RLlib's "
+        "are. `ckptconv convert` gives its weights."
+    )
+    way = Suggestion(
+        "To have it act, name the file that defines its network:",
+        system.command_line([*command, "--code", "FILE.py"]),
+    )
+    if source.checkpoint.format == _TORCHSCRIPT:
+        way = Suggestion(
+            "If you trust the file, to run its code:", system.command_line([*command, "--trust"])
+        )
+    return UnsupportedError(problem, [way])
 
 
 def _has_rlhf_actor(source: Input) -> bool:

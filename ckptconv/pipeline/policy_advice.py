@@ -29,7 +29,13 @@ def suggestions_for(refusal: CannotRun, model: Model, command: list[str]) -> lis
         return [Suggestion("To get its weights alone:", weights_only)]
 
     ways = [Suggestion("To bring the network yourself, as a plain nn.Module:", weights_only)]
-    if _could_be_trusted(model):
+    agent = model.agent() if model.agent else None
+    if agent is None or agent.framework != "torch":
+        return ways
+    file = f"FILE.py:{agent.custom_class}" if agent.custom_class else "FILE.py"
+    with_code = system.command_line([*command, "--code", file])
+    ways.insert(0, Suggestion("To build it from the file that defines it:", with_code))
+    if agent.can_be_trusted:
         purpose = "Or, if you trust the file and have its training environment, to run its code:"
         ways.append(Suggestion(purpose, system.command_line([*command, "--trust"])))
     return ways
@@ -41,14 +47,11 @@ def as_error(
     """The error for a refused `command`, whose suggestions keep the settings already given."""
     problem = f"{model.label} cannot be extracted: {refusal}."
     command = command + _set_flags(extraction.settings)
-    if isinstance(refusal, NeedsSettings):
-        if extraction.trust:
-            command.append("--trust")
-        return UsageError(problem, suggestions_for(refusal, model, command))
-
+    if isinstance(refusal, NeedsSettings | Undecided):
+        command += extraction.flags_that_run_code
     suggestions = suggestions_for(refusal, model, command)
-    if extraction.trust:
-        del suggestions[1:]  # it has just been tried
+    if isinstance(refusal, NeedsSettings):
+        return UsageError(problem, suggestions)
     return UnsupportedError(problem, suggestions)
 
 
@@ -57,11 +60,3 @@ def _set_flags(settings: Mapping[str, object]) -> list[str]:
     for key, value in settings.items():
         flags += ["--set", f"{key}={value}"]
     return flags
-
-
-def _could_be_trusted(model: Model) -> bool:
-    """Whether the checkpoint records what --trust needs to rebuild its network."""
-    if model.agent is None:
-        return False
-    agent = model.agent()
-    return bool(agent.paths_for_trust) and agent.framework == "torch"

@@ -1,4 +1,4 @@
-"""Planning a policy folder in each of three ways: lowered, with --trust, or --weights-only."""
+"""Planning a policy folder: from a stock network, by running code, or --weights-only."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ckptconv import extras
 from ckptconv.core.agent import Agent
 from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Model, Provenance
@@ -55,8 +56,8 @@ def plan_all(
             choice = ["--policy", name] if len(source.checkpoint.model_loaders) > 1 else []
             raise policy_advice.as_error(refusal, model, command + choice, extraction) from None
         output.add(name, planned.model, planned.plans, sub_folder)
-    if with_value and (extraction.trust or extraction.weights_only):
-        why = "--trust and --weights-only keep every weight, and compute no value"
+    if with_value and (extraction.runs_code or extraction.weights_only):
+        why = "a custom network keeps every weight, and computes no value"
         output.source_warnings.append(no_effect("--with-value", why))
     output.account_for_the_rest()
     return output
@@ -85,21 +86,31 @@ class _Planner:
     with_value: bool
 
     def plan(self, agent: Agent) -> _PlannedPolicy:
-        if self.extraction.trust:
-            return self._exported_from_the_framework(agent)
         if self.extraction.weights_only:
             return self._without_the_network(agent)
-        lowered = lower(self.model, agent, self.overrides, self.with_value)
-        return self._folder_of(Deployable(lowered, self.model.label))
+        if self.extraction.trust:
+            return self._by_running_code(agent)
+        try:
+            lowered = lower(self.model, agent, self.overrides, self.with_value)
+        except CannotRun:
+            if not self.extraction.code:
+                raise
+            return self._by_running_code(agent)
+        planned = self._folder_of(Deployable(lowered, self.model.label))
+        if not self.extraction.code:
+            return planned
+        why = f"{self.model.label} has one of the framework's own networks"
+        return planned._replace(model=planned.model.warned(no_effect("--code", why)))
 
-    def _exported_from_the_framework(self, agent: Agent) -> _PlannedPolicy:
-        from ckptconv.trust import export  # the one place that reaches it
+    def _by_running_code(self, agent: Agent) -> _PlannedPolicy:
+        from ckptconv.trust import asking, export  # the one place that reaches them
 
         extraction = self.extraction
-        lowered, exported, note = export.run(
-            self.model, agent, self.overrides, extraction.python, extraction.onnx
-        )
-        return self._folder_of(Deployable(lowered, self.model.label, exported), note)
+        if extraction.onnx:
+            extras.require("onnx", "onnx", "--onnx")
+        code = asking.CodeFile.parse(extraction.code) if extraction.code else None
+        asker = asking.Asker(self.model, code, extraction.python)
+        return self._folder_of(*export.run(asker, agent, self.overrides, extraction.onnx))
 
     def _without_the_network(self, agent: Agent) -> _PlannedPolicy:
         """The steps around the network, or the bare weights where not even those can be run."""

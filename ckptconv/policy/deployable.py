@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptconv.policy import manifest
 from ckptconv.policy.lowering.lower import Lowered
 from ckptconv.policy.manifest import Ports
 
 
+class Origin(NamedTuple):
+    """The code that a custom network was taken from."""
+
+    flag: str  # "--code" or "--trust"
+    files: dict[str, str]  # the SHA-256 of each file of the user's, by its name
+
+
 @dataclass(frozen=True)
 class Exported:
-    """A network that --trust took from the live framework."""
+    """A custom network that could not be lowered, in torch's own files."""
 
     ports: Ports
     program: bytes  # torch.export's file
@@ -28,6 +36,7 @@ class Deployable:
     lowered: Lowered
     label: str  # the checkpoint to name in messages
     exported: Exported | None = None
+    origin: Origin | None = None
 
     @property
     def has_lowered_network(self) -> bool:

@@ -14,16 +14,17 @@ from ckptconv.core.tensor import Tensor
 from ckptconv.policy import backends, manifest, readme
 from ckptconv.policy.backends import BACKENDS, Backend
 from ckptconv.policy.deployable import Deployable
-from ckptconv.policy.lowering.actions import Outputs
+from ckptconv.policy.lowering.actions import Distribution, Outputs, width_of
 from ckptconv.policy.lowering.context import Context
 from ckptconv.writers import safetensors_file
 
 _BEFORE_A_NODE = re.compile(r'(?<=[\[ ])(?=\{"op": )')
 
 
-def left_to_the_user(context: Context, width: int) -> Outputs:
-    """The network of --weights-only: a gap in the graph, from which `width` values come."""
-    return Outputs(context.graph.fresh((width,)))
+def left_to_the_user(context: Context, distribution: Distribution) -> Outputs:
+    """The network of --weights-only: a gap in the graph, from which dist_inputs come."""
+    width = width_of(context.actions, distribution)
+    return Outputs(context.graph.fresh((width,)), distribution)
 
 
 def plan(policy: Deployable, provenance: Provenance, asked: Collection[Backend]) -> list[FilePlan]:
@@ -35,7 +36,9 @@ def plan(policy: Deployable, provenance: Provenance, asked: Collection[Backend])
     lowered, ports = policy.lowered, policy.ports
     names = [backend.name for backend in chosen]
     spec = manifest.describe(lowered, ports, names, bool(policy.exported), provenance.as_dict())
-    text = readme.for_policy(lowered, ports, names, provenance)
+    if policy.origin:
+        spec["origin"] = policy.origin._asdict()
+    text = readme.for_policy(lowered, ports, names, provenance, policy.origin)
     tensors = lowered.graph.weights | lowered.graph.constants
     return plans + _common_files(tensors, spec, text, provenance)
 

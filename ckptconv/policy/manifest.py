@@ -13,7 +13,25 @@ from ckptconv.policy.lowering.observations import port_names
 
 # A folder has the earliest format that can describe it, so that an older policy.py opens it too.
 _FIRST_FORMAT = 1
-_FORMAT_WITH_MASKS = 2
+_SECOND_FORMAT = 2  # it has masks, and these primitives
+_ADDED_OPS = frozenset(
+    (
+        "matmul",
+        "take",
+        "sqrt",
+        "sin",
+        "cos",
+        "atan",
+        "floor",
+        "max",
+        "less",
+        "equal",
+        "where",
+        "lookup",
+        "gather",
+    )
+)
+_ADDED_ON_TORCH = frozenset(("cast", "sign"))
 
 
 @dataclass(frozen=True)
@@ -94,7 +112,11 @@ def describe(
     value = lowered.outputs.value
     header = weights_alone(list(graph.weights), source)
     if graph.mask:
-        header |= {"format_version": _FORMAT_WITH_MASKS, "mask": _describe_value(graph.mask)}
+        header["mask"] = _describe_value(graph.mask)
+    if graph.mask or any(
+        node.op in _ADDED_OPS | _ADDED_ON_TORCH for node in graph.nodes("network")
+    ):
+        header["format_version"] = _SECOND_FORMAT
     return header | {
         "algorithm": lowered.algorithm,
         "observation_space": str(lowered.observation.original),

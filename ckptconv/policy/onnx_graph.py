@@ -34,6 +34,12 @@ _PLAIN_OPERATORS = {
     "sigmoid": "Sigmoid",
     "softplus": "Softplus",
     "softmax": "Softmax",
+    "matmul": "MatMul",
+    "sqrt": "Sqrt",
+    "sin": "Sin",
+    "cos": "Cos",
+    "atan": "Atan",
+    "floor": "Floor",
 }
 
 
@@ -94,6 +100,8 @@ class _Builder:
             self.add_node(_PLAIN_OPERATORS[node.op], inputs, node.output.name)
         elif node.op in ("linear", "conv", "layer_norm"):
             self._translate_layer(node, inputs)
+        elif node.op in ("less", "equal", "where", "take", "lookup", "gather"):
+            self._translate_choice(node, inputs)
         else:
             self._translate_array_op(node, inputs)
 
@@ -118,6 +126,26 @@ class _Builder:
             case "layer_norm":
                 self.add_node("LayerNormalization", inputs, output, {"epsilon": options["eps"]})
 
+    def _translate_choice(self, node: Node, inputs: list[str]) -> None:
+        """Translate a primitive with truth values or indexes, which we mostly keep as float32."""
+        output = node.output.name
+        first, second, *rest = inputs
+        match node.op:
+            case "less" | "equal":
+                self._cast(self.add_node(node.op.capitalize(), inputs), "float32", output)
+            case "where":
+                self.add_node("Where", [self._cast(first, "bool"), second, *rest], output)
+            case "take":
+                self.add_node("Gather", inputs, output, {"axis": -1})
+            case "lookup":
+                self.add_node("Gather", [second, self._cast(first, "int64")], output)
+            case "gather":
+                indexes = self._cast(second, "int64")
+                self.add_node("GatherElements", [first, indexes], output, {"axis": -1})
+
+    def _cast(self, name: str, dtype: str, output: str | None = None) -> str:
+        return self.add_node("Cast", [name], output, {"to": self._onnx_type(dtype)})
+
     def _translate_array_op(self, node: Node, inputs: list[str]) -> None:
         """Translate a primitive that has no weights, but is more than a plain operator."""
         output, options = node.output.name, node.options
@@ -134,9 +162,9 @@ class _Builder:
             case "reshape":
                 shape = self._add_ints([0, *options["shape"]])  # 0 keeps the batch's size
                 self.add_node("Reshape", [*inputs, shape], output)
-            case "sum":
+            case "sum" | "max":
                 axes = self._add_ints([options["axis"]])
-                self.add_node("ReduceSum", [*inputs, axes], output)
+                self.add_node(f"Reduce{node.op.capitalize()}", [*inputs, axes], output)
             case "argmax":
                 self.add_node("ArgMax", inputs, output, {"axis": -1, "keepdims": 0})
             case "concat":
@@ -144,7 +172,7 @@ class _Builder:
             case "transpose":
                 self.add_node("Transpose", inputs, output, {"perm": options["axes"]})
             case "cast":
-                self.add_node("Cast", inputs, output, {"to": self._onnx_type(options["dtype"])})
+                self._cast(inputs[0], options["dtype"], output)
             case "one_hot":
                 self._add_one_hot(inputs[0], options["sizes"], output)
             case _:
@@ -159,7 +187,7 @@ class _Builder:
         choices = self._add_ints(np.concatenate([np.arange(size) for size in sizes]))
         repeated = self.add_node("Gather", [entries, columns], attributes={"axis": 1})
         is_chosen = self.add_node("Equal", [repeated, choices])
-        self.add_node("Cast", [is_chosen], output, {"to": self._onnx_type("float32")})
+        self._cast(is_chosen, "float32", output)
 
     def inline(self, serialized: bytes, ports: Ports) -> None:
         """Copy in an ONNX model of the network, and join its inputs and outputs to `ports`."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ckptconv.core.model import Provenance
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.markdown import code, front_matter, table
+from ckptconv.policy.deployable import Origin
 from ckptconv.policy.graph import Graph, Value
 from ckptconv.policy.lowering.lower import Lowered
 from ckptconv.policy.lowering.settings import Setting
@@ -35,6 +36,11 @@ The network was custom code, which was not run. Write it again as a plain module
 tensors below: `load` fills it strictly. It takes {inputs} and returns
 `dist_inputs` of the shape `[batch, {width}]`. A function on NumPy arrays works too, with the
 arrays from `load_weights()`, and suits TensorFlow's names and layouts better.
+"""
+_FROM_THE_USERS_FILE = """\
+The network was built from these files, none of whose code is in this folder. The weights loaded
+strictly, but that doesn't prove that the files are the revision that trained them: another
+activation or constant leaves no trace in the weights.
 """
 _WEIGHTS_EXAMPLE = """```python
 from policy import load_weights
@@ -65,7 +71,13 @@ def for_weights(tensors: Mapping[str, Tensor], provenance: Provenance, why: str)
     return "\n".join(sections)
 
 
-def for_policy(lowered: Lowered, ports: Ports, backends: list[str], provenance: Provenance) -> str:
+def for_policy(
+    lowered: Lowered,
+    ports: Ports,
+    backends: list[str],
+    provenance: Provenance,
+    origin: Origin | None,
+) -> str:
     """Return the README of a policy. With no `backends`, the user has to bring the network."""
     title = f"{lowered.algorithm or 'Custom'} policy"
     sections = [
@@ -73,6 +85,9 @@ def for_policy(lowered: Lowered, ports: Ports, backends: list[str], provenance: 
         _run_section(backends, takes_a_mask=lowered.graph.mask is not None),
         _network_section(lowered, ports, backends),
     ]
+    if origin and origin.files:
+        rows = [(code(name), code(digest)) for name, digest in origin.files.items()]
+        sections.append(f"## Source\n\n{_FROM_THE_USERS_FILE}\n{table(['file', 'SHA-256'], rows)}")
     if "onnx" in backends:
         sections.append(_onnx_section(lowered, ports))
     sections.append(_settings_section(lowered.settings))

@@ -1,4 +1,4 @@
-"""Runs child/ in the training environment's Python, and reads the files that it leaves."""
+"""Runs child/ in another Python, and reads the files that it leaves. Nothing outlives the call."""
 
 from __future__ import annotations
 
@@ -11,15 +11,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptconv.core.tensor import Shape
-from ckptconv.errors import UnsupportedError, UsageError
+import numpy as np
+
+from ckptconv.core.arrays import to_numpy
+from ckptconv.core.tensor import Shape, Tensor
+from ckptconv.errors import OutputError, UsageError
+from ckptconv.policy.refusals import CannotRun, NeedsSettings
+from ckptconv.storage import system
 
 _CHILD = Path(__file__).with_name("child")
 _LONGEST_QUOTE = 200  # characters of what the child printed
+# The child times the user's code itself. This is for one that cannot, since C code has hung it.
+_SECONDS_BESIDES = 900
 
 
 class ObservationInput(NamedTuple):
-    """One array of the observation, as the exported network takes it."""
+    """One array of the observation, as the network takes it."""
 
     shape: Shape
     dtype: str
@@ -27,80 +34,95 @@ class ObservationInput(NamedTuple):
 
 @dataclass(frozen=True)
 class ChildAnswer:
-    """The exported network, and what the child saw when it ran the live one.
+    """The network, and what the child saw when it ran the live one. child/serving.py has more.
 
     The network's inputs are the observation, the previous action and reward if it takes them, and
     its states. Its outputs are dist_inputs and the next states. Shapes leave out the batch axis.
     """
 
-    program: bytes  # torch.export's file
-    onnx: bytes | None
-    observation: list[ObservationInput]
-    takes_previous: bool
-    state_shapes: list[Shape]
-    width: int  # of dist_inputs, which are the parameters of the action's distribution
-    # The live network's results, with a row for each observation that the child drew.
-    dist_inputs: list[list[float]]
-    actions: list[list[float]]  # greedy, and not scaled
-    difference: float  # the largest between the export's dist_inputs and those
+    values: Mapping[str, Any]  # answer.json
+    arrays: Mapping[str, Any]  # the program's constants, and the recorded steps
+    files: Mapping[str, bytes]  # of a fallback, by their suffix
+
+    @property
+    def observation(self) -> list[ObservationInput]:
+        return [ObservationInput(tuple(shape), kind) for shape, kind in self.values["observation"]]
+
+    @property
+    def state_shapes(self) -> list[Shape]:
+        return [tuple(shape) for shape in self.values["state"]]
+
+    @property
+    def width(self) -> int:
+        """Of dist_inputs, which are the parameters of the action's distribution."""
+        return int(self.arrays["1.dist_inputs"].shape[-1])
 
 
-def export_in_child(request: Mapping[str, Any], python: str, label: str) -> ChildAnswer:
-    """Have `python` rebuild and export a network. `label` names the model in errors."""
-    with tempfile.TemporaryDirectory(prefix="ckptconv-") as name:
-        folder = Path(name)
-        (folder / "request.json").write_text(json.dumps(request))
-        process = _run_child(python, folder)
-        if not (folder / "answer.json").exists():
-            raise UsageError(
-                f"{python} died rebuilding {label} ({_cause_of_death(process)}). Another Python"
-                " version's bytecode does that: pass the training environment's with --python."
-            )
-        answer = json.loads((folder / "answer.json").read_text())
-        if "environment" in answer:
-            raise UsageError(f"{label} cannot be rebuilt by {python}: {answer['environment']}")
-        if "refusal" in answer:
-            raise UnsupportedError(
-                f"{label} cannot be exported faithfully: {answer['refusal']}. Use --weights-only, "
-                "and bring the network yourself."
-            )
-        return _read_export(answer, folder, has_onnx=bool(request["opset"]))
-
-
-def _run_child(python: str, folder: Path) -> subprocess.CompletedProcess[str]:
-    """Run the child to its end, with no GPU, and keep only what it writes to stderr."""
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+def ask_child(
+    request: Mapping[str, Any], weights: Mapping[str, Tensor], python: str, label: str
+) -> ChildAnswer:
+    """Have `python` build and export a network. `label` names the model in errors."""
     try:
-        return subprocess.run(
-            [python, str(_CHILD), str(folder)],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        )
+        with tempfile.TemporaryDirectory(prefix="ckptconv-") as name:
+            folder = Path(name)
+            (folder / "request.json").write_text(json.dumps({**request, "weights": list(weights)}))
+            np.savez(folder / "weights.npz", *map(to_numpy, weights.values()))
+            status = _run(python, folder, seconds=request["seconds"] * 2 + _SECONDS_BESIDES)
+            if not (folder / "answer.json").exists():
+                raise _death(python, label, _last_words(folder) or status, bool(request["code"]))
+            return _read_answer(folder, python, label)
     except OSError as error:
-        raise UsageError(f"--python {python} cannot be run: {error.strerror}.") from error
+        raise OutputError(
+            f"{label} cannot be handed to {python}: {error.strerror}. "
+            "Set TMPDIR to a folder with room."
+        ) from error
 
 
-def _cause_of_death(process: subprocess.CompletedProcess[str]) -> str:
-    """Return the last line that the child printed, or else its exit status."""
-    last_line = process.stderr.strip().split("\n")[-1]
-    return last_line[:_LONGEST_QUOTE] or f"status {process.returncode}"
+def _run(python: str, folder: Path, seconds: float) -> str:
+    """Run the child to its end with no GPU, end all that it started, and say how it ended."""
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    with (folder / "said.txt").open("wb") as said:
+        try:
+            child = subprocess.Popen(
+                [python, str(_CHILD), str(folder)],
+                env=environment,
+                stdin=subprocess.PIPE,  # which closes if we are killed, and so ends the child
+                stdout=subprocess.DEVNULL,
+                stderr=said,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UsageError(f"--python {python} cannot be run: {error.strerror}.") from error
+    with child:
+        try:
+            return f"status {child.wait(seconds)}"
+        except subprocess.TimeoutExpired:
+            return f"it hung for {seconds:g} s"
+        finally:
+            system.end_process_group(child.pid)
+            child.kill()
 
 
-def _read_export(answer: Mapping[str, Any], folder: Path, has_onnx: bool) -> ChildAnswer:
-    onnx = (folder / "network.onnx").read_bytes() if has_onnx else None
-    observation = [ObservationInput(tuple(shape), dtype) for shape, dtype in answer["observation"]]
-    return ChildAnswer(
-        program=(folder / "network.pt2").read_bytes(),
-        onnx=onnx,
-        observation=observation,
-        takes_previous=answer["takes_previous"],
-        state_shapes=[tuple(shape) for shape in answer["state"]],
-        width=answer["width"],
-        dist_inputs=answer["dist_inputs"],
-        actions=answer["actions"],
-        difference=answer["difference"],
-    )
+def _last_words(folder: Path) -> str:
+    said = (folder / "said.txt").read_text(errors="replace")
+    return said.strip().rpartition("\n")[2][:_LONGEST_QUOTE]
+
+
+def _death(python: str, label: str, cause: str, ran_a_file: bool) -> UsageError:
+    advice = "Another Python version's bytecode does that: pass the training environment's with"
+    if ran_a_file:
+        advice = "Check that it can import the file, or name another environment with"
+    return UsageError(f"{python} died rebuilding {label} ({cause}). {advice} --python.")
+
+
+def _read_answer(folder: Path, python: str, label: str) -> ChildAnswer:
+    values = json.loads((folder / "answer.json").read_text())
+    if "cannot_build" in values:
+        raise UsageError(f"{label} cannot be rebuilt by {python}: {values['cannot_build']}")
+    if "needs" in values:
+        raise NeedsSettings(values["needs"], values["why"])
+    if "refusal" in values:
+        raise CannotRun(values["refusal"])
+    with np.load(folder / "arrays.npz", allow_pickle=False) as arrays:
+        files = {path.suffix: path.read_bytes() for path in folder.glob("network.*")}
+        return ChildAnswer(values, dict(arrays), files)

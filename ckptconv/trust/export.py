@@ -1,146 +1,184 @@
-"""Asks the child process for a custom network, and puts the usual policy around it."""
+"""Has a child process export a custom network, lowers that, and puts the usual policy around it."""
 
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ckptconv import extras
-from ckptconv.core.agent import Agent
-from ckptconv.core.arrays import to_numpy
-from ckptconv.core.model import Model
+from ckptconv.core.agent import Agent, Flatten, ObservationStep, Observer, ScalePixels
 from ckptconv.errors import UsageError
-from ckptconv.policy.deployable import Exported
+from ckptconv.policy.aten.arrays import CannotLower
+from ckptconv.policy.aten.program import lower_program
+from ckptconv.policy.deployable import Deployable, Exported, Origin
 from ckptconv.policy.graph import Value
 from ckptconv.policy.lowering import observations
-from ckptconv.policy.lowering.actions import Outputs
+from ckptconv.policy.lowering.actions import Distribution, Outputs, width_of
 from ckptconv.policy.lowering.context import Context
 from ckptconv.policy.lowering.lower import Lowered, lower
+from ckptconv.policy.lowering.settings import OVERRIDDEN
 from ckptconv.policy.manifest import Ports
 from ckptconv.policy.onnx_graph import OPSET
-from ckptconv.policy.refusals import CannotRun
-from ckptconv.policy.runtime.policy import NUMPY
-from ckptconv.storage.locate import PathLike
-from ckptconv.trust import child_process
+from ckptconv.policy.refusals import CannotRun, NeedsSettings
+from ckptconv.trust import agreement
+from ckptconv.trust.asking import Asker
 from ckptconv.trust.child_process import ChildAnswer
 
+_FROM_THE_CODE = "the live network"  # the origin of a setting that the child decided
 
-def run(
-    model: Model, agent: Agent, overrides: Mapping[str, Any], python: PathLike | None, onnx: bool
-) -> tuple[Lowered, Exported, str]:
-    """Return the policy, its exported network, and a note on how well that agrees with the live."""
-    _require_rebuildable(model, agent)
-    if onnx:
-        extras.require("onnx", "onnx", "--onnx")
-    request = {
-        **agent.paths_for_trust,
-        "opset": OPSET if onnx else None,
-        "custom_model": overrides.get("custom_model"),
-    }
 
-    @cache
-    def ask_child() -> ChildAnswer:  # only once lowering has got as far as the network
-        return child_process.export_in_child(
-            request, os.fspath(python or sys.executable), model.label
+class Result(NamedTuple):
+    """A custom policy, with a note on how well it agrees with the live network."""
+
+    policy: Deployable
+    note: str
+
+
+class _OtherAlgorithm(Exception):
+    """The live classes show another algorithm than was guessed. The message is its name."""
+
+
+def run(asker: Asker, agent: Agent, overrides: Mapping[str, Any], onnx: bool) -> Result:
+    _require_rebuildable(asker, agent)
+    agent = _taking_observations_as_they_come(agent)
+    try:
+        return _Attempt(asker, overrides, fallback=None).run(agent)
+    except CannotLower as operation:
+        warning = (
+            f"its network uses {operation}, which ckptconv cannot lower. It is in policy.pt2 "
+            "instead, which needs torch, and should be shared only as code would be."
         )
-
-    # Lowering calls connect() once for each agent that may feed the network, and keeps one result.
-    ports_by_dist_inputs: dict[Value, Ports] = {}
-
-    def connect(context: Context, width: int) -> Outputs:
-        ports = _connect(context, ask_child(), width)
-        dist_inputs = ports.outputs[0]
-        ports_by_dist_inputs[dist_inputs] = ports
-        return Outputs(dist_inputs)
-
-    lowered = lower(model, agent, overrides, external_network=connect)
-    answer = ask_child()
-    _require_same_actions(lowered, answer)
-    ports = ports_by_dist_inputs[lowered.outputs.dist_inputs]
-    note = (
-        f"the export and the live network differ by at most {answer.difference:.2g} on "
-        f"{len(answer.dist_inputs)} observations drawn from its space"
-    )
-    return lowered, Exported(ports=ports, program=answer.program, onnx=answer.onnx), note
+    fallback = {"opset": OPSET if onnx else None}
+    return _Attempt(asker, overrides, fallback, [warning]).run(agent)
 
 
-def _require_rebuildable(model: Model, agent: Agent) -> None:
-    if not agent.paths_for_trust or agent.framework != "torch":
+def _require_rebuildable(asker: Asker, agent: Agent) -> None:
+    if agent.framework != "torch":
+        raise CannotRun("only a network on torch can be exported, and this is on TensorFlow")
+    if asker.code:
+        return
+    if not agent.can_be_trusted:
         raise CannotRun(
-            "--trust rebuilds only torch policies that Ray 2.1 or later saved as a folder"
+            "--trust cannot rebuild it, since its class was not saved. Name its file with --code"
         )
     if not all(map(os.path.exists, agent.paths_for_trust.values())):
         raise UsageError(
-            f"{model.label} is not a file on this machine. Download or unpack it, and then use "
-            "--trust."
+            f"{asker.model.label} is not a file on this machine. Download or unpack it, and then "
+            "use --trust."
         )
 
 
-def _connect(context: Context, answer: ChildAnswer, width: int) -> Ports:
-    """Make the graph's values for the exported network's inputs and outputs, in the child's order.
+def _taking_observations_as_they_come(agent: Agent) -> Agent:
+    """A policy of Stable-Baselines3 scales and flattens them itself, which is exported with it."""
+    find_observer = agent.find_observer
+    if agent.api != "SB3" or find_observer is None:
+        return agent
 
-    The inputs are the observation, perhaps the previous action and reward, and the states. The
-    outputs are dist_inputs, of which the action space needs `width`, and the next states.
-    """
-    if answer.width != width:
-        raise CannotRun(
-            f"its network gives {answer.width} values, and {context.actions} needs {width}"
-        )
-    graph = context.graph
-    dist_inputs = graph.fresh((width,))
-    with graph.in_stage("preprocess"):
-        inputs = _observation_inputs(context, answer)
-        if answer.takes_previous:
-            action = observations.previous_action(graph, context.observation, context.actions)
-            reward = observations.previous_reward(graph, context.settings)
-            inputs += [*action.values(), reward]
+    def find_up_to_the_policy(overrides: Mapping[str, Any]) -> Observer:
+        observer = find_observer(overrides)
+        steps = (step for step in observer.steps if not _is_the_policys_own(step))
+        return replace(observer, steps=tuple(steps))
 
-    outputs = [dist_inputs]
-    for index, shape in enumerate(answer.state_shapes):
-        state = graph.new_state(f"network{index}", shape)
-        next_state = graph.fresh(shape)
-        graph.state[state] = next_state
-        inputs.append(state)
-        outputs.append(next_state)
-    return Ports(inputs, outputs)
+    return replace(agent, find_observer=find_up_to_the_policy)
 
 
-def _observation_inputs(context: Context, answer: ChildAnswer) -> list[Value]:
-    """List the leaves of the preprocessed observation, in the dtypes that the network takes."""
-    space = context.observation.space
-    leaves = [context.observation.values[path] for path, _ in space.leaves()]
-    if [leaf.shape for leaf in leaves] != [wanted.shape for wanted in answer.observation]:
-        raise CannotRun(f"its network doesn't take {space}, which is what its connectors give")
-    return [
-        context.graph.cast(leaf, wanted.dtype)
-        for leaf, wanted in zip(leaves, answer.observation, strict=True)
-    ]
+def _is_the_policys_own(step: ObservationStep) -> bool:
+    """An early HER left a key out as it flattened, and did so before the policy."""
+    return isinstance(step, ScalePixels) or (isinstance(step, Flatten) and not step.without)
 
 
-def _require_same_actions(lowered: Lowered, answer: ChildAnswer) -> None:
-    """Refuse the policy unless we choose the live network's actions from its dist_inputs.
+@dataclass
+class _Attempt:
+    """One way to get the network: lowered, or with a `fallback` as torch's own files."""
 
-    A module can bring an action distribution of its own, which dist_inputs alone don't show.
-    """
-    theirs = np.asarray(answer.actions)
-    ours = _greedy_actions(lowered, np.asarray(answer.dist_inputs, np.float32))
-    if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=1e-4, atol=1e-5):
-        raise CannotRun("its action distribution is not the usual one for its action space")
+    asker: Asker
+    overrides: Mapping[str, Any]
+    fallback: Mapping[str, Any] | None
+    warnings: list[str] = field(default_factory=list)
+    # Lowering connects a network for each agent that may feed it, and keeps one of the results.
+    _connected: dict[int, tuple[Ports, ChildAnswer]] = field(default_factory=dict)  # by graph
 
+    def run(self, agent: Agent) -> Result:
+        model = self.asker.model
+        try:
+            lowered = lower(model, agent, self.overrides, external_network=self._connect)
+        except _OtherAlgorithm as algorithm:
+            return self.run(replace(agent, algorithm=str(algorithm)))
+        ports, answer = self._connected[id(lowered.graph)]
+        note = "the export agrees with the live network"
+        exported = None
+        if self.fallback:
+            exported = Exported(ports, answer.files[".pt2"], answer.files.get(".onnx"))
+        else:
+            difference = agreement.largest_difference(lowered, ports, answer)
+            note = f"the export and the live network differ by at most {difference:.2g}"
+        agreement.require_same_actions(lowered, answer)
 
-def _greedy_actions(lowered: Lowered, dist_inputs: Any) -> Any:
-    """Run the greedy stage on a batch, and return each row's action, leaves side by side."""
-    graph = lowered.graph
-    values = {name: to_numpy(tensor) for name, tensor in graph.constants.items()}
-    values[lowered.outputs.dist_inputs.name] = dist_inputs
-    for node in graph.nodes("greedy"):
-        arguments = [values[value.name] for value in node.inputs]
-        values[node.output.name] = NUMPY[node.op](*arguments, **node.options)
-    rows = len(dist_inputs)
-    leaves = [values[leaf.name].reshape(rows, -1) for leaf in lowered.chosen.values()]
-    return np.concatenate(leaves, axis=1)
+        origin = Origin("--code" if self.asker.code else "--trust", answer.values["files"])
+        policy = Deployable(self._warned(lowered, agent, answer), model.label, exported, origin)
+        return Result(policy, f"{note} on observations drawn from its space")
+
+    def _warned(self, lowered: Lowered, agent: Agent, answer: ChildAnswer) -> Lowered:
+        warnings = [*lowered.warnings, *answer.values["warnings"], *self.warnings]
+        runs_no_policy = self.asker.code and agent.api == "ModelV2" and agent.unknown_class
+        if runs_no_policy and "algorithm" not in self.overrides:
+            warnings.append(
+                f"its policy's class, {agent.unknown_class}, was not run. It is assumed to act on "
+                "the model's output as PPO does; --set algorithm=PPO says that it does."
+            )
+        return replace(lowered, warnings=tuple(warnings))
+
+    def _connect(self, context: Context, distribution: Distribution) -> Outputs:
+        """Ask the child for the network, and join it to the graph."""
+        settings = context.settings
+        if settings.missing:  # no code is run on example values
+            raise NeedsSettings(settings.missing)
+        answer = self.asker.ask(context, width_of(context.actions, distribution), self.fallback)
+        live_algorithm = answer.values["algorithm"]
+        if live_algorithm and settings.agent.algorithm is None:
+            raise _OtherAlgorithm(live_algorithm)
+        for key, value in answer.values["settings"].items():
+            settings.record(key, value, OVERRIDDEN if key in self.overrides else _FROM_THE_CODE)
+        if "arguments" in self.overrides and self.asker.code:
+            settings.get("arguments", {})
+
+        if answer.values["gives_actions"]:
+            distribution = Distribution("deterministic", counts_integers=False)
+        width = width_of(context.actions, distribution)
+        if answer.width != width:
+            raise CannotRun(
+                f"its network gives {answer.width} values, and {context.actions} needs {width}"
+            )
+        ports = self._add_network(context, answer)
+        self._connected[id(context.graph)] = ports, answer
+        return Outputs(ports.outputs[0], distribution)
+
+    def _add_network(self, context: Context, answer: ChildAnswer) -> Ports:
+        graph = context.graph
+        with graph.in_stage("preprocess"):
+            inputs = self._leaves(context, answer)
+            if answer.values["takes_previous"]:
+                action = observations.previous_action(graph, context.observation, context.actions)
+                inputs += [*action.values(), observations.previous_reward(graph, context.settings)]
+            if not self.fallback:
+                inputs = [graph.cast(value, "float32") for value in inputs]
+        shapes = answer.state_shapes
+        states = [graph.new_state(f"network{index}", shape) for index, shape in enumerate(shapes)]
+        if self.fallback:
+            outputs = [graph.fresh(shape) for shape in [(answer.width,), *shapes]]
+        else:
+            outputs = lower_program(graph, answer.values["program"], answer.arrays, inputs + states)
+        graph.state.update(zip(states, outputs[1:], strict=True))
+        return Ports(inputs + states, outputs)
+
+    def _leaves(self, context: Context, answer: ChildAnswer) -> list[Value]:
+        """The preprocessed observation. A fallback needs it in the dtypes that it was traced in."""
+        space = context.observation.space
+        leaves = [context.observation.values[path] for path, _ in space.leaves()]
+        if [leaf.shape for leaf in leaves] != [wanted.shape for wanted in answer.observation]:
+            raise CannotRun(f"its network doesn't take {space}, which is what its connectors give")
+        if not self.fallback:
+            return leaves
+        pairs = zip(leaves, answer.observation, strict=True)
+        return [context.graph.cast(leaf, wanted.dtype) for leaf, wanted in pairs]

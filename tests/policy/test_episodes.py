@@ -8,7 +8,7 @@ from tests.support import cases
 from tests.support.cases import Case, assert_close, assert_plays, case, runtime_of
 from tests.support.environments import RECIPES, offline, python_of
 
-STOCK = [name for name in cases.having("episodes") if "custom" not in name]
+STOCK = [name for name in cases.having("episodes") if "custom" not in name and "-code-" not in name]
 
 
 def stacked(rows):

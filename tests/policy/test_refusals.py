@@ -55,10 +55,10 @@ class Gated(nn.Module):
     ],
 )
 def test_a_custom_network_is_refused_and_acts_once_it_is_brought(cli, name, network):
-    weights_only, trust = commands_in(
+    code, weights_only, trust = commands_in(
         cli("extract-policy", case(name).source, "policy", exits=3).err
     )
-    assert (weights_only[-1], trust[-1]) == ("--weights-only", "--trust")
+    assert (code[-2], weights_only[-1], trust[-1]) == ("--code", "--weights-only", "--trust")
     cli(*weights_only)
     answer, policy = (
         case(name).models["default_policy"],

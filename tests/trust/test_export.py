@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cases import Case, assert_plays, case, contents, runtime_of
+from tests.support.cases import Case, assert_plays, case, contents, names, runtime_of
 from tests.support.environments import RECIPES, offline, python_of
 
 CUSTOM = case("rllib-new-custom-module-2.42").source
@@ -36,21 +36,53 @@ def made(tmp_path_factory):
     return folder
 
 
-def trusting(source, folder, environment, *flags, **options):
-    command = [
-        sys.executable,
-        "-m",
-        "ckptconv",
-        "extract-policy",
-        source,
-        folder,
-        "--trust",
-        "--python",
-        python_of(environment),
-        "--json",
-    ]
-    done = subprocess.run([RECIPES / "offline", *command, *flags], capture_output=True, **options)
+def extracting(source, folder, environment, *flags, **options):
+    command = [sys.executable, "-m", "ckptconv", "extract-policy", source, folder, "--json"]
+    command += ["--python", python_of(environment), *flags]
+    done = subprocess.run([RECIPES / "offline", *command], capture_output=True, **options)
     return json.loads(done.stdout)
+
+
+def trusting(source, folder, environment, *flags, **options):
+    return extracting(source, folder, environment, "--trust", *flags, **options)
+
+
+def assert_lowered_and_plays(one, report):
+    assert report.get("warnings") == [], report
+    for name, answer in one.models.items():
+        folder = Path("policy", one.name_of(name) or "")
+        assert not list(folder.glob("*.pt2"))
+        for backend in ("numpy", "torch", "onnx"):
+            assert_plays(runtime_of(folder).load(backend=backend), answer["episodes"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", names(lambda one: "code" in one.spec))
+def test_a_network_is_built_from_its_authors_file_under_todays_ray(name):
+    one = case(name)
+    flags = ["--code", one.folder / one.spec["code"], "--onnx"]
+    assert_lowered_and_plays(one, extracting(one.source, "policy", "ray261", *flags))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dqn", "sac", "lstm", "recalling"])
+def test_what_rllib_puts_around_a_model_comes_with_it(made, name):
+    one = Case(made / f"rllib-old-own-{name}")
+    flags = ["--code", RECIPES / "own_models.py", "--onnx"]
+    assert_lowered_and_plays(one, extracting(one.source, "policy", "ray261", *flags))
+
+
+@pytest.mark.slow
+def test_a_view_over_several_steps_is_refused(made):
+    source, flags = made / "rllib-old-own-stacking/input", ["--code", RECIPES / "own_models.py"]
+    assert "view of frames" in extracting(source, "policy", "ray261", *flags)["error"]
+
+
+@pytest.mark.slow
+def test_a_file_that_starts_ray_is_stopped_there():
+    Path("train.py").write_text("import ray\ntry:\n    ray.init()\nexcept Exception:\n    pass\n")
+    said = extracting(CUSTOM, "policy", "ray261", "--code", "train.py")["error"]
+    assert "starts training when it is imported at train.py, line 3" in said
 
 
 @pytest.mark.slow
@@ -59,11 +91,7 @@ def test_an_export_plays_rllibs_episodes_with_no_ray_and_none_of_the_users_code(
     one = Case(made / f"rllib-{name}")
     report = trusting(one.source, "policy", "ray261" if "new" in name else "ray210", "--onnx")
     assert "differ by at most" in report.get("notes", [report])[0]
-    assert runtime_of("policy").load().backend == "torch"
-    for backend in ("torch", "onnx"):
-        assert_plays(
-            runtime_of("policy").load(backend=backend), one.models["default_policy"]["episodes"]
-        )
+    assert_lowered_and_plays(one, {**report, "warnings": []})
     assert not [module for module in sys.modules if module.startswith(("ray", "rllib_"))]
     assert not [file for file, data in contents("policy").items() if b"site-packages" in data]
 
@@ -86,3 +114,4 @@ def test_a_registered_model_needs_its_class_and_then_its_module(made):
 def test_a_network_that_branches_on_its_input_is_refused(made):
     report = trusting(made / "rllib-new-branching-2.61" / "input", "policy", "ray261")
     assert report["exit_code"] == 3 and "--weights-only" in report["error"]
+    assert "rllib_custom.py, line" in report["error"]

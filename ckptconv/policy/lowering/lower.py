@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ckptconv import limits
@@ -18,11 +18,12 @@ from ckptconv.policy.lowering import (
     layers,
     model_v2,
     observations,
+    plain_module,
     rl_module,
     stable_baselines,
     stand_ins,
 )
-from ckptconv.policy.lowering.actions import Outputs
+from ckptconv.policy.lowering.actions import Distribution, Outputs
 from ckptconv.policy.lowering.context import Context, Networks
 from ckptconv.policy.lowering.observations import Observation
 from ckptconv.policy.lowering.settings import ASSUMED, OVERRIDDEN, Setting, Settings
@@ -32,13 +33,14 @@ _NETWORKS_BY_API = {
     "RLModule": rl_module.NETWORKS,
     "ModelV2": model_v2.NETWORKS,
     "SB3": stable_baselines.NETWORKS,
+    "Module": plain_module.NETWORKS,
 }
 _GUESSED = "the weights' names"  # the origin of an algorithm that nothing names
-_KEYS_USED_ELSEWHERE = {"agent", "custom_model"}  # they take effect without being listed as used
+_KEYS_USED_ELSEWHERE = {"agent", "custom_model", "timeout"}  # they act without being listed
 _KEYS_OF_THE_OBSERVER = {"statistics", "frame_stack"}
 
-# Stands in for a network that isn't ours to lower. It is told the width of dist_inputs.
-ExternalNetwork = Callable[[Context, int], Outputs]
+# Stands in for a network that isn't ours to lower. It is told how the algorithm reads outputs.
+ExternalNetwork = Callable[[Context, Distribution], Outputs]
 
 
 @dataclass(frozen=True)
@@ -228,9 +230,9 @@ def _add_external_network(
     """Leave the network to the user or to an export. It keeps all of the checkpoint's weights."""
     _check_input_size(context.observation.space, context.settings)
     distribution = networks.distribution(context.algorithm, context.settings)
-    outputs = external_network(context, actions.width_of(context.actions, distribution))
+    outputs = external_network(context, distribution)
     context.graph.weights = dict(context.graph.available)
-    return replace(outputs, distribution=distribution)
+    return outputs
 
 
 def _check_input_size(preprocessed: Space, settings: Settings) -> None:

@@ -48,6 +48,11 @@ KEYS = (
     "n_prev_actions",
     "n_prev_rewards",
     "custom_model",
+    "output",
+    "call",
+    "arguments",
+    "prefix",
+    "timeout",
 )
 
 # The origins of a setting that no config holds.

@@ -105,7 +105,7 @@ def with_connectors(observer: Observer, space: Space, settings: Settings) -> Obs
 
     needs_flattening = observer.space is None and (space.is_nested or space.sizes)
     is_flattened = any(isinstance(step, Flatten) for step in observer.steps)
-    if needs_flattening and not is_flattened:
+    if needs_flattening and not is_flattened and settings.agent.api != "Module":
         return replace(observer, steps=(Flatten(), *observer.steps))
     return observer
 

@@ -168,6 +168,7 @@ class Policy:
         self._observation_leaves = _leaves(spec["observation"])
         self._state: Values = {}  # empty until the first step after a reset
         self._batch_size = 0  # of the state
+        self._execute = _execute_quietly if "origin" in spec else _execute
 
         operations = NUMPY | _random_operations(seed)
         plans = {stage: _plan(nodes, operations) for stage, nodes in spec["stages"].items()}
@@ -249,7 +250,7 @@ class Policy:
             values["reward"] = np.full(batch_size or 0, reward, np.float32)
             values.update(self._state_for(batch_size or 0))
 
-        _execute(self._sample_plan if explore else self._greedy_plan, values)
+        self._execute(self._sample_plan if explore else self._greedy_plan, values)
         for state in self.spec["state"]:
             self._state[state["name"]] = values[state["next"]]
         return values
@@ -382,6 +383,12 @@ def _execute(plan: list[_Instruction], values: Values) -> None:
         values[instruction.output] = instruction.function(*arguments)
 
 
+def _execute_quietly(plan: list[_Instruction], values: Values) -> None:
+    """A custom network may overflow in a branch that it then discards, and torch says nothing."""
+    with np.errstate(all="ignore"):
+        _execute(plan, values)
+
+
 def _plan(nodes: list[Json], operations: Operations) -> list[_Instruction]:
     """Plan the operations of one stage of policy.json."""
     plan = []
@@ -412,7 +419,8 @@ def _getter(names: list[str]) -> Callable[[Values], Sequence[Any]]:
 
 def _linear(x: Any, weight: Any, bias: Any = None, transposed: bool = False) -> Any:
     """Apply a weight of [out, in], or of [in, out] if it is `transposed`."""
-    result = x.dot(weight if transposed else weight.T)
+    matrix = weight if transposed else weight.T
+    result = x.dot(matrix) if x.ndim == 2 else x @ matrix  # each is the faster in its case
     if bias is not None:
         result += bias
     return result
@@ -492,6 +500,8 @@ COMMON: Operations = {
     "reshape": lambda x, shape: x.reshape(x.shape[0], *shape),
     "sum": lambda x, axis: x.sum(axis, keepdims=True),
     "argmax": lambda x: x.argmax(-1),
+    "matmul": lambda x, other: x @ other,
+    "take": lambda x, indexes: x[..., indexes],
 }
 NUMPY: Operations = {
     **COMMON,
@@ -512,6 +522,18 @@ NUMPY: Operations = {
     "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
     "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),  # this form cannot overflow
     "softplus": lambda x: np.logaddexp(x, 0),
+    # The rest serve custom networks, in which truth values and indexes are float32 too.
+    "sqrt": np.sqrt,
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
+    "floor": np.floor,
+    "max": lambda x, axis: x.max(axis, keepdims=True),
+    "less": lambda x, other: (x < other).astype(np.float32),
+    "equal": lambda x, other: (x == other).astype(np.float32),
+    "where": np.where,
+    "lookup": lambda indexes, table: table[indexes.astype(np.int64)],
+    "gather": lambda x, indexes: np.take_along_axis(x, indexes.astype(np.int64), -1),
 }
 
 
@@ -549,6 +571,19 @@ def _torch_operations() -> Operations:
         "elu": functional.elu,
         "sigmoid": torch.sigmoid,
         "softplus": functional.softplus,
+        "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
+        "sign": torch.sign,
+        "sqrt": torch.sqrt,
+        "sin": torch.sin,
+        "cos": torch.cos,
+        "atan": torch.atan,
+        "floor": torch.floor,
+        "max": lambda x, axis: x.amax(axis, keepdim=True),
+        "less": lambda x, other: (x < other).float(),
+        "equal": lambda x, other: (x == other).float(),
+        "where": lambda condition, x, other: torch.where(condition != 0, x, other),
+        "lookup": lambda indexes, table: table[indexes.long()],
+        "gather": lambda x, indexes: x.gather(-1, indexes.long()),
     }
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ckptconv.core.agent import Agent, ObservationStep, Observer, SavedConfig, Unknown
 from ckptconv.errors import IncompleteError
 from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import read_space
+from ckptconv.formats.portable import portable, portable_space
 from ckptconv.formats.records import dig, fields, qualified_name
 from ckptconv.readers.rllib import weights_alone
 from ckptconv.readers.rllib.connectors import ActionPipeline, ObservationPipeline
@@ -117,7 +119,22 @@ def _agent_from_spec(spec: _ModuleSpec) -> Agent:
         unknown_class=unknown_class,
         is_class_of_the_framework=spec.class_path.startswith("ray.rllib."),
         custom_network=custom_network,
+        custom_class=unknown_class or (_short_name(spec.catalog_path) if custom_network else None),
+        recipe=partial(_recipe, spec),
     )
+
+
+def _recipe(spec: _ModuleSpec) -> dict[str, Any]:
+    arguments, document = spec.arguments, spec.document
+    config = arguments.get("model_config") or arguments.get("model_config_dict")
+    return {
+        "class": {"is": "class", "name": spec.class_path},
+        "catalog": {"is": "class", "name": spec.catalog_path},
+        "model_config": portable(fields(config), document),
+        "inference_only": arguments.get("inference_only") is True,
+        "observation_space": portable_space(arguments.get("observation_space"), document),
+        "action_space": portable_space(arguments.get("action_space"), document),
+    }
 
 
 def _model_config(spec: _ModuleSpec) -> SavedConfig:

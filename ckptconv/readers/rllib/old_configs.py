@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from ckptconv.core.agent import SavedConfig
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.document import Document
+from ckptconv.formats.portable import portable
 from ckptconv.formats.records import dig, fields
 from ckptconv.storage.tree import File
 
 _IRRELEVANT_SECTIONS = ("env_config", "evaluation_config")
 # SAC's settings for its separate networks, under their newer and their older names.
 _NETWORK_SECTIONS = ("policy_model_config", "q_model_config", "policy_model", "Q_model")
+_SHAPING_A_NETWORK = (
+    *("model", "vf_share_layers"),
+    *("hiddens", "dueling", "num_atoms", "noisy", "v_min", "v_max", "exploration_config"),  # DQN's
+    *("policy_model_config", "q_model_config", "twin_q"),  # SAC's
+)
 
 
 class _ConfigPlace(NamedTuple):
@@ -43,7 +50,15 @@ def read_config(document: Document, saved: Any, source: str) -> SavedConfig:
         if section := dig(saved, name):
             values[name] = document.plain(fields(section))  # again, to the full depth
     model_values = document.plain(fields(dig(saved, "model")))
-    return SavedConfig(source, values | model_values)
+    return SavedConfig(source, values | model_values, partial(_in_full, document, saved))
+
+
+def _in_full(document: Document, saved: Any) -> dict[str, Any]:
+    wanted = {key: value for key, value in fields(saved).items() if key in _SHAPING_A_NETWORK}
+    for old, new in (("policy_model", "policy_model_config"), ("Q_model", "q_model_config")):
+        if fields(dig(saved, old)):
+            wanted.setdefault(new, dig(saved, old))
+    return {key: portable(value, document) for key, value in wanted.items()}
 
 
 def find_shared_config(

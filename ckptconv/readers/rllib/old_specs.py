@@ -7,12 +7,14 @@ missing.
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Any
 
 from ckptconv.core.agent import Agent, Flatten, ObservationStep, Observer, SavedConfig, Unknown
 from ckptconv.core.spaces import Space
 from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import original_space, read_space
+from ckptconv.formats.portable import merged, portable_space
 from ckptconv.formats.records import Record, class_name, dig, qualified_name
 from ckptconv.readers.rllib.versions import major_and_minor
 
@@ -82,6 +84,7 @@ def agent_from_spec(
     algorithm = _algorithm_of(policy_name) if _is_stock(policy_class) else None
     unknown_class = policy_name if policy_name and not algorithm else None
 
+    custom_model = _custom_model(settings)
     return Agent(
         api="ModelV2",
         algorithm=algorithm,
@@ -90,11 +93,27 @@ def agent_from_spec(
         configs=tuple(configs),
         unknown_class=unknown_class,
         is_class_of_the_framework=_is_of_rllib(policy_class),
-        custom_network=_custom_network(settings),
+        custom_network=f"the model {custom_model.strip('<>')}" if custom_model else None,
+        custom_class=_class_in(custom_model),
         framework=_framework_of(policy_name),
         version=major_and_minor(version),
         warnings=_warnings(settings, original),
+        recipe=partial(_recipe, document, spec, configs),
     )
+
+
+def _recipe(document: Document, spec: dict[Any, Any], configs: list[SavedConfig]) -> dict[str, Any]:
+    """A policy's own config may have only the few keys in which it differs from the shared one."""
+    config: dict[str, Any] = {}
+    for saved in reversed(configs):
+        for key, value in saved.in_full().items():
+            config[key] = merged(config.get(key), value)
+    observations = spec.get("observation_space")
+    return {
+        "config": {"is": "dict", "items": list(config.items())},
+        "observation_space": portable_space(original_space(observations) or observations, document),
+        "action_space": portable_space(spec.get("action_space"), document),
+    }
 
 
 def _observation_steps(
@@ -174,17 +193,20 @@ def _framework_of(policy_name: str) -> str:
     return "tf" if match and match["framework"] != "Torch" else "torch"
 
 
-def _custom_network(settings: dict[str, Any]) -> str | None:
-    """Words that name the user's own model class, or None if RLlib built the network."""
-    custom_model = (
+def _custom_model(settings: dict[str, Any]) -> str:
+    """What the config calls the user's own model, or "" if RLlib built the network."""
+    return str(
         settings.get("custom_model")
         or dig(settings, "policy_model_config", "custom_model")
         or dig(settings, "policy_model", "custom_model")
+        or ""
     )
-    if not custom_model:
-        return None
-    name = str(custom_model).strip("<>")  # a pickled object is read as "<Name>"
-    return f"the model {name}"
+
+
+def _class_in(custom_model: str) -> str | None:
+    """A class is read as "module.Name" or "<Name>". A bare word is only its registered name."""
+    match = re.fullmatch(r"(?:.*\.|<)(\w+)>?", custom_model)
+    return match[1] if match else None
 
 
 def _warnings(settings: dict[str, Any], original: Space | None) -> tuple[str, ...]:

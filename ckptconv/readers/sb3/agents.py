@@ -31,16 +31,20 @@ def read_agent(saved: SavedModel, weight_names: Collection[str]) -> Agent:
     if saved.policy_class.endswith(".ARSLinearPolicy"):
         settings.setdefault("squash_output", False)  # its default differs from ARSPolicy's
     has_convolutions = any(".cnn.0." in name for name in weight_names)
-    custom_network = _custom_extractor(saved)
+    extractor = _custom_extractor(saved)
+    unknown_class = None if algorithm else saved.policy_class.rpartition(".")[2]
     return Agent(
         api="SB3",
         algorithm=algorithm,
         action_space=saved.action_space,
         observers={None: Observer(saved.observation_space)},
-        find_observer=partial(find_observer, saved, has_convolutions and not custom_network),
+        find_observer=partial(find_observer, saved, has_convolutions and not extractor),
         configs=(SavedConfig("the zip's data", settings),),
-        unknown_class=None if algorithm else saved.policy_class.rpartition(".")[2],
-        custom_network=custom_network,
+        unknown_class=unknown_class,
+        custom_network=f"behind the extractor {extractor}" if extractor else None,
+        custom_class=unknown_class or extractor,
+        pickles_for_trust=saved.pickles,
+        recipe=saved.recipe,
     )
 
 
@@ -59,8 +63,8 @@ def _algorithm_of(saved: SavedModel) -> str | None:
 
 
 def _custom_extractor(saved: SavedModel) -> str | None:
-    """Words that name the policy's features extractor, if that is the user's own."""
+    """The name of the policy's features extractor, if that is the user's own."""
     extractor = str(saved.policy_options.get("features_extractor_class", _STOCK_EXTRACTORS))
     if extractor.startswith(_STOCK_EXTRACTORS):
         return None
-    return f"behind the extractor {extractor.rpartition('.')[2].strip('<>')}"
+    return extractor.rpartition(".")[2].strip("<>")

@@ -15,6 +15,7 @@ from ckptconv.core.spaces import Path, Space
 from ckptconv.errors import CkptconvError, damaged
 from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import read_space
+from ckptconv.formats.portable import portable
 from ckptconv.formats.records import dig, fields, qualified_name
 from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import read_json
@@ -168,6 +169,23 @@ class SavedModel:
             return {}
         document = self._unpickled(key)
         return arrays_in(document, document.root)
+
+    @property
+    def pickles(self) -> dict[str, str]:
+        """Those that build its policy, still in base64."""
+        saved = {key: dig(self.values, key, _PICKLE) for key in ("policy_class", "policy_kwargs")}
+        return {key: text for key, text in saved.items() if isinstance(text, str)}
+
+    def recipe(self) -> dict[str, Any]:
+        """The same without unpickling, for a policy that is built from the user's file."""
+        recipe: dict[str, Any] = {"use_sde": self.values.get("use_sde") is True}
+        recipe["policy_class"] = {"is": "class", "name": self.policy_class}
+        for key in ("observation_space", "action_space", *self.pickles.keys() & {"policy_kwargs"}):
+            document = self._unpickled(key)
+            recipe[key] = portable(document.root, document)
+        if "policy_kwargs" not in recipe:
+            recipe["policy_kwargs"] = portable(self.policy_options, document)
+        return recipe
 
     def _count(self, key: str) -> int | None:
         value = self.values.get(key)

@@ -200,6 +200,12 @@ def _wait_for_lock(descriptor: int) -> None:
         time.sleep(_SECONDS_BETWEEN_TRIES)
 
 
+def end_process_group(leader: int) -> None:
+    """Kill a child that has a session of its own, with whatever it has started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
 def most_open_files() -> int | None:
     """How many files this process may have open, or None for any number."""
     return _limit(resource.RLIMIT_NOFILE)

@@ -165,6 +165,10 @@ def exclusive(folder: str) -> Iterator[None]:
     yield
 
 
+def end_process_group(leader: int) -> None:
+    """There are none here, so only the child itself is ended."""
+
+
 def most_open_files() -> int | None:
     return _C_RUNTIME_FILES
 

@@ -1,0 +1,237 @@
+"""The tensors of an exported program while it is lowered, with arithmetic that adds to a graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ckptconv.core.tensor import Shape
+from ckptconv.policy.graph import Graph, Value
+from ckptconv.policy.runtime.policy import NUMPY
+
+
+class CannotLower(Exception):
+    """The message names an operation, or a use of one, that our primitives cannot express."""
+
+
+class Builder:
+    """Makes the arrays of one network. `anchor` is any of its inputs."""
+
+    def __init__(self, graph: Graph, anchor: Value) -> None:
+        self.graph = graph
+        self._anchor = anchor
+        self._zero: Value | None = None
+        self._constants: dict[tuple[Shape, str, bytes], Value] = {}
+
+    def array(self, x: Any) -> Array:
+        """An array as it is, or a known one of a number or of a NumPy array."""
+        if isinstance(x, Array):
+            return x
+        with np.errstate(over="ignore"):
+            known = np.asarray(x, np.float32)
+        return Array(self, known.shape, known=known)
+
+    def computed(self, value: Value, shape: Sequence[int] | None = None) -> Array:
+        return Array(self, value.shape if shape is None else tuple(shape), value)
+
+    def constant(self, array: Any, dtype: str = "float32") -> Value:
+        array = np.asarray(array, dtype)
+        key = (array.shape, dtype, array.tobytes())
+        if key not in self._constants:
+            self._constants[key] = self.graph.constant(array, dtype)
+        return self._constants[key]
+
+    def zero_in_each_row(self) -> Value:
+        """Adding this to a constant gives it the batch axis."""
+        if self._zero is None:
+            first = self.graph.slice(self.graph.flatten(self._anchor), 0, 1)
+            self._zero = self.graph.op("less", first, first)
+        return self._zero
+
+    def apply(self, op: str, *operands: Any) -> Array:
+        """An elementwise primitive, whose operands broadcast."""
+        arrays = [self.array(operand) for operand in operands]
+        if all(array.is_known for array in arrays):
+            with np.errstate(all="ignore"):
+                return self.array(NUMPY[op](*(array.known for array in arrays)))
+        shape = np.broadcast_shapes(*(array.shape for array in arrays))
+        kept = without_leading_ones(shape)
+        inputs = [array.as_operand(rank=len(kept)) for array in arrays]
+        return self.computed(self.graph.op(op, *inputs, shape=kept, dtype="float32"), shape)
+
+    def concat(self, parts: Sequence[Array], axis: int) -> Array:
+        first = parts[0]
+        axis %= len(first.shape)
+        before = first.shape[:axis]
+        rows = without_leading_ones((math.prod(before),))
+        values = [part.as_value((*rows, part.size // math.prod(before))) for part in parts]
+        length = sum(part.shape[axis] for part in parts)
+        return self.computed(self.graph.concat(values), (*before, length, *first.shape[axis + 1 :]))
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """A tensor of the program, in float32 whatever its dtype was. Truth values are 0 and 1.
+
+    It is either `known` already, or computed by the graph. A computed one's `value` has the same
+    elements in the same order, but perhaps another shape, so that reshaping costs nothing.
+    """
+
+    builder: Builder
+    shape: Shape
+    value: Value | None = None
+    known: Any = None
+    weight: str | None = None  # the checkpoint's name of the known array
+    is_transposed: bool = False  # if so, `weight` names its transpose
+
+    @property
+    def is_known(self) -> bool:
+        return self.known is not None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def as_value(self, shape: Sequence[int] | None = None) -> Value:
+        """A value of the graph that has the batch axis, and this shape after it."""
+        graph = self.builder.graph
+        value = self.value
+        if value is None:
+            stored = self.reshaped(without_leading_ones(self.shape)).as_stored()
+            zero = graph.reshape(self.builder.zero_in_each_row(), (1,) * len(stored.shape))
+            value = graph.op("add", stored, zero)
+        return graph.reshape(value, self.shape if shape is None else tuple(shape))
+
+    def as_stored(self) -> Value:
+        """A known array as the checkpoint's weight, so that it can be fine-tuned, or a constant."""
+        if self.weight and not self.is_transposed:
+            return self.builder.graph.weight(self.weight, *self.shape)
+        return self.builder.constant(self.known)
+
+    def as_operand(self, rank: int) -> Value:
+        """The value to broadcast against others of this rank."""
+        shape = without_leading_ones(self.shape)
+        if self.is_known:
+            return (self if len(self.shape) <= rank else self.reshaped(shape)).as_stored()
+        return self.as_value((1,) * (rank - len(shape)) + shape)
+
+    def reshaped(self, shape: Sequence[int]) -> Array:
+        if tuple(shape) == self.shape:
+            return self
+        assert math.prod(shape) == self.size
+        if self.is_known:
+            return self.builder.array(self.known.reshape(shape))
+        return replace(self, shape=tuple(shape))
+
+    def permuted(self, axes: Sequence[int]) -> Array:
+        axes = [axis % len(self.shape) for axis in axes]
+        if self.is_known:
+            return self.builder.array(self.known.transpose(axes))
+        shape = [self.shape[axis] for axis in axes]
+        moved = [axis for axis in axes if self.shape[axis] > 1]
+        in_order = sorted(moved)
+        if moved == in_order:
+            return self.reshaped(shape)
+        value = self.as_value([self.shape[axis] for axis in in_order])
+        transposed = self.builder.graph.transpose(value, *map(in_order.index, moved))
+        return self.builder.computed(transposed, shape)
+
+    def moved(self, axis: int, to: int) -> Array:
+        """With one axis in another place, and the others in their order."""
+        axes = list(range(len(self.shape)))
+        axes.insert(to % len(self.shape), axes.pop(axis))
+        return self.permuted(axes)
+
+    def sliced(self, axis: int, start: int, stop: int) -> Array:
+        before, length, after = self._around(axis)
+        rows = self.as_value((*without_leading_ones((before,)), length * after))
+        part = self.builder.graph.slice(rows, start * after, stop * after)
+        return self.builder.computed(part, self._with_length(axis, stop - start))
+
+    def reduced(self, op: str, axis: int) -> Array:
+        """The "sum" or the "max" along an axis, which stays with a length of 1."""
+        before, length, after = self._around(axis)
+        if length == 1:
+            return self
+        value = self.as_value((before, length, after))
+        options = {"axis": 2}  # counting the batch's
+        result = self.builder.graph.op(op, value, shape=(before, 1, after), options=options)
+        return self.builder.computed(result, self._with_length(axis, 1))
+
+    def along_last(self, op: str, *others: Value, length: int, **options: object) -> Array:
+        """A primitive that turns the last axis into one of `length`."""
+        rows = without_leading_ones((math.prod(self.shape[:-1]),))
+        value = self.as_value((*rows, self.shape[-1]))
+        result = self.builder.graph.op(op, value, *others, shape=(*rows, length), options=options)
+        return self.builder.computed(result, (*self.shape[:-1], length))
+
+    def taken(self, axis: int, indexes: Any) -> Array:
+        """The entries at these known places along an axis."""
+        places = self.builder.constant(np.ravel(indexes), "int64")
+        return self.moved(axis, -1).along_last("take", places, length=places.size).moved(-1, axis)
+
+    def expanded(self, shape: Sequence[int]) -> Array:
+        if math.prod(shape) == self.size:
+            return self.reshaped(shape)
+        return self + np.zeros(shape)
+
+    def _around(self, axis: int) -> tuple[int, int, int]:
+        """How many elements there are before an axis, along it, and after it."""
+        shape = self.shape or (1,)
+        axis %= len(shape)
+        return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+    def _with_length(self, axis: int, length: int) -> list[int]:
+        shape = list(self.shape or (1,))
+        shape[axis] = length
+        return shape
+
+    def op(self, op: str, *others: Any) -> Array:
+        return self.builder.apply(op, self, *others)
+
+    def choose(self, if_true: Any, if_false: Any) -> Array:
+        return self.op("where", if_true, if_false)
+
+    def equals(self, other: Any) -> Array:
+        return self.op("equal", other)
+
+    def __lt__(self, other: Any) -> Array:
+        return self.op("less", other)
+
+    def __gt__(self, other: Any) -> Array:
+        return self.builder.apply("less", other, self)
+
+    def __add__(self, other: object) -> Array:
+        return self.op("add", other)
+
+    def __sub__(self, other: object) -> Array:
+        return self.op("sub", other)
+
+    def __rsub__(self, other: Any) -> Array:
+        return self.builder.apply("sub", other, self)
+
+    def __mul__(self, other: object) -> Array:
+        is_one = isinstance(other, int | float) and other == 1
+        return self if is_one else self.op("mul", other)
+
+    def __truediv__(self, other: object) -> Array:
+        return self.op("div", other)
+
+    def __rtruediv__(self, other: Any) -> Array:
+        return self.builder.apply("div", other, self)
+
+    def __neg__(self) -> Array:
+        return self * -1
+
+    def __abs__(self) -> Array:
+        return self * self.op("sign")
+
+
+def without_leading_ones(shape: Sequence[int]) -> Shape:
+    """Such axes only slow NumPy down, and broadcasting puts them back."""
+    first = next((axis for axis, length in enumerate(shape) if length != 1), len(shape))
+    return tuple(shape[first:])

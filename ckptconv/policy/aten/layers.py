@@ -1,0 +1,219 @@
+"""ATen's matrix products, convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ckptconv.policy.aten.arrays import Array, without_leading_ones
+from ckptconv.policy.aten.calls import Call, Lowering, Results
+
+
+def _product(x: Array, other: Array, bias: Array | None = None) -> Array:
+    """x @ other + bias, for two matrices or two equally many."""
+    *stack, inner, columns = other.shape
+    if other.is_known and math.prod(stack) == 1:
+        return _linear(x, other.reshaped((inner, columns)), bias)
+    graph = x.builder.graph
+    stack = list(without_leading_ones(stack))
+    rows = x.shape[-2]
+    left = _matrices(x, (*stack, rows, inner))
+    right = _matrices(other, (*stack, inner, columns))
+    value = graph.op("matmul", left, right, shape=(*stack, rows, columns))
+    result = x.builder.computed(value, (*x.shape[:-1], columns))
+    return result if bias is None else result + bias
+
+
+def _matrices(x: Array, shape: Sequence[int]) -> Any:
+    return x.reshaped(shape).as_stored() if x.is_known else x.as_value(shape)
+
+
+def _linear(x: Array, matrix: Array, bias: Array | None) -> Array:
+    """`matrix` is [in, out]. In nn.Linear it is the transpose of the checkpoint's weight."""
+    inputs, outputs = matrix.shape
+    if matrix.weight and matrix.is_transposed:
+        weight, options = x.builder.graph.weight(matrix.weight, outputs, inputs), {}
+    else:
+        weight, options = matrix.as_stored(), {"transposed": True}
+    if bias is not None and bias.is_known and bias.shape == (outputs,):
+        return x.along_last("linear", weight, bias.as_stored(), length=outputs, **options)
+    result = x.along_last("linear", weight, length=outputs, **options)
+    return result if bias is None else result + bias
+
+
+def _addmm(call: Call) -> Array:
+    alpha, beta = float(call["alpha"]), float(call["beta"])
+    if alpha == beta == 1:
+        return _product(call["mat1"], call["mat2"], bias=call.x)
+    return _product(call["mat1"], call["mat2"]) * alpha + call.x * beta
+
+
+def _convolution(call: Call) -> Array:
+    x, weight, bias = call.x, call["weight"], call["bias"]
+    is_plain = call["groups"] == 1 and not call["transposed"] and set(call["dilation"]) == {1}
+    is_one_image = len(x.shape) == 4 and x.shape[0] == 1
+    if is_plain and is_one_image and weight.is_known and (bias is None or bias.is_known):
+        return _plain_convolution(call)
+    result = _general_convolution(call)
+    if bias is None:
+        return result
+    return result + call.array("bias").reshaped((bias.size, *[1] * (len(x.shape) - 2)))
+
+
+def _plain_convolution(call: Call) -> Array:
+    image = call.x.as_value(call.x.shape[1:])
+    stored = [part.as_stored() for part in (call["weight"], call["bias"]) if part is not None]
+    options = {"stride": call.per_axis("stride", 2), "pads": call.per_axis("padding", 2) * 2}
+    value = call.builder.graph.op("conv", image, *stored, shape=call.shape[1:], options=options)
+    return call.builder.computed(value)
+
+
+def _general_convolution(call: Call) -> Array:
+    """Lay each position's window out as a row, and multiply those by each group's kernels."""
+    weight, groups = call["weight"], call["groups"]
+    count, channels, *_ = call.x.shape
+    _, out_channels, *out_sides = call.shape
+    kernel = weight.shape[2:]
+    x = call.x
+    for axis in range(len(kernel)):
+        x = _zero_padded_windows(x, 2 + axis, _window_places(call, axis, kernel[axis]))
+
+    sides_and_kernel = [length for pair in zip(out_sides, kernel, strict=True) for length in pair]
+    x = x.reshaped((count, groups, channels // groups, *sides_and_kernel))
+    x = x.permuted([1, 0, *range(3, len(x.shape), 2), 2, *range(4, len(x.shape), 2)])
+    row_length = channels // groups * math.prod(kernel)
+    rows = x.reshaped((groups, count * math.prod(out_sides), row_length))
+
+    if call["transposed"]:  # its weight is [in, out / groups, *kernel]
+        by_group = (groups, channels // groups, out_channels // groups, math.prod(kernel))
+        weight = weight.reshaped(by_group).moved(2, 1)
+    kernels = weight.reshaped((groups, out_channels // groups, row_length)).moved(1, 2)
+    result = _product(rows, kernels).reshaped(
+        (groups, count, math.prod(out_sides), kernels.shape[2])
+    )
+    return result.permuted([1, 0, 3, 2]).reshaped(call.shape)
+
+
+def _window_places(call: Call, axis: int, kernel: int) -> Any:
+    """For each output position along one side, the input's places. -1 stands for a zero."""
+    sides = len(call.shape) - 2
+    stride, padding, dilation = (
+        call.per_axis(name, sides)[axis] for name in ("stride", "padding", "dilation")
+    )
+    positions = np.arange(call.shape[2 + axis])[:, None]
+    offsets = np.arange(kernel) * dilation - padding
+    if not call["transposed"]:
+        return positions * stride + offsets
+    places, rest = np.divmod(positions - offsets, stride)
+    return np.where(rest == 0, places, -1)
+
+
+def _zero_padded_windows(x: Array, axis: int, places: Any) -> Array:
+    length = x.shape[axis]
+    is_inside = (places >= 0) & (places < length)
+    if not is_inside.all():
+        zeros = np.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+        x = x.builder.concat([x, x.builder.array(zeros)], axis)
+    return x.taken(axis, np.where(is_inside, places, length))
+
+
+def _pool_windows(call: Call, sides: int, side: int) -> Any:
+    """The places in each window along one side, which may lie in the padding or past it."""
+    kernel = call.per_axis("kernel_size", sides)[side]
+    stride = (call.per_axis("stride", sides) or call.per_axis("kernel_size", sides))[side]
+    dilation = (call.per_axis("dilation", sides) or [1] * sides)[side]
+    starts = np.arange(call.shape[side - sides]) * stride - call.per_axis("padding", sides)[side]
+    return starts[:, None] + np.arange(kernel) * dilation
+
+
+def _adaptive_windows(length: int, count: int) -> Any:
+    """The same for `count` windows that cover a side. Places that a window lacks are -1."""
+    numbers = np.arange(count)
+    starts = numbers * length // count
+    stops = -(-(numbers + 1) * length // count)  # rounded up
+    places = starts[:, None] + np.arange((stops - starts).max())
+    return np.where(places < stops[:, None], places, -1)
+
+
+def _windows(call: Call, sides: int, side: int) -> Any:
+    if call["kernel_size"] is None:
+        return _adaptive_windows(call.x.shape[side - sides], call.shape[side - sides])
+    return _pool_windows(call, sides, side)
+
+
+def _max_pool(sides: int) -> Lowering:
+    """One side after the other. A place outside is replaced by one in the same window."""
+
+    def pooled(call: Call) -> Array:
+        x = call.x
+        for side in range(sides):
+            axis = len(x.shape) - sides + side
+            places = _windows(call, sides, side)
+            is_inside = (places >= 0) & (places < x.shape[axis])
+            stand_ins = np.where(is_inside, places, -1).max(axis=1, keepdims=True)
+            taken = x.taken(axis, np.where(is_inside, places, stand_ins))
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            largest = taken.reshaped((*before, *places.shape, *after)).reduced("max", axis + 1)
+            x = largest.reshaped((*before, len(places), *after))
+        return x
+
+    def lower(call: Call) -> Results:
+        return [lambda: pooled(call)]
+
+    return lower
+
+
+def _average_pool(sides: int) -> Lowering:
+    def lower(call: Call) -> Array:
+        x = call.x
+        for side in range(sides):
+            length = x.shape[side - sides]
+            places = _windows(call, sides, side)
+            members = (places[:, :, None] == np.arange(length)).sum(axis=1)
+            counts = members.sum(axis=1)
+            if call["count_include_pad"]:
+                counts = (places < length + call.per_axis("padding", sides)[side]).sum(axis=1)
+            shares = members if call["divisor_override"] else members / counts[:, None]
+            x = _mixed(x, side - sides, shares)
+        return x / call["divisor_override"] if call["divisor_override"] else x
+
+    return lower
+
+
+def _bilinear(call: Call) -> Array:
+    x = call.x
+    for side, axis in enumerate((-2, -1)):
+        length, count = x.shape[axis], call.shape[axis]
+        if call["align_corners"]:
+            sources = np.linspace(0, length - 1, count)
+        else:
+            step = 1 / call["scale_factors"][side] if call["scale_factors"] else length / count
+            sources = ((np.arange(count) + 0.5) * step - 0.5).clip(0, length - 1)
+        x = _mixed(x, axis, np.maximum(0, 1 - abs(sources[:, None] - np.arange(length))))
+    return x
+
+
+def _mixed(x: Array, axis: int, shares: Any) -> Array:
+    """Each new entry along an axis is a sum of the old ones, by a row of `shares`."""
+    matrix = x.builder.constant(shares)
+    return x.moved(axis, -1).along_last("linear", matrix, length=len(shares)).moved(-1, axis)
+
+
+OPERATIONS: dict[str, Lowering] = {
+    "mm": lambda call: _product(call.x, call["mat2"]),
+    "bmm": lambda call: _product(call.x, call["mat2"]),
+    "addmm": _addmm,
+    "convolution": _convolution,
+    "max_pool2d_with_indices": _max_pool(2),
+    "max_pool3d_with_indices": _max_pool(3),
+    "adaptive_max_pool2d": _max_pool(2),
+    "adaptive_max_pool3d": _max_pool(3),
+    "avg_pool2d": _average_pool(2),
+    "avg_pool3d": _average_pool(3),
+    "_adaptive_avg_pool2d": _average_pool(2),
+    "_adaptive_avg_pool3d": _average_pool(3),
+    "upsample_bilinear2d": _bilinear,
+}

@@ -1,0 +1,197 @@
+"""ATen's operations that sum, search or normalize along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import reduce
+
+import numpy as np
+
+from ckptconv.policy.aten.arrays import Array, CannotLower
+from ckptconv.policy.aten.calls import Call, Lowering, Results
+from ckptconv.policy.aten.elementwise import at_least, at_most, is_not_zero, power
+
+
+def _axes(call: Call) -> list[int]:
+    """No axis means all of them."""
+    named = call["dim"]
+    if isinstance(named, int):
+        return [named]
+    return list(named or range(len(call.x.shape)))
+
+
+def total(x: Array, axes: Iterable[int]) -> Array:
+    if x.is_known:  # as an empty one always is, which no back end should get
+        return x.builder.array(x.known.sum(tuple(axes), keepdims=True))
+    return reduce(lambda rest, axis: rest.reduced("sum", axis), axes, x)
+
+
+def _largest(x: Array, axes: Iterable[int]) -> Array:
+    return reduce(lambda rest, axis: rest.reduced("max", axis), axes, x)
+
+
+def _mean(x: Array, axes: Iterable[int]) -> Array:
+    summed = total(x, axes)
+    return summed / (x.size // summed.size)
+
+
+def _variance(call: Call) -> Array:
+    x, axes = call.x, _axes(call)
+    centred = x - _mean(x, axes)
+    squares = total(centred * centred, axes)
+    correction = 1 if call["correction"] is None else call["correction"]
+    return squares / (x.size // squares.size - correction)
+
+
+def _norm(call: Call) -> Array:
+    order, sizes, axes = call["ord"], abs(call.x), _axes(call)
+    if math.isinf(order):
+        return _largest(sizes, axes) if order > 0 else -_largest(-sizes, axes)
+    if order == 0:
+        return total(is_not_zero(sizes), axes)
+    return power(total(power(sizes, order), axes), 1 / order)
+
+
+def _product(call: Call) -> Array:
+    x = call.x
+    for axis in _axes(call):
+        factors = [x.sliced(axis, place, place + 1) for place in range(x.shape[axis])]
+        x = reduce(Array.__mul__, factors)
+    return x
+
+
+def _place_of_largest(x: Array, axis: int | None) -> Array:
+    """The first such place along the axis, or among all elements if there is none."""
+    rows = x.reshaped((x.size,)) if axis is None or not x.shape else x.moved(axis, -1)
+    graph = x.builder.graph
+    value = rows.as_value((rows.size // rows.shape[-1], rows.shape[-1]))
+    places = graph.op("argmax", value, shape=value.shape[:-1], dtype="int64")
+    return x.builder.computed(graph.cast(places, "float32"), rows.shape[:-1])
+
+
+def _extreme(sign: int) -> Lowering:
+    """`max` or `min`, which are of all elements, along an axis, or of two tensors."""
+
+    def lower(call: Call) -> Array | Results:
+        if call["other"] is not None:
+            return (at_least if sign > 0 else at_most)(call.x, call["other"])
+        x = call.x * sign
+        if call["dim"] is None:
+            return _largest(x, _axes(call)) * sign
+        return [
+            lambda: x.reduced("max", call["dim"]) * sign,
+            lambda: _place_of_largest(x, call["dim"]),
+        ]
+
+    return lower
+
+
+def _cumulative_sum(call: Call) -> Array:
+    x = call.x.moved(call["dim"], -1)
+    length = x.shape[-1]
+    up_to_each = call.builder.constant(np.tri(length))
+    return x.along_last("linear", up_to_each, length=length).moved(-1, call["dim"])
+
+
+def _sorted(call: Call, is_descending: bool) -> Results:
+    """Each entry's rank is the number of those that come before it. Ties keep their order."""
+    axis = call["dim"]
+    x = call.x.moved(axis, -1)
+    *rows, length = x.shape
+    key = -x if is_descending else x
+    each, others = key.reshaped((*rows, length, 1)), key.reshaped((*rows, 1, length))
+    comes_before = (others < each) + others.equals(each) * np.tri(length, k=-1)
+    ranks = total(comes_before, [-1]).reshaped((*rows, 1, length))
+    has_rank = ranks.equals(np.arange(call.shape[axis])[:, None])
+
+    def in_order(entries: object) -> Array:
+        picked = total(has_rank.choose(entries, 0), [-1])
+        return picked.reshaped(picked.shape[:-1]).moved(-1, axis)
+
+    return [lambda: in_order(x.reshaped((*rows, 1, length))), lambda: in_order(np.arange(length))]
+
+
+def _softmax(call: Call) -> Array:
+    x = call.x.moved(call["dim"], -1)
+    return x.along_last("softmax", length=x.shape[-1]).moved(-1, call["dim"])
+
+
+def _log_softmax(call: Call) -> Array:
+    shifted = call.x - call.x.reduced("max", call["dim"])
+    return shifted - shifted.op("exp").reduced("sum", call["dim"]).op("log")
+
+
+def _standardized(x: Array, count: int, eps: float) -> Array:
+    """Give each run of `count` elements a mean of 0 and a variance of 1."""
+    rows = x.reshaped((x.size // count, count))
+    one, zero = x.builder.constant(np.ones(count)), x.builder.constant(np.zeros(count))
+    return rows.along_last("layer_norm", one, zero, length=count, eps=eps).reshaped(x.shape)
+
+
+def _scaled_by_channel(x: Array, call: Call) -> Array:
+    if call["weight"] is not None:
+        x = x * _by_channel(call["weight"], x)
+    return x if call["bias"] is None else x + _by_channel(call["bias"], x)
+
+
+def _by_channel(vector: Array, x: Array) -> Array:
+    return vector.reshaped((vector.size, *[1] * (len(x.shape) - 2)))
+
+
+def _layer_norm(call: Call) -> Results:
+    x, weight, bias = call.x, call["weight"], call["bias"]
+    count = math.prod(call["normalized_shape"])
+    if all(
+        part is not None and part.is_known and part.shape == (count,) for part in (weight, bias)
+    ):
+        stored = weight.as_stored(), bias.as_stored()
+        return [lambda: x.along_last("layer_norm", *stored, length=count, eps=call["eps"])]
+    result = _standardized(x, count, call["eps"])
+    scaled = result if weight is None else result * weight
+    return [lambda: scaled if bias is None else scaled + bias]
+
+
+def _group_norm(call: Call) -> Results:
+    count = call["C"] // call["group"] * call["HxW"]
+    return [lambda: _scaled_by_channel(_standardized(call.x, count, call["eps"]), call)]
+
+
+def _batch_norm(call: Call) -> Results:
+    """Without running statistics, as in an instance norm, those of the tensor itself are used."""
+    x = call.x
+    if call["running_mean"] is None:
+        axes = [0, *range(2, len(x.shape))]
+        centred = x - _mean(x, axes)
+        variance = _mean(centred * centred, axes)
+    elif call["training"]:
+        raise CannotLower("a batch norm in training mode")
+    else:
+        centred = x - _by_channel(call["running_mean"], x)
+        variance = _by_channel(call["running_var"], x)
+    return [lambda: _scaled_by_channel(centred / (variance + call["eps"]).op("sqrt"), call)]
+
+
+OPERATIONS: dict[str, Lowering] = {
+    "sum": lambda call: total(call.x, _axes(call)),
+    "mean": lambda call: _mean(call.x, _axes(call)),
+    "var": _variance,
+    "linalg_vector_norm": _norm,
+    "prod": _product,
+    "cumsum": _cumulative_sum,
+    "any": lambda call: _largest(is_not_zero(call.x), _axes(call)),
+    "amax": lambda call: _largest(call.x, _axes(call)),
+    "amin": lambda call: -_largest(-call.x, _axes(call)),
+    "max": _extreme(sign=1),
+    "min": _extreme(sign=-1),
+    "argmax": lambda call: _place_of_largest(call.x, call["dim"]),
+    "argmin": lambda call: _place_of_largest(-call.x, call["dim"]),
+    "sort": lambda call: _sorted(call, call["descending"]),
+    "topk": lambda call: _sorted(call, call["largest"]),
+    "_softmax": _softmax,
+    "_log_softmax": _log_softmax,
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+    "_native_batch_norm_legit": _batch_norm,
+    "_native_batch_norm_legit_no_training": _batch_norm,
+}

@@ -1,0 +1,91 @@
+"""What the child is asked, which follows from how far lowering has got."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ckptconv.core.model import Model
+from ckptconv.core.spaces import Space
+from ckptconv.errors import UsageError
+from ckptconv.formats.portable import of_space
+from ckptconv.policy.lowering.context import Context
+from ckptconv.storage import paths
+from ckptconv.storage.locate import PathLike
+from ckptconv.trust.child_process import ChildAnswer, ask_child
+
+_FOR_THE_CHILD = ("custom_model", "output", "call", "arguments", "prefix")  # of --set
+_USUAL_SECONDS = 60  # for the user's code to be imported, and again to run a few steps
+
+
+class CodeFile(NamedTuple):
+    """What --code names."""
+
+    path: str  # absolute
+    wanted: str | None  # a class or a function in it
+
+    @classmethod
+    def parse(cls, given: PathLike) -> CodeFile:
+        text = os.fspath(given)
+        path, _, name = text.rpartition(":")
+        if not path or not name.isidentifier():
+            path, name = text, ""
+        path = os.path.expanduser(path)
+        if not path.endswith(".py") or not os.path.isfile(path):
+            raise UsageError(
+                f"--code {path} is not a .py file on this machine. Name the file that defines the "
+                "network, as FILE.py or FILE.py:Class."
+            )
+        return cls(paths.absolute(path), name or None)
+
+
+@dataclass(frozen=True)
+class Asker:
+    """Asks about one model. `code` is None under --trust. A question is put only once."""
+
+    model: Model
+    code: CodeFile | None
+    python: PathLike | None
+    _answers: dict[str, ChildAnswer] = field(default_factory=dict)
+
+    def ask(self, context: Context, width: int, fallback: Mapping[str, Any] | None) -> ChildAnswer:
+        request = self._request(context) | {"width": width, "fallback": fallback}
+        is_independent = request["api"] == "SB3"  # of what we take its algorithm to be
+        key = json.dumps(fallback if is_independent else request)
+        if key not in self._answers:
+            python = os.fspath(self.python or sys.executable)
+            self._answers[key] = ask_child(request, self.model.tensors, python, self.model.label)
+        return self._answers[key]
+
+    def _request(self, context: Context) -> dict[str, Any]:
+        agent, overrides = context.settings.agent, context.settings.overrides
+        seconds = overrides.get("timeout", _USUAL_SECONDS)
+        if type(seconds) not in (int, float) or not 0 < seconds < 1e6:
+            raise UsageError("--set timeout takes a number of seconds.")
+        if not isinstance(overrides.get("arguments", {}), dict):
+            raise UsageError('--set arguments takes a JSON object, such as {"hidden": 64}.')
+        original, preprocessed = context.observation.original, context.observation.space
+        return {
+            "api": agent.api,
+            "algorithm": context.algorithm,
+            "code": self.code._asdict() if self.code else None,
+            "trusted": None if self.code else {**agent.paths_for_trust, **agent.pickles_for_trust},
+            "recipe": _recipe(context, original if agent.api == "ModelV2" else preprocessed),
+            "is_flattened": (original.kind, original.shape)
+            != (preprocessed.kind, preprocessed.shape),
+            "settings": {key: overrides[key] for key in _FOR_THE_CHILD if key in overrides},
+            "seconds": seconds,
+        }
+
+
+def _recipe(context: Context, observations: Space) -> dict[str, Any]:
+    """The saved one, with the spaces that it lacks or that --set replaces."""
+    recipe = dict(context.settings.agent.recipe())
+    for key, space in (("observation_space", observations), ("action_space", context.actions)):
+        if recipe.get(key) is None or key in context.settings.overrides:
+            recipe[key] = of_space(space)
+    return recipe

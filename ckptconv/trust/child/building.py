@@ -1,0 +1,71 @@
+"""From a request to a live network, whichever framework it is of."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import shims, users_file
+from .live import Live
+from .problems import CannotBuild, Undecidable, Unfaithful, brief, place_of
+
+# Each of these modules has a function `build`, and imports its own framework.
+_BUILDERS = {
+    "ModelV2": "rllib_models",
+    "RLModule": "rllib_modules",
+    "SB3": "stable_baselines",
+    "Module": "plain_modules",
+}
+
+
+def build(request: dict[str, Any], weights_path: str) -> Live:
+    # Checking arguments would branch on the data, and the fused attention is opaque.
+    torch.distributions.Distribution.set_default_validate_args(False)
+    if hasattr(torch.backends, "mha"):
+        torch.backends.mha.set_fastpath_enabled(False)
+    torch.manual_seed(0)
+    np.random.seed(0)
+    try:
+        return _build(request, weights_path)
+    except (CannotBuild, Undecidable, Unfaithful):
+        raise
+    except ModuleNotFoundError as error:
+        raise CannotBuild(
+            f"it needs the module {error.name}{place_of(error)}. Install it, run this from the "
+            "folder that has it, set PYTHONPATH, or name another environment with --python."
+        ) from error
+    except (Exception, shims.Training, SystemExit) as error:
+        raise CannotBuild(f"{brief(error)}. {_advice(request)}") from error
+
+
+def _build(request: dict[str, Any], weights_path: str) -> Live:
+    is_rllibs = request["api"] in ("ModelV2", "RLModule")
+    if is_rllibs and not request["code"]:
+        from . import rllib_pickles
+
+        return rllib_pickles.build(request["trusted"], request["settings"].get("custom_model"))
+    from .order import Order  # this needs gymnasium, which an old Ray may lack
+
+    builder = importlib.import_module(f".{_BUILDERS[request['api']]}", __package__)
+    code = users_file.load(**request["code"]) if request["code"] else None
+    with np.load(weights_path) as arrays:
+        names = request["weights"]
+        weights = {name: torch.tensor(arrays[f"arr_{n}"]) for n, name in enumerate(names)}
+    live: Live = builder.build(Order(request, weights, code))
+    return live
+
+
+def _advice(request: dict[str, Any]) -> str:
+    if request["code"]:
+        return "Mend the file, or name the environment that it needs with --python."
+    versions = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+    if "ray" in sys.modules:
+        versions += f" and Ray {sys.modules['ray'].__version__}"
+    return (
+        f"It has {versions}, and the checkpoint needs those that wrote it. "
+        "Pass the training environment's interpreter with --python."
+    )

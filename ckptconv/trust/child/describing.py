@@ -1,0 +1,234 @@
+"""Writing a program of Core ATen down as plain data, for policy/aten/ to lower.
+
+    {"inputs": [name, ...], "nodes": [node, ...], "outputs": [reference, ...]}
+
+A node has a "name", an "op", its result's "shape" and "dtype", and its "arguments" by their names
+in ATen's schema. A tensor among them is {"node": name} or {"constant": key}. Whatever doesn't
+depend on the inputs is worked out here, and becomes a constant.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Interpreter, Node
+from torch.fx.node import map_arg
+
+from .problems import Unfaithful, place_in
+
+# Of their first argument, these use only the shape and the dtype.
+_SHAPED_AFTER = re.compile(r"(full|zeros|ones|empty)_like|new_(full|zeros|ones|empty)\w*|sym_\w+")
+# These only copy elements to fixed places. For each: the arguments that the elements come from.
+_REARRANGING = {
+    **dict.fromkeys(("flip", "repeat", "diagonal", "unfold", "as_strided", "roll"), ("self",)),
+    **dict.fromkeys(("index", "index_select", "gather", "constant_pad_nd"), ("self",)),
+    **{
+        f"{kind}_pad{sides}d": ("self",)
+        for kind in ("reflection", "replication")
+        for sides in "123"
+    },
+    **dict.fromkeys(("upsample_nearest2d", "upsample_nearest1d"), ("input",)),
+    **dict.fromkeys(("slice_scatter", "select_scatter", "diagonal_scatter"), ("self", "src")),
+    "index_put": ("self", "values"),
+}
+_FRAME = re.compile(r'File "(.*)", line ([0-9]+)')
+
+
+def describe(
+    program: Any, example: tuple[Any, ...], rename: Callable[[str], str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The description, and its constants by key. `rename` gives a weight's saved name."""
+    describer = _Describer(program, example, rename)
+    return describer.description(), describer.constants
+
+
+class _Describer:
+    def __init__(
+        self, program: Any, example: tuple[Any, ...], rename: Callable[[str], str]
+    ) -> None:
+        self.constants: dict[str, Any] = {}
+        self._program = program
+        self._nodes = list(program.graph.nodes)
+        self._inputs: list[Node] = []
+        self._weight_names: dict[Node, str] = {}
+        interpreter = Interpreter(program.graph_module, garbage_collect_values=False)
+        interpreter.run(*self._values_of_placeholders(example, rename), enable_io_processing=False)
+        self._values = interpreter.env
+
+        self._varying = set(self._inputs)
+        for node in self._nodes:
+            takes_a_varying = not self._varying.isdisjoint(node.all_input_nodes)
+            if takes_a_varying and not _SHAPED_AFTER.fullmatch(_name_of(node)):
+                self._varying.add(node)
+
+    def _values_of_placeholders(
+        self, example: tuple[Any, ...], rename: Callable[[str], str]
+    ) -> list[Any]:
+        stored = {**self._program.state_dict, **self._program.constants}
+        placeholders = [node for node in self._nodes if node.op == "placeholder"]
+        values = []
+        for node, spec in zip(placeholders, self._program.graph_signature.input_specs):
+            if spec.target is None:
+                values.append(example[len(self._inputs)])
+                self._inputs.append(node)
+            else:
+                values.append(stored[spec.target])
+                self._weight_names[node] = rename(spec.target)
+        return values
+
+    def description(self) -> dict[str, Any]:
+        by_name = {node.name: node for node in self._nodes}
+        outputs = [by_name[name] for name in self._program.graph_signature.user_outputs]
+        needed = set(outputs)
+        for node in reversed(self._nodes):
+            if node in needed:
+                _refuse_chance(node)
+                needed.update(node.all_input_nodes)
+        calls = [node for node in self._nodes if node.op == "call_function"]
+        return {
+            "inputs": [node.name for node in self._inputs],
+            "nodes": [self._node(node) for node in calls if node in needed & self._varying],
+            "outputs": [self._reference(node) for node in outputs],
+        }
+
+    def _node(self, node: Node) -> dict[str, Any]:
+        result = self._values[node]
+        has_several = isinstance(result, (tuple, list))
+        first = result[0] if has_several else result
+        op, arguments = self._call(node)
+        return {
+            "name": node.name,
+            "op": op,
+            "of": _name_of(node.args[0]) if op == "getitem" else None,
+            "arguments": {name: self._plain(value) for name, value in arguments.items()},
+            "shape": list(first.shape) if _has_a_fixed_shape(node) else None,
+            "dtype": str(getattr(first, "dtype", "")).removeprefix("torch."),
+            "has_several_results": has_several,
+        }
+
+    def _call(self, node: Node) -> tuple[str, dict[str, Any]]:
+        """The operation and its arguments, in the form that is the simplest to lower."""
+        op = _name_of(node)
+        if node.target is operator.getitem:
+            return op, {"results": node.args[0], "index": node.args[1]}
+        if not hasattr(node.target, "_schema"):
+            return op, {}
+        arguments = _by_name(node)
+        if op in _REARRANGING and self._has_fixed_places(op, arguments):
+            return "rearrange", self._as_rearrangement(node, arguments)
+        if op == "index_put":
+            return self._as_put(arguments)
+        return op, arguments
+
+    def _has_fixed_places(self, op: str, arguments: dict[str, Any]) -> bool:
+        sources = _REARRANGING[op]
+        others: list[Node] = []
+        map_arg([value for name, value in arguments.items() if name not in sources], others.append)
+        has_its_sources = all(name in arguments for name in sources)
+        return (
+            has_its_sources and self._varying.isdisjoint(others) and not arguments.get("accumulate")
+        )
+
+    def _as_rearrangement(self, node: Node, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Run the operation on the elements' own numbers, to see where each of them goes."""
+        numbered = dict(map_arg(arguments, self._values.__getitem__))
+        sources = []
+        count = 0
+        for name in _REARRANGING[_name_of(node)]:
+            like = numbered[name]
+            numbers = torch.arange(count, count + like.numel(), dtype=torch.float64)
+            numbered[name] = torch.empty_like(like, dtype=torch.float64).copy_(
+                numbers.view(like.shape)
+            )
+            sources.append(arguments[name])
+            count += like.numel()
+        if _name_of(node) == "constant_pad_nd":
+            sources.append(torch.tensor(float(arguments["value"])))
+            numbered["value"] = count
+        return {"sources": sources, "places": _called(node.target, numbered).long()}
+
+    def _as_put(self, arguments: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        given = [(axis, index) for axis, index in enumerate(arguments["indices"]) if index]
+        if all(self._values[index].dtype != torch.bool for _, index in given):
+            return "index_put", arguments
+        value = arguments["values"]
+        if len(given) > 1 or self._values[value].numel() > 1 or arguments["accumulate"]:
+            return "index_put by a mask, of more than one value", {}
+        ((axis, mask),) = given
+        return "put_where", {"self": arguments["self"], "mask": mask, "axis": axis, "value": value}
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, Node):
+            return self._reference(value)
+        if isinstance(value, torch.Tensor):
+            return self._constant(value, key=f"made{len(self.constants)}")
+        if isinstance(value, (list, tuple)):
+            return [self._plain(item) for item in value]
+        is_plain = value is None or isinstance(value, (int, float, str))
+        return value if is_plain else str(value)
+
+    def _reference(self, node: Node) -> Any:
+        if node in self._varying:
+            return {"node": node.name}
+        value = self._values[node]
+        if not isinstance(value, torch.Tensor):
+            return self._plain(value)
+        if "empty" in _name_of(node):  # so that the same input gives the same bytes
+            value = torch.zeros_like(value)
+        is_transposed = _name_of(node) == "permute" and node.args[1] == [1, 0]
+        weight = self._weight_names.get(node.all_input_nodes[0] if is_transposed else node)
+        return {
+            **self._constant(value, node.name),
+            "weight": weight,
+            "is_transposed": is_transposed,
+        }
+
+    def _constant(self, tensor: Any, key: str) -> dict[str, Any]:
+        if tensor.dtype == torch.bfloat16:
+            tensor = tensor.float()
+        self.constants[key] = tensor.detach().numpy()
+        return {"constant": key}
+
+
+def _name_of(node: Any) -> str:
+    """Such as "add" for aten.add.Tensor. Empty for what is not a call."""
+    if node.op != "call_function":
+        return ""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _by_name(node: Node) -> dict[str, Any]:
+    arguments = {}
+    for position, parameter in enumerate(node.target._schema.arguments):
+        if position < len(node.args):
+            arguments[parameter.name] = node.args[position]
+        else:
+            arguments[parameter.name] = node.kwargs.get(parameter.name, parameter.default_value)
+    return arguments
+
+
+def _called(op: Any, arguments: dict[str, Any]) -> Any:
+    keywords = {p.name: arguments.pop(p.name) for p in op._schema.arguments if p.kwarg_only}
+    return op(*arguments.values(), **keywords)
+
+
+def _has_a_fixed_shape(node: Node) -> bool:
+    traced = node.meta.get("val")
+    if isinstance(traced, (tuple, list)):
+        traced = traced[0]
+    return isinstance(traced, torch.Tensor) and all(type(size) is int for size in traced.shape)
+
+
+def _refuse_chance(node: Node) -> None:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return
+    frames = [
+        traceback.FrameSummary(path, int(line), "")
+        for path, line in _FRAME.findall(node.meta.get("stack_trace") or "")
+    ]
+    raise Unfaithful(f"it draws random numbers even in eval mode{place_in(frames)}")

@@ -1,0 +1,124 @@
+"""What every kind of live network offers, whichever framework it is of."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from . import spaces
+from .problems import CannotBuild
+
+_MOST_NAMES = 3
+_CERTAIN = 1e8  # a logit that leaves the other actions no chance
+
+
+class LiveStep(NamedTuple):
+    """What the framework itself computes for one batch."""
+
+    dist_inputs: Any
+    state: list[Any]  # for the next step
+    actions: Any  # a row for each greedy action, its leaves side by side; None if it chooses none
+
+
+class Live:
+    """A network in eval mode, driven with three lists of batched tensors.
+
+        leaves     the arrays of the observation, with keys sorted
+        previous   the last action and reward, or nothing unless `takes_previous`
+        state      the recurrent state, or nothing
+
+    forward() is what gets exported, and reference() is what the export is compared with.
+    """
+
+    takes_previous = False
+    gives_actions = False  # a Box's part of dist_inputs is the action itself
+    scales_actions = False  # those of reference() are as the environment takes them
+    algorithm: str | None = None  # where only the live classes tell
+    prefix = ""  # of the network's weights in the checkpoint
+
+    def __init__(self, network: Any, observation_space: Any, action_space: Any) -> None:
+        self.network = network.eval()
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.initial_state: list[Any] = []  # without a batch axis
+        self.settings = {"class": type(network).__name__}  # what was decided in building it
+        self.warnings: list[str] = []
+
+    def name_in_checkpoint(self, name_in_the_export: str) -> str:
+        return self.prefix + name_in_the_export.removeprefix("network.")
+
+    def draw_observation(self) -> list[Any]:
+        return spaces.leaves(self.observation_space, self.observation_space.sample())
+
+    def forward(
+        self, leaves: list[Any], previous: list[Any], state: list[Any]
+    ) -> tuple[Any, list[Any]]:
+        """Return dist_inputs and the next state."""
+        raise NotImplementedError
+
+    def reference(self, leaves: list[Any], previous: list[Any], state: list[Any]) -> LiveStep:
+        dist_inputs, next_state = self.forward(leaves, previous, state)
+        return LiveStep(dist_inputs, next_state, actions=None)
+
+    def as_dist_inputs(self, actions: Any) -> Any:
+        """For a network that chooses its actions itself: the dist_inputs that give just those."""
+        parts = []
+        leaf_spaces = spaces.leaves(self.action_space, self.action_space)
+        for index, leaf in enumerate(spaces.leaves(self.action_space, actions)):
+            entries = leaf.reshape(leaf.shape[0], -1)
+            counts = spaces.choice_counts(leaf_spaces[index])
+            for column, count in enumerate(counts):
+                parts.append((entries[:, column, None] == torch.arange(count)) * _CERTAIN)
+            if not counts:
+                parts.append(entries.float())
+        return torch.cat(parts, dim=1)
+
+
+def parameters_of(distribution: Any) -> Any:
+    """One of torch's distributions as dist_inputs: logits, or means and log standard deviations."""
+    distribution = getattr(distribution, "base_dist", distribution)
+    if isinstance(distribution, torch.distributions.Normal):
+        parts = [distribution.loc, distribution.scale.log()]
+    else:
+        parts = [distribution.logits]
+    return torch.cat([part.reshape(part.shape[0], -1) for part in parts], dim=1)
+
+
+def side_by_side(leaves: list[Any], rows: int) -> Any:
+    """Join the leaves of a batch of actions into one array, with a row for each action."""
+    return np.concatenate([np.asarray(leaf).reshape(rows, -1) for leaf in leaves], axis=1)
+
+
+def load_strictly(network: Any, weights: Mapping[str, Any], optional: Collection[str] = ()) -> None:
+    """Names that end as one of `optional` does may be on one side only."""
+    if problem := misfit(network, weights, optional):
+        raise CannotBuild(
+            f"the weights don't fit {type(network).__name__}: {problem}. Pass the file as it was "
+            "when the checkpoint was trained, and name the class as FILE.py:Class."
+        )
+    network.load_state_dict(weights, strict=False)
+
+
+def misfit(network: Any, weights: Mapping[str, Any], optional: Collection[str] = ()) -> str | None:
+    """Say how a network's state dict differs from the weights, or return None if it doesn't."""
+    own = network.state_dict()
+    lacking = [name for name in own if name not in weights and not name.endswith(tuple(optional))]
+    spare = [name for name in weights if name not in own and not name.endswith(tuple(optional))]
+    if lacking:
+        return f"the checkpoint lacks {listed(lacking)}"
+    if spare:
+        return f"the checkpoint also has {listed(spare)}"
+    for name in own.keys() & weights.keys():
+        is_lazy = torch.nn.parameter.is_lazy(own[name])
+        if not is_lazy and own[name].shape != weights[name].shape:
+            shapes = list(weights[name].shape), list(own[name].shape)
+            return f"{name} is {shapes[0]} in the checkpoint, and {shapes[1]} in the network"
+    return None
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

@@ -1,0 +1,129 @@
+"""What a builder is given. The recipe's values are turned back into objects here.
+
+A name in a recipe comes from the checkpoint, so it is never imported as it stands. It leads only to
+a class of the user's own files, or to one of the few kinds that the frameworks build networks from.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from .problems import CannotBuild
+from .users_file import UsersFile
+
+_STOCK_MODULE = re.compile(
+    r"(stable_baselines3|sb3_contrib)(\.[a-z0-9]+)+\.(policies|torch_layers)"
+    r"|ray\.rllib\.algorithms\.[a-z]+(\.torch)?\.[a-z_]+_(rl_module|catalog)"
+)
+_ACTIVATION_FUNCTIONS = ("relu", "leaky_relu", "elu", "selu", "gelu", "silu", "tanh", "sigmoid")
+
+
+class Opaque:
+    """A setting that only unpickling could give. Holding it is fine, and using it is not."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def _refuse(self, *arguments: object, **options: object) -> Any:
+        raise CannotBuild(
+            f"it uses {self.name} from the checkpoint's settings, which only unpickling can give. "
+            "Define it in the file, or use --trust."
+        )
+
+    __call__ = __getitem__ = __iter__ = __len__ = __float__ = __int__ = __bool__ = _refuse
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        return self._refuse()
+
+
+@dataclass
+class Order:
+    """What is to be built, and from what. `code` is None under --trust."""
+
+    request: dict[str, Any]
+    weights: dict[str, Any]
+    code: UsersFile | None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.request["settings"])
+
+    def name_in(self, key: str) -> str:
+        """The "module.Name" of a class in the recipe, or "" if it has none."""
+        encoded = self.request["recipe"].get(key)
+        return str(encoded["name"]) if isinstance(encoded, dict) and "name" in encoded else ""
+
+    def __getitem__(self, key: str) -> Any:
+        """A value of the recipe, or None."""
+        return self._decoded(self.request["recipe"].get(key))
+
+    def _decoded(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._decoded(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        kind = value["is"]
+        if kind == "dict":
+            return {self._decoded(key): self._decoded(item) for key, item in value["items"]}
+        if kind == "tuple":
+            return tuple(self._decoded(value["items"]))
+        if kind == "array":
+            array = np.array(value["values"], value["dtype"])
+            return np.broadcast_to(array, value["shape"]).copy()
+        if kind == "tensor":
+            return torch.tensor(self._decoded({**value, "is": "array"}))
+        if kind == "space":
+            return self._space(value)
+        found = self.class_named(value["name"]) if kind == "class" else None
+        return found or Opaque(value["name"])
+
+    def _space(self, value: dict[str, Any]) -> Any:
+        arguments = self._decoded(value["arguments"])
+        if value["kind"] == "Dict":
+            arguments = [list(OrderedDict(arguments[0]).items())]  # a plain dict would be sorted
+        space = getattr(gymnasium.spaces, value["kind"])(*arguments)
+        if value["kind"] == "Discrete":
+            space.n = int(space.n)  # a recent nn.LSTM refuses NumPy's integers
+        subclass = self.code and self.code.class_named(value.get("subclass", ""))
+        if subclass and issubclass(subclass, type(space)):
+            space.__class__ = subclass
+        for name, attribute in (self._decoded(value.get("attributes")) or {}).items():
+            vars(space).setdefault(name, attribute)
+        return space
+
+    def class_named(self, qualified_name: str) -> Any:
+        """The class or activation function, or None if it is none that may be used."""
+        module, _, name = qualified_name.rpartition(".")
+        if module.startswith("torch.nn.modules."):
+            found = getattr(torch.nn, name, None)
+            return found if isinstance(found, type) else None
+        if module in ("torch", "torch.nn.functional") and name in _ACTIVATION_FUNCTIONS:
+            return getattr(torch.nn.functional, name)
+        if _STOCK_MODULE.fullmatch(module):
+            return _stock_class(module, name)
+        return self.code.class_named(qualified_name) if self.code else None
+
+
+def _stock_class(module: str, name: str) -> type | None:
+    """Ray has since put "Default" before the names of its own modules."""
+    package, _, last = module.rpartition(".")
+    for module_name, class_name in (
+        (module, name),
+        (f"{package}.default_{last}", f"Default{name}"),
+    ):
+        if importlib.util.find_spec(module_name):
+            found = getattr(importlib.import_module(module_name), class_name, None)
+            if isinstance(found, type):
+                return found
+    return None

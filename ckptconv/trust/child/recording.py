@@ -1,0 +1,76 @@
+"""What the live network does over a few steps, on inputs drawn from its spaces.
+
+For each batch size B the arrays are "B.input0", "B.input1" and so on, "B.dist_inputs" and perhaps
+"B.actions". The first axis of each counts the steps.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .live import Live
+from .problems import CannotBuild, Undecidable, Unfaithful, brief
+
+BATCH_SIZES = (1, 7)
+STEPS = 8
+_LARGEST_SANE_DRAW = 1e6
+
+
+def record(live: Live) -> dict[str, Any]:
+    original = getattr(live.observation_space, "original_space", None)
+    for space in (live.observation_space, original, live.action_space):
+        if space is not None:
+            space.seed(0)
+    arrays = {}
+    for rows in BATCH_SIZES:
+        try:
+            steps = _play(live, rows)
+        except (CannotBuild, Undecidable, Unfaithful):
+            raise
+        except Exception as error:
+            raise Unfaithful(
+                f"on a batch of {rows} drawn from its space, it fails with {brief(error)}"
+            ) from error
+        for key in steps[0]:
+            arrays[f"{rows}.{key}"] = np.stack([step[key] for step in steps])
+    return arrays
+
+
+def _play(live: Live, rows: int) -> list[dict[str, Any]]:
+    state = [value.expand(rows, *value.shape).clone() for value in live.initial_state]
+    steps = []
+    for _ in range(STEPS):
+        leaves, previous = draw_inputs(live, rows)
+        step = {f"input{n}": given.numpy().copy() for n, given in enumerate(leaves + previous)}
+        dist_inputs, state, actions = live.reference(leaves, previous, state)
+        step["dist_inputs"] = dist_inputs.detach().float().reshape(rows, -1).numpy().copy()
+        steps.append(step if actions is None else {**step, "actions": actions})
+    return steps
+
+
+def draw_inputs(live: Live, rows: int) -> tuple[list[Any], list[Any]]:
+    """Draw a random batch: the observation's leaves, and the previous action and reward if used."""
+    observations = [live.draw_observation() for _ in range(rows)]
+    leaves = []
+    for index in range(len(observations[0])):
+        leaves.append(_stack([observation[index] for observation in observations]))
+    return leaves, draw_previous(live, rows) if live.takes_previous else []
+
+
+def draw_previous(live: Live, rows: int) -> list[Any]:
+    actions = _stack([live.action_space.sample() for _ in range(rows)])
+    return [actions if actions.is_floating_point() else actions.long(), torch.randn(rows)]
+
+
+def _stack(rows: list[Any]) -> Any:
+    """Stack samples of a space into one tensor, with floats as float32 as frameworks pass them."""
+    array = np.stack(rows)
+    # Bounds such as 1e38 stand for no bounds, and values drawn between them only give NaN.
+    is_huge = abs(array.astype(float)) > _LARGEST_SANE_DRAW
+    stand_ins = np.random.standard_normal(array.shape)
+    if array.dtype.kind == "f":
+        return torch.from_numpy(np.where(is_huge, stand_ins, array).astype(np.float32))
+    return torch.from_numpy(np.where(is_huge, abs(stand_ins), array).astype(array.dtype))

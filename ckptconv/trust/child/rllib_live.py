@@ -1,0 +1,171 @@
+"""RLlib's two kinds of network, each called as its sampler calls it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import tree
+
+from . import recording, spaces
+from .live import Live, LiveStep, side_by_side
+from .problems import Unfaithful
+
+_PREVIOUS = ("prev_actions", "prev_rewards")
+
+
+class LiveModule(Live):
+    """An RLModule of the new API. Connectors put any history into its observation."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module, module.observation_space, module.action_space)
+        self._state_structure = module.get_initial_state()
+        values = tree.flatten(self._state_structure)
+        self.initial_state = [torch.as_tensor(value).detach() for value in values]
+
+    def forward(
+        self, leaves: list[Any], previous: list[Any], state: list[Any]
+    ) -> tuple[Any, list[Any]]:
+        if not state:
+            return self._infer({"obs": spaces.nested(self.observation_space, iter(leaves))})[0], []
+        # A recurrent module has a time axis after the batch's. We feed it one step.
+        with_time = (leaf[:, None] for leaf in leaves)
+        batch = {
+            "obs": spaces.nested(self.observation_space, with_time),
+            "state_in": tree.unflatten_as(self._state_structure, state),
+        }
+        dist_inputs, output = self._infer(batch)
+        return dist_inputs.reshape(dist_inputs.shape[0], -1), tree.flatten(output["state_out"])
+
+    def _infer(self, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if hasattr(self.network, "compute_q_values") and hasattr(self.network, "epsilon_schedule"):
+            output = self.network.compute_q_values(batch)  # DQN's own pass gives only the action
+            return output["qf_preds"], output
+        output = self.network.forward_inference(batch)
+        self.gives_actions = "actions" in output  # which RLlib then takes as they are
+        if self.gives_actions:
+            return self.as_dist_inputs(output["actions"]), output
+        return output["action_dist_inputs"], output
+
+    def reference(self, leaves: list[Any], previous: list[Any], state: list[Any]) -> LiveStep:
+        """Run the module, and choose greedy actions with its own distribution."""
+        dist_inputs, next_state = self.forward(leaves, previous, state)
+        if self.gives_actions:
+            return LiveStep(dist_inputs, next_state, actions=None)
+        distribution_class = self.network.get_inference_action_dist_cls()
+        actions = []
+        for row in dist_inputs:  # one by one, since Ray 2.42 transposes a batch of MultiDiscrete
+            action = distribution_class.from_logits(row[None]).to_deterministic().sample()
+            actions.append(side_by_side(tree.flatten(action), rows=1))
+        return LiveStep(dist_inputs, next_state, np.concatenate(actions))
+
+
+class _Batch(dict):  # type: ignore[type-arg]
+    """In the place of a SampleBatch, which would fix the export's batch size."""
+
+    is_training = False
+
+    def __init__(self, values: dict[str, Any], keys_read: set[str]) -> None:
+        super().__init__(values)
+        self.keys_read = keys_read
+
+    def __getitem__(self, key: str) -> Any:
+        self.keys_read.add(key)
+        return False if key == "is_training" else super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.keys_read.add(key)
+        return super().get(key, default)
+
+    def copy(self) -> _Batch:
+        return _Batch(self, self.keys_read)
+
+
+class LiveModel(Live):
+    """A ModelV2 of the old API. `policy` is the Policy around it, if there is one.
+
+    `head` gives dist_inputs for a batch, where the algorithm does more than call the model.
+    """
+
+    def __init__(
+        self, model: Any, policy: Any = None, head: Callable[[Any], Any] | None = None
+    ) -> None:
+        super().__init__(model, model.obs_space, model.action_space)
+        self._policy = policy
+        self._head = head
+        self._keys_read: set[str] = set()
+        self.initial_state = [torch.as_tensor(one).detach() for one in model.get_initial_state()]
+        self._refuse_other_views()
+        self.takes_previous = self._reads_the_previous_step()
+
+    def _refuse_other_views(self) -> None:
+        """A model may ask its sampler for any span of the past. We keep only the last step."""
+        for key, view in self.network.view_requirements.items():
+            is_a_state = re.fullmatch("state_in_[0-9]+", key) and self.initial_state
+            usual_shift = -1 if is_a_state or key in _PREVIOUS else 0
+            is_usual = np.ravel(view.shift).tolist() == [usual_shift]
+            if view.used_for_compute_actions and not is_usual:
+                raise Unfaithful(f"its view of {key}, over several steps, is not implemented")
+
+    def _reads_the_previous_step(self) -> bool:
+        """A model may do so without declaring it, so one call is watched."""
+        if spaces.is_nested(self.action_space):
+            return False
+        leaves, _ = recording.draw_inputs(self, rows=2)
+        state = [value.expand(2, *value.shape).clone() for value in self.initial_state]
+        with torch.no_grad():
+            self.forward(leaves, recording.draw_previous(self, rows=2), state)
+        return not self._keys_read.isdisjoint(_PREVIOUS)
+
+    def draw_observation(self) -> list[Any]:
+        """Draw what the model takes, which may be a preprocessed sample of another space."""
+        from ray.rllib.models.preprocessors import get_preprocessor
+
+        original = getattr(self.observation_space, "original_space", None)
+        if original is None or not self.observation_space.shape:
+            return super().draw_observation()
+        return [get_preprocessor(original)(original).transform(original.sample())]
+
+    def _batch(self, leaves: list[Any], previous: list[Any]) -> dict[str, Any]:
+        batch = {"obs": spaces.nested(self.observation_space, iter(leaves))}
+        if previous:
+            batch["prev_actions"], batch["prev_rewards"] = previous
+        return batch
+
+    def forward(
+        self, leaves: list[Any], previous: list[Any], state: list[Any]
+    ) -> tuple[Any, list[Any]]:
+        batch = _Batch(self._batch(leaves, previous), self._keys_read)
+        if self._head:
+            return self._head(batch), []
+        dist_inputs, next_state = self.network(
+            batch, state, _ones_for(leaves[0]) if state else None
+        )
+        return dist_inputs, list(next_state)
+
+    def reference(self, leaves: list[Any], previous: list[Any], state: list[Any]) -> LiveStep:
+        """Have the policy compute its greedy actions, or do without it if there is none."""
+        if self._policy is None:
+            return super().reference(leaves, previous, state)
+        batch = tree.map_structure(lambda tensor: tensor.numpy(), self._batch(leaves, previous))
+        actions, next_state, extra = self._policy.compute_actions(
+            batch["obs"],
+            [tensor.numpy() for tensor in state],
+            batch.get("prev_actions"),
+            batch.get("prev_rewards"),
+            explore=False,
+        )
+        return LiveStep(
+            dist_inputs=torch.tensor(extra["action_dist_inputs"]),
+            state=[torch.tensor(array) for array in next_state],
+            actions=side_by_side(tree.flatten(actions), rows=len(leaves[0])),
+        )
+
+
+def _ones_for(batch: Any) -> Any:
+    """Each sequence's length. For one row it is a literal, whose value the export may look at."""
+    rows = batch.shape[0]
+    return torch.tensor([1] * rows) if type(rows) is int else batch.new_ones(rows).long()

@@ -1,0 +1,117 @@
+"""--code for RLlib's old API: a TorchModelV2, built as its algorithm's policy would build it."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from ray.rllib.models.catalog import MODEL_DEFAULTS, ModelCatalog
+from ray.rllib.models.preprocessors import get_preprocessor
+from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
+
+from . import spaces
+from .live import Live, load_strictly
+from .order import Order
+from .problems import Unfaithful
+from .rllib_live import LiveModel
+
+_SECTIONS = ("model", "policy_model_config", "q_model_config")  # each may name a custom model
+
+
+def build(order: Order) -> Live:
+    assert order.code is not None
+    config = order["config"] or {}
+    named = order.code.chosen() or _saved_class(order, config)
+    if named:
+        return _build_with(order, config, named)
+    live: Live = order.code.build_the_one_that_fits(
+        TorchModelV2, partial(_build_with, order, config)
+    )
+    return live
+
+
+def _saved_class(order: Order, config: dict[str, Any]) -> type | None:
+    """The class that the config means by its custom_model, which is usually only a name."""
+    assert order.code is not None
+    for section in _SECTIONS:
+        saved = (config.get(section) or {}).get("custom_model")
+        if isinstance(saved, str):
+            return order.code.registered.get(saved) or order.code.class_named(saved)
+        if isinstance(saved, type):
+            return saved
+    return None
+
+
+def _build_with(order: Order, saved_config: dict[str, Any], cls: Any) -> Live:
+    assert order.code is not None
+    algorithm = order.request["algorithm"]
+    config = _completed(saved_config, algorithm, cls, order.code.registered)
+    config["model"]["custom_model_config"].update(order.settings.get("arguments") or {})
+    observations = order["observation_space"]
+    if order.request["is_flattened"]:
+        observations = get_preprocessor(observations)(observations).observation_space
+    config["model"]["_disable_preprocessor_api"] = spaces.is_nested(observations)
+
+    model, head = _model_and_head(algorithm, config, observations, order)
+    load_strictly(model, order.weights)
+    live = LiveModel(model, head=head)
+    live.settings["class"] = cls.__name__
+    return live
+
+
+def _completed(
+    saved: dict[str, Any], algorithm: str, cls: type, registered: dict[str, type]
+) -> dict[str, Any]:
+    """The config with its defaults, and with classes for names, which RLlib would import."""
+    config = dict(saved)
+    for section in _SECTIONS:
+        config[section] = dict(config.get(section) or {})
+    sections = [config[name] for name in _SECTIONS if config[name].get("custom_model") is not None]
+    for index, section in enumerate(sections or [config["model"]]):
+        saved_name = section.get("custom_model")
+        is_another = index > 0 and isinstance(saved_name, str)
+        section["custom_model"] = registered.get(saved_name, cls) if is_another else cls
+
+    defaults = copy.deepcopy(MODEL_DEFAULTS)
+    defaults["vf_share_layers"] = saved.get("vf_share_layers") is True or algorithm != "PPO"
+    config["model"] = {**defaults, **config["model"]}
+    config["model"]["custom_model_config"] = dict(config["model"]["custom_model_config"] or {})
+    return config
+
+
+def _model_and_head(algorithm: str, config: dict[str, Any], observations: Any, order: Order) -> Any:
+    actions = order["action_space"]
+    if algorithm == "DQN":
+        return _dqn(config, observations, actions)
+    if algorithm in ("SAC", "CQL"):
+        return _sac(config, observations, actions)
+    if algorithm == "DDPG":
+        raise Unfaithful("Ray no longer has DDPG, to build the rest of its network")
+    width = order.request["width"]
+    model = ModelCatalog.get_model_v2(observations, actions, width, config["model"], "torch")
+    return model, None
+
+
+def _dqn(saved: dict[str, Any], observations: Any, actions: Any) -> Any:
+    from ray.rllib.algorithms.dqn import DQNConfig, dqn_torch_policy
+
+    config = {**DQNConfig().to_dict(), **saved}
+    config["exploration_config"] = {"type": None, **(saved.get("exploration_config") or {})}
+    policy = SimpleNamespace(config=config)
+    model, _ = dqn_torch_policy.build_q_model_and_distribution(
+        policy, observations, actions, config
+    )
+    return model, lambda batch: dqn_torch_policy.compute_q_values(policy, model, batch)[0]
+
+
+def _sac(saved: dict[str, Any], observations: Any, actions: Any) -> Any:
+    from ray.rllib.algorithms.sac import SACConfig, sac_tf_policy
+
+    defaults = SACConfig().to_dict()
+    config = {**defaults, **saved, "framework": "torch"}
+    for section in _SECTIONS[1:]:
+        config[section] = {**defaults[section], **saved[section]}
+    model = sac_tf_policy.build_sac_model(SimpleNamespace(), observations, actions, config)
+    return model, lambda batch: model.get_action_model_outputs(model(batch, [], None)[0])[0]

@@ -1,0 +1,124 @@
+"""Reads request.json and weights.npz in a folder, and writes answer.json and arrays.npz there.
+
+The request has:
+
+    api            "ModelV2", "RLModule", "SB3" or "Module", with the `algorithm` if that is known
+    code           the user's file and perhaps a class in it; null under --trust
+    trusted        under --trust: the paths or the pickles to load
+    recipe         the spaces and settings to build from, as formats/portable.py writes them
+    settings       those of --set that concern the child
+    weights        the name of each array in weights.npz
+    fallback       null to describe the program; else export it as files, with this ONNX `opset`
+
+The answer is one of these:
+
+    {"cannot_build": ...}   what the user has to mend
+    {"needs": {...}, "why": ...}   the settings that the user has to give, with examples
+    {"refusal": ...}        why the network, once built, cannot be exported
+    what `_export` returns
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+from typing import Any
+
+from .problems import CannotBuild, Undecidable, Unfaithful, brief
+from .watchdog import Watchdog
+
+_PACKAGES_BY_API = {
+    "ModelV2": ("torch", "ray.rllib"),
+    "RLModule": ("torch", "ray.rllib"),
+    "SB3": ("torch", "stable_baselines3", "cloudpickle"),
+    "Module": ("torch", "gymnasium"),
+}
+_NEEDED_FOR_AN_ONNX_FALLBACK = ("onnx", "onnxscript", "onnxruntime")
+
+
+def main(folder: str) -> None:
+    def reply(answer: dict[str, Any]) -> None:
+        unfinished = os.path.join(folder, "answering.json")
+        with open(unfinished, "w") as file:
+            json.dump(answer, file)
+        os.replace(unfinished, os.path.join(folder, "answer.json"))
+        os._exit(0)  # threads of the user's must not keep this process alive
+
+    with open(os.path.join(folder, "request.json")) as file:
+        request = json.load(file)
+    reply(_answer(request, folder, Watchdog(reply)))
+
+
+def _answer(request: dict[str, Any], folder: str, watchdog: Watchdog) -> dict[str, Any]:
+    try:
+        _import_frameworks(request)
+        with watchdog.limit(request["seconds"]):
+            live = _build(request, folder)
+        return _export(live, request, folder, watchdog)
+    except Undecidable as error:
+        return {"needs": error.examples, "why": str(error)}
+    except CannotBuild as error:
+        return {"cannot_build": str(error)}
+    except Unfaithful as error:
+        return {"refusal": str(error)}
+    except Exception as error:
+        return {"refusal": brief(error)}
+
+
+def _import_frameworks(request: dict[str, Any]) -> None:
+    needed = list(_PACKAGES_BY_API[request["api"]])
+    if request["fallback"] and request["fallback"]["opset"]:
+        needed += _NEEDED_FOR_AN_ONNX_FALLBACK
+    for module in needed:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise CannotBuild(
+                f"it lacks {module} ({error}). Install that there, as the extra `code` does, or "
+                "use --python to name an environment that has it."
+            ) from error
+
+
+def _build(request: dict[str, Any], folder: str) -> Any:
+    from . import building
+
+    sys.path.append(os.getcwd())  # where a training script's own modules usually are
+    return building.build(request, os.path.join(folder, "weights.npz"))
+
+
+def _export(live: Any, request: dict[str, Any], folder: str, watchdog: Watchdog) -> dict[str, Any]:
+    """Record what the live network does, and then describe its program or save it as files."""
+    import numpy as np
+    import torch
+
+    from . import describing, fallback, recording, tracing, users_file
+
+    with torch.no_grad():
+        with watchdog.limit(request["seconds"]):
+            arrays = recording.record(live)
+        leaves, previous = recording.draw_inputs(live, rows=1)
+        flat = tracing.FlatNetwork(live, len(leaves)).eval()
+        description = None
+        if request["fallback"]:
+            fallback.save(flat, arrays, folder, request["fallback"]["opset"])
+        else:
+            example = (*leaves, *previous, *flat.zero_state(rows=1))
+            program = tracing.core_aten(flat, example)
+            description, constants = describing.describe(program, example, live.name_in_checkpoint)
+            arrays.update(constants)
+    np.savez(os.path.join(folder, "arrays.npz"), **arrays)
+    return {
+        "program": description,
+        "batch_sizes": recording.BATCH_SIZES,
+        "observation": [[list(leaf.shape[1:]), leaf.numpy().dtype.name] for leaf in leaves],
+        "takes_previous": live.takes_previous,
+        "state": flat.state_shapes,
+        "gives_actions": live.gives_actions,
+        "scales_actions": live.scales_actions,
+        "algorithm": live.algorithm,
+        "settings": live.settings,
+        "warnings": live.warnings,
+        "files": users_file.hashes(),
+    }

@@ -1,0 +1,112 @@
+"""What lets a file that was written for older libraries be imported, and keeps it from training."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+_NUMPYS_OLD_NAMES = {"product": np.prod, "float": float, "int": int, "bool": bool, "Inf": np.inf}
+_RAYS_OLD_MODULES = {"ray.rllib.utils.torch_ops": "ray.rllib.utils.torch_utils"}
+# By the package that has them: the calls with which training begins.
+_STARTS_OF_TRAINING = {
+    "torch": ["torch:Tensor.backward"],
+    "ray": [
+        "ray:init",
+        "ray._private.worker:init",
+        "ray.tune:run",
+        "ray.tune:Tuner.fit",
+        "ray.rllib.algorithms.algorithm:Algorithm.__init__",
+    ],
+    "stable_baselines3": ["stable_baselines3.common.base_class:BaseAlgorithm._setup_learn"],
+}
+
+
+class Training(BaseException):
+    """The file has begun to train. Its own `except Exception` must not swallow this."""
+
+
+def install() -> dict[str, type]:
+    """Returns a dict that fills with the models that are registered with RLlib, by name."""
+    for name, value in _NUMPYS_OLD_NAMES.items():
+        vars(np).setdefault(name, value)
+    # The spaces that we make are gymnasium's, so an installed gym's isinstance would say no.
+    importlib.import_module("gymnasium")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "gymnasium"]:
+        sys.modules["gym" + name.removeprefix("gymnasium")] = sys.modules[name]
+    torch.nn.Module.cuda = lambda module, *arguments, **options: module
+    torch.Tensor.cuda = lambda tensor, *arguments, **options: tensor
+
+    registered: dict[str, type] = {}
+    if "ray" in sys.modules:
+        _adapt_ray(registered)
+    for package in _STARTS_OF_TRAINING:
+        _guard_when_imported(package)
+    return registered
+
+
+def _adapt_ray(registered: dict[str, type]) -> None:
+    from ray.rllib.models.catalog import ModelCatalog
+    from ray.rllib.utils import annotations
+
+    for old, new in _RAYS_OLD_MODULES.items():
+        sys.modules[old] = importlib.import_module(new)
+    annotations.override = lambda parent: lambda method: method  # the parent may have changed
+    register = ModelCatalog.register_custom_model
+
+    def overhear(model_name: str, model_class: type) -> None:
+        registered[model_name] = model_class
+        register(model_name, model_class)
+
+    ModelCatalog.register_custom_model = staticmethod(overhear)
+
+
+def _guard_when_imported(package: str) -> None:
+    """Importing each framework just in case would take seconds."""
+    if package in sys.modules:
+        _guard(package)
+    else:
+        sys.meta_path.insert(0, _ImportHook(package))
+
+
+class _ImportHook:
+    """A finder that has a package guarded as soon as it has been imported."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self._package:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        if spec is not None and spec.loader is not None:
+            run = spec.loader.exec_module
+
+            def run_and_guard(module: Any) -> None:
+                run(module)
+                _guard(name)
+
+            spec.loader.exec_module = run_and_guard
+        return spec
+
+
+def _guard(package: str) -> None:
+    for start in _STARTS_OF_TRAINING[package]:
+        module, _, path = start.partition(":")
+        *owners, attribute = path.split(".")
+        try:
+            owner = importlib.import_module(module)
+        except ImportError:  # Ray can be installed without Tune and RLlib
+            continue
+        for name in owners:
+            owner = getattr(owner, name)
+        setattr(owner, attribute, _refuse_to_train)
+
+
+def _refuse_to_train(*arguments: object, **options: object) -> None:
+    raise Training

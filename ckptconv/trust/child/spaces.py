@@ -1,0 +1,45 @@
+"""Going between a nested value and the list of its leaves. The spaces are gym's or gymnasium's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+
+def _keys(space: Any) -> list[Any] | None:
+    """The keys of a Dict, sorted, or the positions of a Tuple. None for a leaf."""
+    parts = getattr(space, "spaces", None)
+    if parts is None:
+        return None
+    return sorted(parts) if isinstance(parts, Mapping) else list(range(len(parts)))
+
+
+def leaves(space: Any, value: Any) -> list[Any]:
+    keys = _keys(space)
+    if keys is None:
+        return [value]
+    return [leaf for key in keys for leaf in leaves(space[key], value[key])]
+
+
+def nested(space: Any, remaining: Iterator[Any]) -> Any:
+    """The opposite of leaves(). A dict has the space's own order."""
+    keys = _keys(space)
+    if keys is None:
+        return next(remaining)
+    parts = {key: nested(space[key], remaining) for key in keys}
+    if isinstance(space.spaces, Mapping):
+        return {key: parts[key] for key in space.spaces}
+    return tuple(parts.values())
+
+
+def is_nested(space: Any) -> bool:
+    return _keys(space) is not None
+
+
+def choice_counts(leaf: Any) -> list[int]:
+    """How many choices each entry of a Discrete or a MultiDiscrete has. Other spaces have none."""
+    if hasattr(leaf, "nvec"):
+        return [int(count) for count in np.ravel(leaf.nvec)]
+    return [int(leaf.n)] if type(leaf).__name__ == "Discrete" else []

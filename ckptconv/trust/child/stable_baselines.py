@@ -1,0 +1,163 @@
+"""A policy of Stable-Baselines3 or sb3-contrib whose class, or whose extractor, is the user's."""
+
+from __future__ import annotations
+
+import base64
+import inspect
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import torch
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+from . import spaces
+from .live import Live, LiveStep, load_strictly, parameters_of
+from .order import Opaque, Order
+
+_EXTRACTOR = "features_extractor_class"
+_OF_TRAINING_ALONE = ("optimizer_class", "optimizer_kwargs")
+# The first of these stock classes that a policy derives from tells how it acts.
+_ALGORITHM_BY_BASE = {
+    "RecurrentActorCriticPolicy": "RecurrentPPO",
+    "MaskableActorCriticPolicy": "MaskablePPO",
+    "ActorCriticPolicy": "PPO",
+    "SACPolicy": "SAC",
+    "TQCPolicy": "TQC",
+    "CrossQPolicy": "CrossQ",
+    "TD3Policy": "TD3",
+    "DQNPolicy": "DQN",
+    "QRDQNPolicy": "QRDQN",
+    "ARSPolicy": "ARS",
+}
+
+
+def build(order: Order) -> Live:
+    options = order["policy_kwargs"] or {}
+    if order.code is None:
+        pickles = {key: base64.b64decode(text) for key, text in order.request["trusted"].items()}
+        if "policy_kwargs" in pickles:
+            options = cloudpickle.loads(pickles["policy_kwargs"])
+        return _build_with(order, options, cloudpickle.loads(pickles["policy_class"]))
+
+    policy_class, chosen = order.class_named(order.name_in("policy_class")), order.code.chosen()
+    if isinstance(chosen, type) and issubclass(chosen, BasePolicy):
+        policy_class = chosen
+    elif chosen:
+        options[_EXTRACTOR] = chosen
+
+    def with_extractor(extractor: type) -> Live:
+        return _build_with(order, {**options, _EXTRACTOR: extractor}, policy_class)
+
+    live: Live
+    if policy_class is None:
+        live = order.code.build_the_one_that_fits(BasePolicy, partial(_build_with, order, options))
+    elif isinstance(options.get(_EXTRACTOR), Opaque):
+        live = order.code.build_the_one_that_fits(BaseFeaturesExtractor, with_extractor)
+    else:
+        live = _build_with(order, options, policy_class)
+    return live
+
+
+def _build_with(order: Order, saved_options: dict[str, Any], policy_class: Any) -> Live:
+    options = {key: value for key, value in saved_options.items() if key not in _OF_TRAINING_ALONE}
+    algorithm = _algorithm_of(policy_class)
+    arguments = [order["observation_space"], order["action_space"]]
+    if algorithm != "ARS":
+        arguments.append(lambda progress: 0.0)  # the learning rate
+    if order["use_sde"] or (algorithm == "PPO" and _takes(policy_class, "use_sde")):
+        options.setdefault("use_sde", bool(order["use_sde"]))
+    policy = policy_class(*arguments, **{**options, **(order.settings.get("arguments") or {})})
+    load_strictly(policy, _with_todays_names(order.weights, policy))
+    live = _LivePolicy(policy, algorithm)
+    if _EXTRACTOR in options:
+        live.settings["features extractor"] = options[_EXTRACTOR].__name__
+    return live
+
+
+def _takes(cls: type, keyword: str) -> bool:
+    return keyword in inspect.signature(cls).parameters
+
+
+def _algorithm_of(policy_class: type) -> str:
+    bases = {base.__name__ for base in policy_class.__mro__}
+    return next(algorithm for base, algorithm in _ALGORITHM_BY_BASE.items() if base in bases)
+
+
+def _with_todays_names(weights: dict[str, Any], policy: Any) -> dict[str, Any]:
+    """Before release 1.7, a shared extractor had one name where it now has three."""
+    shared = {
+        name: weights[name[len("pi_") :]]
+        for name in policy.state_dict()
+        if name.startswith(("pi_", "vf_")) and name[len("pi_") :] in weights
+    }
+    return {**shared, **weights}
+
+
+class _LivePolicy(Live):
+    """It takes observations as predict() does, so the export has the policy's own preprocessing."""
+
+    scales_actions = True
+
+    def __init__(self, policy: Any, algorithm: str) -> None:
+        super().__init__(policy, policy.observation_space, policy.action_space)
+        self.algorithm = algorithm
+        if algorithm == "RecurrentPPO":
+            layers, _, size = policy.lstm_hidden_state_shape
+            self.initial_state = [torch.zeros(layers, size), torch.zeros(layers, size)]
+
+    def forward(
+        self, leaves: list[Any], previous: list[Any], state: list[Any]
+    ) -> tuple[Any, list[Any]]:
+        policy, obs = self.network, spaces.nested(self.observation_space, iter(leaves))
+        if self.algorithm == "RecurrentPPO":
+            return self._recurrent(obs, state)
+        if self.algorithm in ("PPO", "MaskablePPO"):
+            return _parameters_in(policy.get_distribution(obs)), []
+        if self.algorithm in ("SAC", "TQC", "CrossQ"):
+            mean, log_std, others = policy.actor.get_action_dist_params(obs)
+            distribution = policy.actor.action_dist.proba_distribution(mean, log_std, **others)
+            return _parameters_in(distribution), []
+        if self.algorithm == "TD3":
+            return policy.actor(obs), []
+        if self.algorithm == "DQN":
+            return policy.q_net(obs), []
+        if self.algorithm == "QRDQN":
+            return policy.quantile_net(obs).mean(dim=1), []
+        return policy.action_net(policy.extract_features(obs, policy.features_extractor)), []
+
+    def _recurrent(self, obs: Any, state: list[Any]) -> tuple[Any, list[Any]]:
+        """The library's own way through the LSTM branches on which episodes have just started."""
+
+        def one_step(features: Any, states: Any, episode_starts: Any, lstm: Any) -> Any:
+            output, next_states = lstm(features[None], states)
+            return output[0], next_states
+
+        self.network._process_sequence = one_step
+        try:
+            distribution, after = self.network.get_distribution(obs, _layers_first(state), None)
+        finally:
+            del self.network._process_sequence
+        return _parameters_in(distribution), list(_layers_first(after))
+
+    def reference(self, leaves: list[Any], previous: list[Any], state: list[Any]) -> LiveStep:
+        obs = spaces.nested(self.observation_space, (leaf.numpy().copy() for leaf in leaves))
+        memory = tuple(part.numpy() for part in _layers_first(state)) or None
+        actions, _ = self.network.predict(obs, memory, deterministic=True)
+        dist_inputs, next_state = self.forward(leaves, previous, state)
+        return LiveStep(dist_inputs, next_state, actions.reshape(len(dist_inputs), -1))
+
+
+def _layers_first(state: Any) -> tuple[Any, ...]:
+    """Swap the batch's axis with that of the LSTM's layers, in either direction."""
+    return tuple(part.transpose(0, 1).contiguous() for part in state)
+
+
+def _parameters_in(wrapper: Any) -> Any:
+    """The library's distributions each wrap one of torch's, or a list of them."""
+    inner = getattr(wrapper, "distributions", None) or wrapper.distribution
+    if not isinstance(inner, list):
+        return parameters_of(inner)
+    parts = [getattr(part, "distribution", part) for part in inner]
+    return torch.cat([parameters_of(part) for part in parts], dim=1)

@@ -1,0 +1,94 @@
+"""From a live network to a program of torch.export's."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from .live import Live
+from .problems import Unfaithful, brief, place_of
+
+_SIGNS_OF_USING_THE_DATA = ("data-dependent", "data dependent", ".numpy()", "unbacked", "tolist")
+
+
+class FlatNetwork(torch.nn.Module):  # type: ignore[misc]
+    """The live network as a module that takes and gives nothing but tensors.
+
+        forward(*observation, *previous, *state) -> (dist_inputs, *next_state)
+
+    A policy folder's state starts at zero. If the network's starts elsewhere, the state gets a
+    flag as its last tensor, which is 0 in an episode's first step and 1 from then on.
+    """
+
+    def __init__(self, live: Live, leaf_count: int) -> None:
+        super().__init__()
+        self.network = live.network  # so that its parameters are this module's too
+        self.live = live
+        previous_count = 2 if live.takes_previous else 0  # an action and a reward
+        self.previous_start = leaf_count
+        self.state_start = leaf_count + previous_count
+        self.has_flag = any(bool(value.any()) for value in live.initial_state)
+
+    @property
+    def state_shapes(self) -> list[list[int]]:
+        shapes = [list(value.shape) for value in self.live.initial_state]
+        return [*shapes, []] if self.has_flag else shapes
+
+    def zero_state(self, rows: int) -> list[Any]:
+        return [torch.zeros(rows, *shape) for shape in self.state_shapes]
+
+    def forward(self, *given: Any) -> Any:
+        inputs = [tensor.clone() for tensor in given]  # a network may change them in place
+        leaves = inputs[: self.previous_start]
+        previous = inputs[self.previous_start : self.state_start]
+        state = inputs[self.state_start :]
+        next_flag = []
+        if self.has_flag:
+            has_started = state.pop()
+            next_flag = [torch.ones_like(has_started)]
+            state = self._initial_unless_started(state, has_started)
+        dist_inputs, next_state = self.live.forward(leaves, previous, state)
+
+        rows = leaves[0].shape[0]  # not len(), which would fix the export's batch size
+        results = [dist_inputs, *next_state, *next_flag]
+        shapes = [[-1], *self.state_shapes]
+        outputs = [results[index].reshape(rows, *shape) for index, shape in enumerate(shapes)]
+        copies = tuple(output.float().clone() for output in outputs)
+        return copies if len(copies) > 1 else copies[0]
+
+    def _initial_unless_started(self, state: list[Any], has_started: Any) -> list[Any]:
+        """Put the network's initial state into the rows whose episode has not started."""
+        result = []
+        for index, initial in enumerate(self.live.initial_state):
+            ones = [1] * initial.dim()
+            flag_per_row = has_started.reshape(-1, *ones)
+            result.append(torch.where(flag_per_row > 0, state[index], initial))
+        return result
+
+
+def core_aten(module: Any, example: tuple[Any, ...]) -> Any:
+    """The program for inputs of exactly the example's shapes, in Core ATen's operations."""
+    # oneDNN has operations of its own for recurrent layers.
+    with torch.backends.mkldnn.flags(enabled=False), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _exported(module, example, dynamic_shapes=None).run_decompositions()
+
+
+def for_any_batch_size(module: Any, example: tuple[Any, ...]) -> Any:
+    for_each_input = ({0: torch.export.Dim("batch")},) * len(example)
+    # There is an entry for each parameter of forward(), and *inputs counts as one.
+    return _exported(module, example, dynamic_shapes=(for_each_input,))
+
+
+def _exported(module: Any, example: tuple[Any, ...], dynamic_shapes: Any) -> Any:
+    """torch.export runs the code on tensors that have no values, so it can follow no branch."""
+    if not hasattr(torch, "export"):
+        raise Unfaithful(f"torch {torch.__version__} has no torch.export")
+    try:
+        return torch.export.export(module, example, dynamic_shapes=dynamic_shapes, strict=False)
+    except Exception as error:
+        if any(sign in str(error).lower() for sign in _SIGNS_OF_USING_THE_DATA):
+            raise Unfaithful(f"its Python code depends on its data{place_of(error)}") from error
+        raise Unfaithful(f"torch.export fails with {brief(error)}") from error

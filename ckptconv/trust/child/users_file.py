@@ -1,0 +1,166 @@
+"""Importing the file that --code names, and finding its classes."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from . import shims
+from .live import listed
+from .problems import CannotBuild, is_the_users, place_of
+
+_MAIN_GUARD = 'Put what it does under `if __name__ == "__main__":`.'
+_modules_before: set[str] = set()  # filled when a file is loaded, and so not under --trust
+
+
+@dataclass
+class UsersFile:
+    """The imported file. `wanted` is the name that followed its path, if one did."""
+
+    name: str
+    module: types.ModuleType
+    wanted: str | None
+    registered: dict[str, type]  # the models that it has registered with RLlib
+
+    def chosen(self) -> Any:
+        """What `wanted` names, or None if nothing was named."""
+        if self.wanted and not hasattr(self.module, self.wanted):
+            names = listed([cls.__name__ for cls in self.classes_of(object)]) or "no classes"
+            raise CannotBuild(f"{self.name} has no {self.wanted}. It has {names}.")
+        return getattr(self.module, self.wanted) if self.wanted else None
+
+    def class_named(self, qualified_name: str) -> type | None:
+        """A class of this file, or else of one that it imported. Its module may have moved."""
+        name = qualified_name.rpartition(".")[2]
+        for module in (self.module, *_own_modules()):
+            found = vars(module).get(name)
+            if isinstance(found, type) and _is_the_users_class(found):
+                return found
+        return None
+
+    def classes_of(self, base: Any) -> list[type]:
+        """Its subclasses that the file defines or, if there are none, that it imports."""
+        classes = [value for value in vars(self.module).values() if isinstance(value, type)]
+        own = [cls for cls in classes if issubclass(cls, base) and _is_the_users_class(cls)]
+        defined = [cls for cls in own if cls.__module__ == self.module.__name__]
+        return list(dict.fromkeys(defined or own))
+
+    def build_the_one_that_fits(self, base: Any, build: Callable[[Any], Any]) -> Any:
+        """Try each subclass of `base`, where nothing says which is meant."""
+        classes = self.classes_of(base)
+        if len(classes) == 1:
+            return build(classes[0])
+        built = {}
+        for cls in classes:
+            try:
+                built[cls.__name__] = build(cls)
+            except Exception:  # it is not this one
+                continue
+        if len(built) == 1:
+            return next(iter(built.values()))
+        if not classes:
+            raise CannotBuild(f"{self.name} has no {base.__name__}. Pass the file that defines it.")
+        names = list(built) or [cls.__name__ for cls in classes]
+        which = "each of" if built else "none of"
+        raise CannotBuild(
+            f"the weights load into {which} {listed(names)}. Name the class, as in "
+            f"{self.name}:{names[-1]}."
+        )
+
+
+def load(path: str, wanted: str | None) -> UsersFile:
+    registered = shims.install()
+    _modules_before.update(sys.modules)
+    name = os.path.basename(path)
+    sys.argv = [path]
+    try:
+        module = _import(path)
+    except shims.Training as error:
+        what = f"{name} starts training when it is imported{place_of(error)}"
+        raise CannotBuild(f"{what}. {_MAIN_GUARD}") from error
+    except SystemExit as error:
+        what = f"{name} exits when it is imported{place_of(error)}"
+        raise CannotBuild(f"{what}. {_MAIN_GUARD}") from error
+    return UsersFile(name, module, wanted, registered)
+
+
+def hashes() -> dict[str, str]:
+    """The SHA-256 of each file of the user's that was imported, by its name."""
+    found: dict[str, str] = {}
+    for module in _own_modules() if _modules_before else ():
+        path = vars(module)["__file__"]
+        name = os.path.basename(path)
+        if name == "__init__.py":
+            name = f"{module.__name__.replace('.', '/')}/{name}"
+        elif name in found:
+            name = f"{module.__name__.replace('.', '/')}.py"
+        with open(path, "rb") as file:
+            found[name] = hashlib.sha256(file.read()).hexdigest()
+    return found
+
+
+def _import(path: str) -> types.ModuleType:
+    """Import it as a part of its package, whose own __init__.py may import a whole trainer."""
+    folder, file_name = os.path.split(path)
+    parts = [os.path.splitext(file_name)[0]]
+    root = folder
+    while os.path.exists(os.path.join(root, "__init__.py")) and os.path.basename(root):
+        root, package = os.path.split(root)
+        parts.insert(0, package)
+    sys.path[:0] = dict.fromkeys([root, folder])
+    sys.path.append(os.path.dirname(root))  # a folder of models is often no package
+    if parts[0] in sys.modules or parts[0] == "__main__":
+        parts[0] += "_of_the_user"
+    for depth in range(1, len(parts)):
+        way_up = [os.pardir] * (len(parts) - 1 - depth)
+        _add_package(".".join(parts[:depth]), os.path.normpath(os.path.join(folder, *way_up)))
+
+    spec = importlib.util.spec_from_file_location(".".join(parts), path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _add_package(name: str, folder: str) -> None:
+    """A package whose __init__.py runs only once something that it defines is asked for."""
+    spec = importlib.util.spec_from_file_location(name, os.path.join(folder, "__init__.py"))
+    assert spec is not None
+    package = sys.modules[name] = importlib.util.module_from_spec(spec)
+    path = vars(package).pop("__file__")
+
+    def run_it_for(attribute: str) -> Any:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        if importlib.util.find_spec(f"{name}.{attribute}"):
+            return importlib.import_module(f"{name}.{attribute}")
+        del vars(package)["__getattr__"]
+        package.__file__ = path
+        assert spec.loader is not None
+        spec.loader.exec_module(package)
+        return getattr(package, attribute)
+
+    vars(package)["__getattr__"] = run_it_for
+
+
+def _own_modules() -> list[types.ModuleType]:
+    """Those that the file has brought in, and that are not installed libraries."""
+    new = [module for name, module in list(sys.modules.items()) if name not in _modules_before]
+    paths = {module: vars(module).get("__file__") for module in new if hasattr(module, "__dict__")}
+    return [
+        module
+        for module, path in paths.items()
+        if isinstance(path, str) and os.path.isfile(path) and is_the_users(path)
+        if "-packages" not in path or path == sys.argv[0]
+    ]
+
+
+def _is_the_users_class(cls: type) -> bool:
+    path = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return isinstance(path, str) and is_the_users(path)
