@@ -20,7 +20,7 @@ from ckptconv.storage.tree import Stamp
 
 # An access point's ARN may stand for a bucket, and has a slash of its own.
 _URL = re.compile(r"s3://(?P<bucket>arn:[^/]*/[^/]*|[^/]*)/?(?P<key>.*)", re.DOTALL)
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 512 << 10
 _UPLOAD_MARK = "ckptconv-upload"  # in an object's metadata
 
 # HTTP statuses.
