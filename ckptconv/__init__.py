@@ -8,6 +8,7 @@ from ckptconv.errors import (
     DamagedError,
     IncompleteError,
     OutputError,
+    StrictError,
     UnsupportedError,
     UsageError,
 )
@@ -16,6 +17,7 @@ from ckptconv.version import __version__
 if TYPE_CHECKING:
     from ckptconv.commands.convert import convert
     from ckptconv.commands.diff import DiffReport, diff
+    from ckptconv.commands.evaluate import EvaluateReport, evaluate
     from ckptconv.commands.extract_policy import extract_policy
     from ckptconv.commands.inspect import InspectReport, inspect
     from ckptconv.commands.lazy_access import load_state_dict, open
@@ -25,15 +27,18 @@ __all__ = [
     "CkptconvError",
     "DamagedError",
     "DiffReport",
+    "EvaluateReport",
     "IncompleteError",
     "InspectReport",
     "OutputError",
     "OutputReport",
+    "StrictError",
     "UnsupportedError",
     "UsageError",
     "__version__",
     "convert",
     "diff",
+    "evaluate",
     "extract_policy",
     "inspect",
     "load_state_dict",
@@ -44,10 +49,12 @@ __all__ = [
 # doesn't pay for the others.
 _MODULES = {
     "DiffReport": "diff",
+    "EvaluateReport": "evaluate",
     "InspectReport": "inspect",
     "OutputReport": "reports",
     "convert": "convert",
     "diff": "diff",
+    "evaluate": "evaluate",
     "extract_policy": "extract_policy",
     "inspect": "inspect",
     "load_state_dict": "lazy_access",

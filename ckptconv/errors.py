@@ -36,6 +36,12 @@ def parts_of(error: CkptconvError) -> tuple[str, Sequence[Suggestion]]:
     return error._problem, error._suggestions
 
 
+class StrictError(CkptconvError):
+    """There were warnings, and `strict` allows none."""
+
+    exit_code = 1
+
+
 class UsageError(CkptconvError):
     """A bad option, a choice that is the caller's to make, or an output that exists."""
 
@@ -107,6 +113,14 @@ def listing(names: Iterable[object], most: int = 6) -> str:
 def no_effect(flag: str, why: str) -> str:
     """The warning for a flag that can do nothing here."""
     return f"{flag} has no effect, since {why}."
+
+
+def refuse_warnings(warnings: Sequence[str]) -> None:
+    """For --strict, before anything is published."""
+    if warnings:
+        raise StrictError(
+            f"nothing was written, since --strict allows no warning: {' '.join(warnings)}"
+        )
 
 
 def without_secrets(text: str) -> str:

@@ -17,6 +17,7 @@ DIMENSIONS = 32
 NAME_LENGTH = 1024
 RANKS = 65_536
 POLICY_BYTES = 4096 * MIB
+POLICY_VALUE = 1 << 28  # numbers in one array of one step
 
 # Compression, strides of 0 and ties all let a small file describe a large model.
 EXPANSION_RATIO = 100

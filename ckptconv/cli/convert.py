@@ -43,6 +43,7 @@ def run(
     push: options.PushOption = None,
     revision: options.RevisionOption = None,
     public: options.PublicOption = False,
+    strict: options.StrictOption = False,
     as_json: options.JsonOption = False,
     quiet: options.QuietOption = False,
 ) -> None:
@@ -53,7 +54,7 @@ def run(
       ckptconv convert zero_run model --base org/name --dtype bfloat16
       ckptconv convert adapter merged --base org/name --merge-lora
     """
-    output_run = OutputRun(as_json, quiet)
+    output_run = OutputRun(as_json, quiet, strict)
     output_run.prepare_upload(dst, push, revision, public)
     with output_run.progress_bar() as progress:
         report = convert(
@@ -79,6 +80,7 @@ def run(
             force=force,
             dry_run=dry_run,
             sync=not no_sync,
+            strict=strict,
             ray=ray,
             progress=progress,
         )

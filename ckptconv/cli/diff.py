@@ -3,16 +3,21 @@
 from typing import Annotated
 
 from ckptconv.cli import options, terminal
-from ckptconv.cli.options import argument, option
+from ckptconv.cli.options import argument, option, switch
 from ckptconv.cli.text import Row, Styled, Table, plural
 from ckptconv.commands.diff import DiffReport, diff
 from ckptconv.pipeline.compare import Difference
 
 _MOST_ROWS = 20
+_GAPS = ("max abs", "max rel")
 _A = Annotated[str, argument("A", "a checkpoint or a run")]
 _B = Annotated[str, argument("B", "another")]
 _Atol = Annotated[float, option("--atol", "X", "comparing", "allow |a - b| up to this,")]
 _Rtol = Annotated[float, option("--rtol", "X", "comparing", "plus this times |b|")]
+_Actions = Annotated[
+    bool, switch("--actions", "comparing", "compare what two policies do, and not their tensors")
+]
+_Seed = Annotated[int | None, option("--seed", "N", "comparing", "of the steps for --actions (0)")]
 
 
 def run(
@@ -20,12 +25,16 @@ def run(
     b: _B,
     atol: _Atol = 0.0,
     rtol: _Rtol = 0.0,
+    actions: _Actions = False,
+    seed: _Seed = None,
+    trust: options.TrustPt2Option = False,
     model: options.ModelOption = None,
     tag: options.TagOption = None,
     iteration: options.IterationOption = None,
     trial: options.TrialOption = None,
     best: options.BestOption = None,
     mode: options.ModeOption = None,
+    strict: options.StrictOption = False,
     as_json: options.JsonOption = False,
     quiet: options.QuietOption = False,
 ) -> int:
@@ -34,13 +43,17 @@ def run(
     Examples:
       ckptconv diff zero_run model.safetensors
       ckptconv diff rlhf_run actor_bf16 --model actor --rtol 0.004
+      ckptconv diff --actions checkpoint_000010 released_policy
     """
-    with terminal.progress_bar("comparing", hidden=quiet) as progress:
+    with terminal.progress_bar("comparing", hidden=quiet or actions) as progress:
         report = diff(
             a,
             b,
             atol=atol,
             rtol=rtol,
+            actions=actions,
+            seed=seed,
+            trust=trust,
             model=model,
             tag=tag,
             iteration=iteration,
@@ -52,9 +65,22 @@ def run(
     terminal.warn(*report.warnings)
     if as_json:
         terminal.say_json(report.as_dict())
+    elif actions and not quiet:
+        _show_actions(report)
     elif not quiet:
         _show(report)
-    return 0 if report.equal else 1
+    return 0 if report.equal and not (strict and report.warnings) else 1
+
+
+def _show_actions(report: DiffReport) -> None:
+    steps = plural(report.compared, "step")
+    if report.equal:
+        within = f", within {report.max_abs:.3g}" if report.max_abs else ""
+        terminal.say(Styled("Equal", "green"), f": the same actions in {steps}{within}")
+        return
+    terminal.say(Styled("Different", "red"), f": {steps} compared")
+    rows = [_row(difference, "step") for difference in report.differences[:_MOST_ROWS]]
+    terminal.say_table(Table("part", ["difference", *_GAPS], rows, numeric=_GAPS))
 
 
 def _show(report: DiffReport) -> None:
@@ -70,21 +96,20 @@ def _show(report: DiffReport) -> None:
     terminal.say(
         Styled("Different", "red"), f": {tensors}, worst first ({report.compared:,} compared)"
     )
-    rows = [_row(difference) for difference in differences[:_MOST_ROWS]]
-    gaps = ["max abs", "max rel"]
-    terminal.say_table(Table("tensor", ["difference", *gaps], rows, numeric=gaps))
+    rows = [_row(difference, "value") for difference in differences[:_MOST_ROWS]]
+    terminal.say_table(Table("tensor", ["difference", *_GAPS], rows, numeric=_GAPS))
     if len(differences) > _MOST_ROWS:
         terminal.say(f"and {len(differences) - _MOST_ROWS:,} more, which --json lists")
 
 
-def _row(difference: Difference) -> Row:
+def _row(difference: Difference, unit: str) -> Row:
     gaps = [f"{gap:.3g}" if gap else "" for gap in (difference.max_abs, difference.max_rel)]
-    return Row(difference.name, [_in_words(difference), *gaps])
+    return Row(difference.name, [_in_words(difference, unit), *gaps])
 
 
-def _in_words(difference: Difference) -> str:
+def _in_words(difference: Difference, unit: str) -> str:
     if difference.kind == "values":
-        return plural(difference.elements or 0, "value")
+        return plural(difference.elements or 0, unit)
     if difference.kind == "only_in_a":
         return "only in A"
     if difference.kind == "only_in_b":

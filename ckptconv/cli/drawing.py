@@ -142,10 +142,12 @@ def _rendered(drawing: RenderableType, console: Console) -> list[str]:
 
 
 @contextmanager
-def progress_bar(verb: str, stays: bool) -> Iterator[Progress]:
+def progress_bar(verb: str, stays: bool, counts_bytes: bool) -> Iterator[Progress]:
     """A bar that appears at the first call of the function, and unless it `stays` is wiped."""
     console = Console(stderr=True)
-    details = [rich.progress.DownloadColumn(), rich.progress.TransferSpeedColumn()]
+    details: list[rich.progress.ProgressColumn] = [rich.progress.MofNCompleteColumn()]
+    if counts_bytes:
+        details = [rich.progress.DownloadColumn(), rich.progress.TransferSpeedColumn()]
     bar = rich.progress.Progress(
         verb,
         rich.progress.BarColumn(min(_BAR_WIDTH, console.width // 4)),

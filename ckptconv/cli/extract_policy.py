@@ -21,6 +21,10 @@ def run(
     best: options.BestOption = None,
     mode: options.ModeOption = None,
     onnx: options.OnnxOption = False,
+    onnx_opset: options.OnnxOpsetOption = None,
+    onnx_float32: options.OnnxFloat32Option = False,
+    c: options.COption = False,
+    c_prefix: options.CPrefixOption = None,
     settings: options.SetOption = None,
     weights_only: options.WeightsOnlyOption = False,
     code: options.CodeOption = None,
@@ -38,12 +42,14 @@ def run(
     push: options.PushOption = None,
     revision: options.RevisionOption = None,
     public: options.PublicOption = False,
+    strict: options.StrictOption = False,
     as_json: options.JsonOption = False,
     quiet: options.QuietOption = False,
 ) -> None:
-    """Write a policy that acts without its framework, on NumPy, torch or
-    onnxruntime. From a language model's run, write the actor; --dtype, --base,
-    --max-shard-size and the LoRA flags are for that.
+    """Write a policy that acts without its framework: on NumPy, torch or
+    onnxruntime, or in C. SRC may be a policy folder, to add a back end. From a
+    language model's run, write the actor; --dtype, --base, --max-shard-size and
+    the LoRA flags are for that.
 
     Examples:
       ckptconv extract-policy checkpoint_000010 policy --onnx
@@ -53,7 +59,7 @@ def run(
     """
     if trust:
         terminal.warn(TRUST_WARNING)
-    output_run = OutputRun(as_json, quiet)
+    output_run = OutputRun(as_json, quiet, strict)
     output_run.warnings += options.warnings_if_both(policy, model)
     output_run.prepare_upload(dst, push, revision, public)
     with output_run.progress_bar() as progress:
@@ -67,6 +73,10 @@ def run(
             best=best,
             mode=mode,
             onnx=onnx,
+            onnx_opset=onnx_opset,
+            onnx_float32=onnx_float32,
+            c=c,
+            c_prefix=c_prefix,
             settings=options.as_pairs("--set", settings),
             weights_only=weights_only,
             trust=trust,
@@ -81,6 +91,7 @@ def run(
             force=force,
             dry_run=dry_run,
             sync=not no_sync,
+            strict=strict,
             progress=progress,
         )
     output_run.finish(report)

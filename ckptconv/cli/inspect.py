@@ -32,6 +32,7 @@ def run(
     trial: options.TrialOption = None,
     best: options.BestOption = None,
     mode: options.ModeOption = None,
+    strict: options.StrictOption = False,
     as_json: options.JsonOption = False,
     quiet: options.QuietOption = False,
 ) -> int:
@@ -62,7 +63,7 @@ def run(
         _show(report, tensors)
     problems = report.check.problems if report.check else []
     terminal.warn(*report.warnings, *problems[:_MOST_PROBLEMS])
-    return 1 if problems else 0
+    return 1 if problems or (strict and report.warnings) else 0
 
 
 def _fact(label: str, *pieces: Piece) -> None:
@@ -132,7 +133,9 @@ def _show_policy(policy: PolicyInfo) -> None:
     for label, text in facts.items():
         if text:
             _fact(label, text)
-    if policy.extractable:
+    if policy.backends is not None:
+        _fact("runs on", ", ".join(policy.backends) or "a network that you bring")
+    elif policy.extractable:
         _fact("extractable", Styled("yes", "green"))
     else:
         _fact("extractable", Styled(f"no: {policy.reason}", "yellow"))

@@ -117,6 +117,19 @@ WithValueOption = Annotated[
 OnnxOption = Annotated[
     bool, switch("--onnx", EXTRACTING, "also write the whole policy as policy.onnx")
 ]
+OnnxOpsetOption = Annotated[
+    int | None,
+    option("--onnx-opset", "N", EXTRACTING, "policy.onnx in this opset: 13 or more (18)"),
+]
+OnnxFloat32Option = Annotated[
+    bool, switch("--onnx-float32", EXTRACTING, "policy.onnx without float64, for game engines")
+]
+COption = Annotated[
+    bool, switch("--c", EXTRACTING, "also write the whole policy as policy.c and policy.h")
+]
+CPrefixOption = Annotated[
+    str | None, option("--c-prefix", "NAME", EXTRACTING, "begin the names in C so (policy)")
+]
 SetOption = Annotated[
     list[str] | None,
     option(
@@ -135,6 +148,9 @@ CodeOption = Annotated[
 TrustOption = Annotated[
     bool,
     switch("--trust", EXTRACTING, "for a custom network: RUN the checkpoint's code, and export it"),
+]
+TrustPt2Option = Annotated[
+    bool, switch("--trust", CHOOSING, "RUN the policy.pt2 of a folder that has one")
 ]
 PythonOption = Annotated[
     str | None,
@@ -159,5 +175,8 @@ RevisionOption = Annotated[
 ]
 PublicOption = Annotated[bool, switch("--public", WRITING, "make a new repository public")]
 
+StrictOption = Annotated[
+    bool, switch("--strict", PRINTING, "exit 1 at any warning, and then write nothing")
+]
 JsonOption = Annotated[bool, switch("--json", PRINTING, "print one JSON object, and nothing else")]
 QuietOption = Annotated[bool, switch("--quiet", PRINTING, "print only warnings and errors")]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ckptconv.cli import terminal
 from ckptconv.cli.text import Styled, count, plural, size
-from ckptconv.errors import listing
+from ckptconv.errors import listing, refuse_warnings
 
 if TYPE_CHECKING:
     from ckptconv.commands.reports import OutputReport
@@ -30,7 +30,8 @@ _MOST_LEFT_OUT = 2
 class OutputRun:
     """One run of a command that writes, as the user sees it."""
 
-    def __init__(self, as_json: bool, quiet: bool) -> None:
+    def __init__(self, as_json: bool, quiet: bool, strict: bool) -> None:
+        self._strict = strict
         self._as_json = as_json
         self._quiet = quiet
         self._repository: Repository | None = None
@@ -47,6 +48,9 @@ class OutputRun:
             self._repository = repository_for(dst, push, revision, public)
 
     def progress_bar(self) -> AbstractContextManager[Progress | None]:
+        """Call this as the work begins, once all `warnings` are in."""
+        if self._strict:
+            refuse_warnings(self.warnings)
         self._started = time.monotonic()
         return terminal.progress_bar("writing", hidden=self._quiet)
 
@@ -108,6 +112,10 @@ def _show(report: OutputReport, seconds: float) -> None:
         terminal.say(Styled("Wrote ", "green"), destination, f" ({total} in {seconds:.1f} s)")
     for label, text in _facts(report):
         terminal.say_fact(label, _LABEL_WIDTH, text)
+    if report.layout == "policy" and not report.dry_run:
+        from ckptconv.cli import loading
+
+        loading.show(report)
 
 
 def _facts(report: OutputReport) -> Iterator[tuple[str, str]]:

@@ -78,14 +78,16 @@ def can_show(text: str) -> bool:
 
 
 @contextmanager
-def progress_bar(verb: str, hidden: bool, stays: bool = False) -> Iterator[Progress | None]:
+def progress_bar(
+    verb: str, hidden: bool, stays: bool = False, counts_bytes: bool = True
+) -> Iterator[Progress | None]:
     """A function that moves a bar, or None where there is no terminal to show one on."""
     if hidden or not sys.stderr.isatty():
         yield None
         return
     from ckptconv.cli import drawing
 
-    with drawing.progress_bar(verb, stays) as update:
+    with drawing.progress_bar(verb, stays, counts_bytes) as update:
         yield update
 
 

@@ -11,7 +11,7 @@ from ckptconv.cli.options import argument, option, switch
 from ckptconv.cli.summary import TRUST_WARNING
 from ckptconv.cli.text import Styled
 from ckptconv.commands.watch import WatchReport, watch
-from ckptconv.errors import without_secrets
+from ckptconv.errors import refuse_warnings, without_secrets
 from ckptconv.pipeline.extraction import Extraction
 from ckptconv.pipeline.publish import Writing
 from ckptconv.pipeline.push import repository_for
@@ -77,6 +77,10 @@ def run(
     lora_alpha: options.LoraAlphaOption = None,
     with_value: options.WithValueOption = False,
     onnx: options.OnnxOption = False,
+    onnx_opset: options.OnnxOpsetOption = None,
+    onnx_float32: options.OnnxFloat32Option = False,
+    c: options.COption = False,
+    c_prefix: options.CPrefixOption = None,
     settings: options.SetOption = None,
     weights_only: options.WeightsOnlyOption = False,
     code: options.CodeOption = None,
@@ -89,6 +93,7 @@ def run(
     push: options.PushOption = None,
     revision: options.RevisionOption = None,
     public: options.PublicOption = False,
+    strict: options.StrictOption = False,
     as_json: options.JsonOption = False,
     quiet: options.QuietOption = False,
 ) -> int:
@@ -103,7 +108,16 @@ def run(
     choice = Choice(tag, trial, iteration, best, mode)
     schedule = Schedule(choice, every, keep, interval, once=once or dry_run)
     extraction = Extraction(
-        onnx, options.as_pairs("--set", settings), weights_only, trust, python, code
+        onnx=onnx,
+        onnx_opset=onnx_opset,
+        onnx_float32=onnx_float32,
+        c=c,
+        c_prefix=c_prefix,
+        settings=options.as_pairs("--set", settings),
+        weights_only=weights_only,
+        trust=trust,
+        python=python,
+        code=code,
     )
     extracts = extract_policy or policy is not None or not extraction.is_default
     recipe = Recipe(
@@ -133,6 +147,10 @@ def run(
         "--lora-alpha": lora_alpha,
         "--with-value": with_value,
         "--onnx": onnx,
+        "--onnx-opset": onnx_opset,
+        "--onnx-float32": onnx_float32,
+        "--c": c,
+        "--c-prefix": c_prefix,
         "--set": settings,
         "--weights-only": weights_only,
         "--code": code,
@@ -141,6 +159,8 @@ def run(
     }
     if trust:
         terminal.warn(TRUST_WARNING)
+    if strict:
+        refuse_warnings(options.warnings_if_both(policy, model))
     terminal.warn(*options.warnings_if_both(policy, model))
     report = watch(
         src,
@@ -150,7 +170,7 @@ def run(
         recipe=recipe,
         extraction=extraction if extracts else None,
         flags={flag: _in_words(value) for flag, value in flags.items() if value},
-        writing=Writing(Rules(force, sync=not no_sync), dry_run),
+        writing=Writing(Rules(force, sync=not no_sync), dry_run, strict=strict),
         repository=repository_for(dst, push, revision, public),
         on_event=_ignore_event if quiet or as_json else _show_event,
         on_warning=terminal.warn,
@@ -161,7 +181,7 @@ def run(
         _show_totals(report)
     if schedule.once and report.failed:
         return max(report.failed.values())
-    return 0
+    return 1 if strict and report.warnings else 0
 
 
 def _in_words(value: object) -> str:

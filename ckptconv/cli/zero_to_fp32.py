@@ -41,6 +41,7 @@ def run(
     force: options.ForceOption = False,
     dry_run: options.DryRunOption = False,
     no_sync: options.NoSyncOption = False,
+    strict: options.StrictOption = False,
     as_json: options.JsonOption = False,
     quiet: options.QuietOption = False,
 ) -> None:
@@ -50,7 +51,7 @@ def run(
     Example:
       ckptconv zero-to-fp32 checkpoint-500 checkpoint-500 --safe_serialization
     """
-    output_run = OutputRun(as_json, quiet)
+    output_run = OutputRun(as_json, quiet, strict)
     if debug:
         output_run.warnings.append(no_effect("--debug", "there is nothing more to print"))
     if force:
@@ -65,6 +66,7 @@ def run(
             exclude_frozen_parameters=exclude_frozen_parameters,
             dry_run=dry_run,
             sync=not no_sync,
+            strict=strict,
             progress=progress,
         )
     output_run.finish(report)

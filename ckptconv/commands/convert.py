@@ -41,6 +41,7 @@ def convert(
     force: bool = False,
     dry_run: bool = False,
     sync: bool = True,
+    strict: bool = False,
     ray: str | None = None,
     progress: Progress | None = None,
 ) -> OutputReport:
@@ -59,7 +60,7 @@ def convert(
         with_value=with_value,
     )
     choice = Choice(tag, trial, iteration, best, mode)
-    writing = Writing(Rules(force, sync), dry_run, ray, progress)
+    writing = Writing(Rules(force, sync), dry_run, ray, progress, strict)
     with ReadSession() as session:
         output = plan_models(open_input(src, choice, session, model), model, recipe)
         checksums = publish(output, dst, writing)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from ckptconv.commands.reports import Report
 from ckptconv.engine.compare import Tolerance
 from ckptconv.engine.progress import Progress
+from ckptconv.errors import UsageError, no_effect
 from ckptconv.pipeline.accounting import Omission
-from ckptconv.pipeline.compare import Difference, compare, open_sides
+from ckptconv.pipeline.compare import Difference, compare, open_both, sides_of, warnings_of_policies
+from ckptconv.pipeline.opening import Input
 from ckptconv.runs.choose import Choice
 from ckptconv.storage.locate import PathLike, as_shown
 from ckptconv.storage.session import ReadSession
@@ -35,6 +37,9 @@ def diff(
     *,
     atol: float = 0.0,
     rtol: float = 0.0,
+    actions: bool = False,
+    seed: int | None = None,
+    trust: bool = False,
     model: str | None = None,
     tag: str | None = None,
     trial: str | None = None,
@@ -47,13 +52,22 @@ def diff(
 
     NaN equals NaN. Different dtypes are a difference only when both tolerances are zero.
     `model` picks a model of each side that has several. The arguments from `tag` to `mode` pick a
-    checkpoint of each side that is a run.
+    checkpoint of each side that is a run. With `actions`, two policies are compared by what they do
+    on steps drawn from `seed`, and `compared` counts those. `trust` lets a policy.pt2 be run.
     """
     tolerance = Tolerance(absolute=atol, relative=rtol)
+    if seed is not None and seed < 0:
+        raise UsageError("--seed cannot be negative.")
     choice = Choice(tag, trial, iteration, best, mode)
     with ReadSession() as session:
-        side_a, side_b = open_sides(a, b, model, choice, session)
+        sources = open_both(a, b, choice, session)
+        if actions:
+            return _of_actions(sources, model, tolerance, seed or 0, trust)
+        side_a, side_b = sides_of(sources, model)
+        warnings = side_a.warnings + side_b.warnings + warnings_of_policies(side_a, side_b)
         comparison = compare(side_a.tensors, side_b.tensors, tolerance, session, progress)
+    idle = {"--seed": seed is not None, "--trust": trust}
+    warnings += [no_effect(flag, "--actions is not given") for flag in idle if idle[flag]]
     return DiffReport(
         a=as_shown(a),
         b=as_shown(b),
@@ -62,6 +76,24 @@ def diff(
         max_abs=comparison.gap.max_abs,
         max_rel=comparison.gap.max_rel,
         differences=comparison.differences,
-        warnings=list(dict.fromkeys(side_a.warnings + side_b.warnings)),
+        warnings=list(dict.fromkeys(warnings)),
         left_out=side_a.left_out + side_b.left_out,
+    )
+
+
+def _of_actions(
+    sources: list[Input], model: str | None, tolerance: Tolerance, seed: int, trust: bool
+) -> DiffReport:
+    from ckptconv.pipeline.compare_actions import compare_actions  # this imports NumPy
+
+    comparison = compare_actions(sources, model, tolerance, seed, trust)
+    return DiffReport(
+        a=sources[0].given,
+        b=sources[1].given,
+        equal=not comparison.differences,
+        compared=comparison.compared,
+        max_abs=comparison.max_abs,
+        max_rel=comparison.max_rel,
+        differences=comparison.differences,
+        warnings=list(dict.fromkeys(comparison.warnings)),
     )

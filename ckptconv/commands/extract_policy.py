@@ -27,6 +27,10 @@ def extract_policy(
     policy: str | None = None,
     with_value: bool = False,
     onnx: bool = False,
+    onnx_opset: int | None = None,
+    onnx_float32: bool = False,
+    c: bool = False,
+    c_prefix: str | None = None,
     settings: Mapping[str, Any] | None = None,
     weights_only: bool = False,
     trust: bool = False,
@@ -45,6 +49,7 @@ def extract_policy(
     force: bool = False,
     dry_run: bool = False,
     sync: bool = True,
+    strict: bool = False,
     progress: Progress | None = None,
 ) -> OutputReport:
     """Write a folder that acts without the framework; for a language model, the actor.
@@ -65,9 +70,20 @@ def extract_policy(
             f"{as_shown(dst)} names a file, and a policy is a folder. "
             "For the weights alone, use `ckptconv convert`."
         )
-    extraction = Extraction(onnx, settings or {}, weights_only, trust, python, code)
+    extraction = Extraction(
+        onnx=onnx,
+        onnx_opset=onnx_opset,
+        onnx_float32=onnx_float32,
+        c=c,
+        c_prefix=c_prefix,
+        settings=settings or {},
+        weights_only=weights_only,
+        trust=trust,
+        python=python,
+        code=code,
+    )
     choice = Choice(tag, trial, iteration, best, mode)
-    writing = Writing(Rules(force, sync), dry_run, progress=progress)
+    writing = Writing(Rules(force, sync), dry_run, progress=progress, strict=strict)
     command = ["ckptconv", "extract-policy", as_shown(src), as_shown(dst), *choice.flags]
     with ReadSession() as session:
         source = open_input(src, choice, session, policy)

@@ -87,6 +87,8 @@ def inspect(
     with session:
         verdict = check_weights(models.values(), session, progress) if check else None
         description = describe(source, models, choice, verdict.statistics if verdict else {})
+    warnings = description.warnings + (verdict.warnings if verdict else [])
+    problems = verdict.check.problems if verdict else []
     return InspectReport(
         source=given,
         format=source.checkpoint.format,
@@ -96,7 +98,7 @@ def inspect(
         selected=source.selected,
         check=verdict.check if verdict else None,
         next=description.commands,
-        warnings=description.warnings,
+        warnings=[one for one in warnings if one not in problems],
         left_out=description.left_out,
         exports=exports,
     )

@@ -24,12 +24,13 @@ def zero_to_fp32(
     exclude_frozen_parameters: bool = False,
     dry_run: bool = False,
     sync: bool = True,
+    strict: bool = False,
     progress: Progress | None = None,
 ) -> OutputReport:
     """Write a DeepSpeed checkpoint's float32 weights among whatever else `dst` holds."""
     layout = script_layout(dst, safe_serialization, max_shard_size)
     replaces_only = None if layout.is_one_file else REPLACED_FILES
-    writing = Writing(Rules(True, sync, replaces_only), dry_run, progress=progress)
+    writing = Writing(Rules(True, sync, replaces_only), dry_run, progress=progress, strict=strict)
     with ReadSession() as session:
         located = locate_input(src, session)
         output = plan_as_the_script(located, tag, layout, exclude_frozen_parameters)

@@ -13,6 +13,7 @@ from ckptconv.core.left_out import LeftOut, Reason, all_of, warnings_about
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import UsageError
 from ckptconv.storage.sources import Source
+from ckptconv.storage.tree import Folder
 
 # An adapter is anything of PEFT's, even with its base model inside. A policy is one of RL.
 ModelKind = Literal["plain", "transformers", "adapter", "policy"]
@@ -37,6 +38,8 @@ class Model:
     role: str | None = None  # "actor" or "critic", in RLHF
     # Read on demand, so that a damaged filter or config doesn't keep anyone from the weights.
     agent: Callable[[], Agent] | None = None
+    policy_folder: Folder | None = None  # where it is a policy that ckptconv extracted
+    is_of_a_team: bool = False  # and was reached through the folder above, which has several
     absent: Mapping[str, Shape | None] = field(default_factory=dict)  # named, but never saved
     trained: frozenset[str] | None = None  # the names that an optimizer held, if that is known
     lacks_frozen: bool = False  # frozen parameters may be missing, even their names

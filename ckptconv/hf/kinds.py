@@ -27,7 +27,7 @@ def has_transformers_names(names: Iterable[str]) -> bool:
 
 
 def _kind_of(model: Model) -> ModelKind:
-    if model.agent:
+    if model.agent or model.policy_folder:
         return "policy"
     assets = model.assets
     is_an_adapters_folder = hf_files.ADAPTER_CONFIG in assets and hf_files.CONFIG not in assets

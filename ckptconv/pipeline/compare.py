@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.engine.compare import Gap, Tolerance, gaps_between
 from ckptconv.engine.progress import Progress
@@ -36,6 +37,7 @@ class Side:
     tensors: dict[str, Tensor]
     warnings: list[str]
     left_out: list[Omission]
+    policies: dict[str, Model]  # by the names under which they are paired
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,19 @@ class Comparison:
     differences: list[Difference]  # worst first
 
 
-def open_sides(
-    a: PathLike, b: PathLike, wanted: str | None, choice: Choice, session: ReadSession
-) -> list[Side]:
-    """Open both. `choice` applies to whichever is a run, and `wanted` to one of several models."""
+def open_both(a: PathLike, b: PathLike, choice: Choice, session: ReadSession) -> list[Input]:
+    """`choice` applies to whichever is a run."""
     both = [locate_input(path, session) for path in (a, b)]
     has_run = any(located.run for located in both)
     sources = []
     for located in both:
         is_beside_a_run = has_run and not located.run
         sources.append(open_located(located, Choice() if is_beside_a_run else choice))
+    return sources
 
+
+def sides_of(sources: list[Input], wanted: str | None) -> list[Side]:
+    """`wanted` applies to whichever has several models."""
     both_have_several = all(len(source.checkpoint.model_loaders) > 1 for source in sources)
     if both_have_several and wanted is None:
         return [_every_model(source) for source in sources]
@@ -79,7 +83,7 @@ def _every_model(source: Input) -> Side:
         tensors |= {f"{model_name}/{name}": tensor for name, tensor in model.tensors.items()}
         warnings += model.warnings
     account = account_for(source, models)
-    return Side(tensors, warnings + account.warnings, account.left_out)
+    return Side(tensors, warnings + account.warnings, account.left_out, _policies(models))
 
 
 def _one_model(source: Input, wanted: str | None) -> Side:
@@ -93,7 +97,21 @@ def _one_model(source: Input, wanted: str | None) -> Side:
     (model,) = models.values()
     account = account_for(source, models)
     warnings += [*model.warnings, *account.warnings]
-    return Side(dict(model.tensors), warnings, account.left_out)
+    return Side(dict(model.tensors), warnings, account.left_out, _policies({"": model}))
+
+
+def _policies(models: Mapping[str, Model]) -> dict[str, Model]:
+    return {name: model for name, model in models.items() if model.kind == "policy"}
+
+
+def warnings_of_policies(a: Side, b: Side) -> list[str]:
+    """Of each pair that would act differently even with the same tensors."""
+    pairs = [(model, b.policies[name]) for name, model in a.policies.items() if name in b.policies]
+    if not pairs:
+        return []
+    from ckptconv.pipeline.policy_makeup import warnings_beyond_tensors  # this imports NumPy
+
+    return [warning for pair in pairs for warning in warnings_beyond_tensors(*pair)]
 
 
 def compare(

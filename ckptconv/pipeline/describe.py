@@ -40,6 +40,7 @@ class PolicyInfo:
     action_space: str | None
     extractable: bool
     reason: str | None  # why not
+    backends: list[str] | None = None  # of a folder that has been extracted
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,8 @@ def _warnings(name: str, model: Model, source: Input) -> list[str]:
 
 def _assess(model: Model, command: list[str]) -> _Assessment:
     """Lower a policy as `command` would, and keep only the verdict."""
+    if model.policy_folder:
+        return _assess_folder(model)
     if not model.agent or not model.tensors:
         return _Assessment()
 
@@ -167,6 +170,19 @@ def _assess(model: Model, command: list[str]) -> _Assessment:
     )
     warnings = [f"{model.label}: {warning}" for warning in lowered.warnings]
     return _Assessment(info, warnings, [system.command_line(command)])
+
+
+def _assess_folder(model: Model) -> _Assessment:
+    from ckptconv.policy import saved  # this imports NumPy
+
+    try:
+        spec = saved.read_spec(model)
+    except CkptconvError as error:
+        return _Assessment(_not_extractable(None, error), warnings=[str(error)])
+    if "stages" not in spec:
+        return _Assessment(PolicyInfo(None, None, None, False, "it holds weights alone"))
+    spaces = spec["observation_space"], spec["action_space"]
+    return _Assessment(PolicyInfo(spec["algorithm"], *spaces, True, None, saved.backends_of(spec)))
 
 
 def _not_extractable(agent: Agent | None, why: Exception) -> PolicyInfo:

@@ -35,8 +35,8 @@ def plan_policies(
     if all(model.is_language_model for model in models):
         if not extraction.is_default:
             raise UsageError(
-                f"{source.label} is a language model, so --onnx, --set, --weights-only, --code and "
-                "--trust don't apply."
+                f"{source.label} is a language model, so --onnx, --c, --set, --weights-only, "
+                "--code and --trust don't apply."
             )
         return plan_models(source, wanted, recipe, _FOLDERS_OF_ROLES)
 
@@ -64,7 +64,7 @@ def _as_policies(
     agent = partial(plain_module.agent, {"script": source.place.path} if is_a_script else {})
     return {
         name: replace(model, kind="policy", agent=agent)
-        if model.kind == "plain" or "output" in extraction.settings
+        if model.kind == "plain" or ("output" in extraction.settings and not model.policy_folder)
         else model
         for name, model in models.items()
     }

@@ -22,12 +22,23 @@ class Extraction:
     trust: bool = False
     python: PathLike | None = None
     code: PathLike | None = None  # FILE.py, or FILE.py:Class
+    onnx_opset: int | None = None
+    onnx_float32: bool = False
+    c: bool = False
+    c_prefix: str | None = None
 
     def __post_init__(self) -> None:
-        if self.weights_only and (self.runs_code or self.onnx):
+        if self.weights_only and (self.runs_code or self.optional_backends):
             raise UsageError(
-                "--weights-only has no network to export, so it takes none of --code, --trust and "
-                "--onnx."
+                "--weights-only has no network to export, so it takes none of --code, --trust, "
+                "--onnx and --c."
+            )
+        if self.onnx_opset is not None and self.onnx_opset < backends.LOWEST_OPSET:
+            raise UsageError(f"--onnx-opset must be at least {backends.LOWEST_OPSET}.")
+        if self.c_prefix is not None and not backends.C_PREFIX.fullmatch(self.c_prefix):
+            raise UsageError(
+                f"--c-prefix {self.c_prefix} is no name in C. Use up to 40 letters, digits and "
+                "underscores, with a letter first."
             )
         if self.code and self.trust:
             raise UsageError("--code runs your file, and --trust the checkpoint's. Choose one.")
@@ -51,5 +62,12 @@ class Extraction:
         return self == Extraction()
 
     @property
-    def optional_backends(self) -> list[backends.Backend]:
-        return [backends.ONNX] if self.onnx else []
+    def optional_backends(self) -> dict[str, backends.Options]:
+        """The options of each that is asked for, by its name. An option asks for it too."""
+        asked: dict[str, backends.Options] = {}
+        if self.onnx or self.onnx_opset or self.onnx_float32:
+            opset = self.onnx_opset or backends.USUAL_OPSET
+            asked[backends.ONNX.name] = {"opset": opset, "float32": self.onnx_float32}
+        if self.c or self.c_prefix:
+            asked[backends.C.name] = {"prefix": self.c_prefix or backends.USUAL_C_PREFIX}
+        return asked

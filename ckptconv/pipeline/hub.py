@@ -7,17 +7,22 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ckptconv.core import policy_files
 from ckptconv.engine.progress import Advance
 from ckptconv.errors import CkptconvError, OutputError, UsageError
 from ckptconv.hf import files as hf_files
 from ckptconv.pipeline.known_files import is_weights
-from ckptconv.policy.backends import BACKEND_FILES
 from ckptconv.storage.hub import hub_library, status_of, within_the_rate_limit
 from ckptconv.storage.remote import first_line
 from ckptconv.storage.tree import File
 
 # These decide how the weights beside them are loaded, so a stale one is as bad as a stale shard.
-_ALSO_STALE = (hf_files.ADAPTER_CONFIG, hf_files.CONFIG, *BACKEND_FILES)
+_ALSO_STALE = (
+    hf_files.ADAPTER_CONFIG,
+    hf_files.CONFIG,
+    policy_files.EXAMPLES,
+    *policy_files.OF_BACKENDS,
+)
 _CAUSES_BY_STATUS = {
     401: "the token was not accepted. Run `hf auth login`, or set HF_TOKEN",
     403: "the token has no permission to write there. Use one with write access",

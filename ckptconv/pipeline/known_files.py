@@ -14,7 +14,7 @@ FILE_SETS = (*(format.files for format in FORMATS.values()), POLICY_FILES)
 _ONE_FILE_SUFFIXES = tuple(suffix for format in FORMATS.values() for suffix in format.suffixes)
 _SHARD = re.compile(r".*-of-[0-9]+\.\w+")
 # What Python leaves on importing policy.py, and macOS on showing a folder.
-_LITTER = re.compile(r"(.*/)?(__pycache__/policy\.[\w-]+\.pyc|\.DS_Store|\._[^/]*)")
+_LITTER = re.compile(r"(.*/)?(__pycache__/(policy|__init__)\.[\w-]+\.pyc|\.DS_Store|\._[^/]*)")
 
 
 def is_weights(path: str) -> bool:

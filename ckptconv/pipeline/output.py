@@ -5,13 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from ckptconv.core import policy_files
 from ckptconv.core.model import Model
 from ckptconv.core.plan import FilePlan
 from ckptconv.pipeline.accounting import Omission, account_for
 from ckptconv.pipeline.opening import Input
 from ckptconv.storage import system
+
+if TYPE_CHECKING:
+    from ckptconv.policy.program import Program
 
 _UNSAFE_IN_A_NAME = re.compile(r"^[.-]|[^\w.=-]")
 _MOST_NAME_LENGTH = 60
@@ -37,16 +41,19 @@ class Output:
     input_paths: list[str] = field(init=False)
     left_out: list[Omission] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)  # of each planned file, by name
+    programs: dict[str, Program] = field(default_factory=dict)  # of the models that are policies
 
     def __post_init__(self) -> None:
         self.input_paths = [self.source.place.path]
 
     def add(self, name: str, model: Model, plans: Iterable[FilePlan], folder: str = "") -> None:
         self.models[name] = PlacedModel(model, folder)
+        self.add_files(plan.inside(folder) if folder else plan for plan in plans)
+
+    def add_files(self, plans: Iterable[FilePlan]) -> None:
         for plan in plans:
-            placed = plan.inside(folder) if folder else plan
-            self.plans.append(placed)
-            self.sizes[placed.name] = placed.size
+            self.plans.append(plan)
+            self.sizes[plan.name] = plan.size
 
     def account_for_the_rest(self) -> None:
         """Once every model has been added, record all that the input holds and the output won't."""
@@ -76,10 +83,11 @@ def folder_names(model_names: Collection[str]) -> dict[str, str]:
     if len(model_names) == 1:
         return dict.fromkeys(model_names, "")
     folders: dict[str, str] = {}
-    taken: set[str] = set()
+    # These files lie beside the folders of several policies.
+    taken = {name.lower() for name in (policy_files.TEAM, *policy_files.COMPANIONS)}
     for name in model_names:
         folder = stem = safe_name(name)
-        number = len(taken)
+        number = len(folders)
         while folder.lower() in taken:
             folder = f"{stem}-{number}"
             number += 1

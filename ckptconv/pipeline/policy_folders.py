@@ -1,4 +1,4 @@
-"""Planning a policy folder: from a stock network, by running code, or --weights-only."""
+"""Planning a policy folder: from a stock network, by running code, --weights-only, or anew."""
 
 from __future__ import annotations
 
@@ -13,17 +13,18 @@ from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan
 from ckptconv.core.tensor import Tensor
 from ckptconv.engine.statistics import is_finite
-from ckptconv.errors import UnsupportedError, UsageError, listing, no_effect
+from ckptconv.errors import DamagedError, UnsupportedError, UsageError, listing, no_effect
 from ckptconv.pipeline import policy_advice
 from ckptconv.pipeline.convert import without_metadata
 from ckptconv.pipeline.extraction import Extraction
 from ckptconv.pipeline.opening import Input, Loaded
 from ckptconv.pipeline.output import Output, folder_names
 from ckptconv.pipeline.weight_check import MAY_BE_INFINITE
-from ckptconv.policy import folder
+from ckptconv.policy import backends, folder, saved, soundness
 from ckptconv.policy.deployable import Deployable
 from ckptconv.policy.lowering.lower import lower
 from ckptconv.policy.lowering.settings import parse_overrides
+from ckptconv.policy.program import Program
 from ckptconv.policy.refusals import CannotRun
 from ckptconv.storage.tree import File
 from ckptconv.transforms.completeness import require_readable
@@ -37,6 +38,7 @@ class _PlannedPolicy(NamedTuple):
 
     model: Model
     plans: list[FilePlan]
+    program: Program | None = None  # None where the weights are all that there is
 
 
 def plan_all(
@@ -45,17 +47,21 @@ def plan_all(
     """A folder for each loaded policy. A refusal suggests `command` with the flags that help."""
     output = Output(source, "policy", loaded.warnings)
     overrides = _overrides(extraction, source)
-    for name, sub_folder in folder_names(loaded.models).items():
+    sub_folders = folder_names(loaded.models)
+    for name, sub_folder in sub_folders.items():
         model = without_metadata(loaded.models[name])
         require_readable(model)
-        assert model.agent is not None
         planner = _Planner(model, source.provenance(model), extraction, overrides, with_value)
         try:
-            planned = planner.plan(model.agent())
+            planned = planner.plan(model.agent()) if model.agent else planner.plan_again()
         except CannotRun as refusal:
             choice = ["--policy", name] if len(source.checkpoint.model_loaders) > 1 else []
             raise policy_advice.as_error(refusal, model, command + choice, extraction) from None
         output.add(name, planned.model, planned.plans, sub_folder)
+        if planned.program:
+            output.programs[name] = planned.program
+    if len(sub_folders) > 1:
+        output.add_files(folder.plan_team(sub_folders))
     if with_value and (extraction.runs_code or extraction.weights_only):
         why = "a custom network keeps every weight, and computes no value"
         output.source_warnings.append(no_effect("--with-value", why))
@@ -102,15 +108,37 @@ class _Planner:
         why = f"{self.model.label} has one of the framework's own networks"
         return planned._replace(model=planned.model.warned(no_effect("--code", why)))
 
+    def plan_again(self) -> _PlannedPolicy:
+        """From a folder of ours, whose back ends are kept beside those that are asked for."""
+        model, extraction = self.model, self.extraction
+        program = saved.with_exported_files(saved.read_program(model), model)
+        examples = saved.read_examples(model)
+        if examples and (problem := soundness.departure(model, program, examples)):
+            raise DamagedError(f"{problem} Copy it again.")
+        with saved.blaming_the_manifest(model):
+            asked = saved.optional_backends(program.spec) | extraction.optional_backends
+            plans = folder.plan(program, asked, examples)
+        given = {
+            "--set": extraction.settings,
+            "--weights-only": extraction.weights_only,
+            "--code": extraction.code,
+            "--trust": extraction.trust,
+            "--with-value": self.with_value and not program.spec["value"],
+        }
+        why = f"{model.label} has been extracted already"
+        idle = [no_effect(flag, why) for flag, is_given in given.items() if is_given]
+        return _PlannedPolicy(model.warned(*idle), plans, program)
+
     def _by_running_code(self, agent: Agent) -> _PlannedPolicy:
         from ckptconv.trust import asking, export  # the one place that reaches them
 
         extraction = self.extraction
-        if extraction.onnx:
+        wants_onnx = backends.ONNX.name in extraction.optional_backends
+        if wants_onnx:
             extras.require("onnx", "onnx", "--onnx")
         code = asking.CodeFile.parse(extraction.code) if extraction.code else None
         asker = asking.Asker(self.model, code, extraction.python)
-        return self._folder_of(*export.run(asker, agent, self.overrides, extraction.onnx))
+        return self._folder_of(*export.run(asker, agent, self.overrides, wants_onnx))
 
     def _without_the_network(self, agent: Agent) -> _PlannedPolicy:
         """The steps around the network, or the bare weights where not even those can be run."""
@@ -132,8 +160,9 @@ class _Planner:
         model = self.model.regrouped(policy.lowered.graph.remade)
         unused = [name for name in model.tensors if name not in weights]
         written = model.without(unused, _NOT_NEEDED).with_tensors(weights)
-        plans = folder.plan(policy, self.provenance, self.extraction.optional_backends)
-        return _PlannedPolicy(written.noted(*notes).warned(*warnings), plans)
+        program = policy.as_program(self.provenance)
+        plans = folder.plan(program, self.extraction.optional_backends)
+        return _PlannedPolicy(written.noted(*notes).warned(*warnings), plans, program)
 
 
 def _is_sound(name: str, weight: Tensor) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from ckptconv.engine import local
 from ckptconv.engine.pace import pace_for
 from ckptconv.engine.progress import Progress, counting
-from ckptconv.errors import no_effect
+from ckptconv.errors import no_effect, refuse_warnings
 from ckptconv.pipeline.known_files import open_destination
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.replacing import check_replaceable, check_spares_the_input
@@ -25,6 +25,7 @@ class Writing:
     dry_run: bool = False
     ray: str | None = None  # the address of a cluster to write on
     progress: Progress | None = None
+    strict: bool = False  # a warning publishes nothing
 
 
 def publish(output: Output, dst: PathLike, writing: Writing) -> Checksums:
@@ -39,12 +40,16 @@ def publish(output: Output, dst: PathLike, writing: Writing) -> Checksums:
     target.check_room(output.sizes)
     if not writing.rules.sync and is_url(target.path):
         output.source_warnings.append(no_effect("--no-sync", "a bucket has no disk to wait for"))
+    if writing.strict:
+        refuse_warnings(output.warnings)
     if writing.dry_run:
         return Checksums(verified=[], unchecked=[])
 
     with target.staged(list(output.sizes), writing.rules, check_again=check_target) as stage:
         _write(output, stage, writing)
         checksums = session.finish()  # inside the block, so that a bad one publishes nothing
+        if writing.strict:
+            refuse_warnings(output.warnings)
     output.source_warnings += target.warnings
     return checksums
 

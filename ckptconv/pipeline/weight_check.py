@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckptconv.core.agent import Normalize
 from ckptconv.core.model import Model
@@ -32,6 +32,7 @@ class Verdict:
 
     check: Check
     statistics: Mapping[Tensor, Statistics]
+    warnings: list[str] = field(default_factory=list)  # of what could not be checked
 
 
 def check_weights(
@@ -41,6 +42,7 @@ def check_weights(
     tensors = [tensor for model in models for tensor in model.distinct]
     try:
         statistics = statistics_of(tensors, session, progress)
+        of_folders, warnings = _findings_in_policy_folders(models)
         checksums = session.finish()
         for file in session.opened_local_files():
             check_with_the_library(file)
@@ -50,7 +52,18 @@ def check_weights(
         return Verdict(Check([str(error)], Checksums(verified=[], unchecked=[])), statistics={})
 
     problems = [problem for model in models for problem in _problems(model, statistics)]
-    return Verdict(Check(problems + of_filters, checksums), statistics)
+    return Verdict(Check(problems + of_filters + of_folders, checksums), statistics, warnings)
+
+
+def _findings_in_policy_folders(models: Collection[Model]) -> tuple[list[str], list[str]]:
+    """The problems, and the warnings."""
+    if not any(model.policy_folder for model in models):
+        return [], []
+    from ckptconv.policy import soundness  # this imports all that lowers a policy
+
+    findings = [soundness.check(model) for model in models if model.policy_folder]
+    problems = [problem for one in findings for problem in one.problems]
+    return list(dict.fromkeys(problems)), [text for one in findings for text in one.warnings]
 
 
 def _problems_of_filters(model: Model) -> list[str]:
@@ -75,6 +88,7 @@ def _problems(model: Model, statistics: Mapping[Tensor, Statistics]) -> list[str
     for name, tensor in model.tensors.items():
         counts = {"NaN": statistics[tensor].nan, "infinite": statistics[tensor].inf}
         found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        if found and not name.endswith(MAY_BE_INFINITE):
+        is_a_bound = model.policy_folder and name.startswith("constants.") and not counts["NaN"]
+        if found and not name.endswith(MAY_BE_INFINITE) and not is_a_bound:
             problems.append(f"{model.label}: {name} has {found} among {tensor.numel:,} values.")
     return problems

@@ -1,4 +1,4 @@
-"""The table of back ends that a policy folder can act on, and the folder's file names.
+"""The table of back ends that a policy folder can act on.
 
 Commands that write no policy read this too, so it imports NumPy only inside the planners.
 """
@@ -6,71 +6,85 @@ Commands that write no policy read this too, so it imports NumPy only inside the
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ckptconv.core import policy_files
 from ckptconv.core.file_set import FileSet
-from ckptconv.core.plan import FilePlan
 
 if TYPE_CHECKING:
-    from ckptconv.policy.deployable import Deployable
+    from ckptconv.policy.program import Program
+    from ckptconv.policy.steps import Steps
 
-MANIFEST = "policy.json"
-RUNTIME = "policy.py"
-WEIGHTS = "model.safetensors"
-README = "README.md"
-_TORCH_PROGRAM = "policy.pt2"
-_ONNX_GRAPH = "policy.onnx"
+Options = Mapping[str, Any]  # of one back end. policy.json records them under its name
+Files = Mapping[str, bytes]  # by name
+
+USUAL_OPSET = 18
+LOWEST_OPSET = 13
+USUAL_C_PREFIX = "policy"
+C_PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
 
 
 @dataclass(frozen=True)
 class Backend:
     """One way to run a policy. A new back end is a new row of BACKENDS."""
 
-    name: str  # as policy.json lists it, and as `load(backend=...)` takes it
+    name: str  # as policy.json has it, and as its flag and `load(backend=...)` do
     is_optional: bool  # written only when its flag asks for it
-    can_run: Callable[[Deployable], bool]
-    files: tuple[str, ...] = ()  # what it may add to the folder
-    plan: Callable[[Deployable], list[FilePlan]] = lambda policy: []
+    can_run: Callable[[Program], bool]
+    # The files that it adds to the folder. It gets the example steps, to check them against.
+    write: Callable[[Program, Options, Steps], Files] = lambda program, options, examples: {}
+    runs_in_python: bool = True
 
 
-def _plan_torch(policy: Deployable) -> list[FilePlan]:
+def _write_torch(program: Program, options: Options, examples: Steps) -> Files:
     """Our own graph needs no file, since policy.py runs it on torch. An exported network does."""
-    if not policy.exported:
-        return []
-    return [FilePlan(_TORCH_PROGRAM, (policy.exported.program,))]
+    name = policy_files.TORCH_PROGRAM
+    return {name: program.files[name]} if program.spec["exported"] else {}
 
 
-def _plan_onnx(policy: Deployable) -> list[FilePlan]:
-    from ckptconv.policy import onnx_graph
+def _write_onnx(program: Program, options: Options, examples: Steps) -> Files:
+    from ckptconv.policy import onnx_file
 
-    network = policy.exported.onnx if policy.exported else None
-    graph = onnx_graph.build(policy.lowered, policy.ports, policy.label, network)
-    return [FilePlan(_ONNX_GRAPH, (graph,))]
+    return {policy_files.ONNX_GRAPH: onnx_file.write(program, examples, **options)}
+
+
+def _write_c(program: Program, options: Options, examples: Steps) -> Files:
+    from ckptconv.policy.c import files
+
+    return files.write(program, **options)
 
 
 NUMPY = Backend(
     name="numpy",
     is_optional=False,
-    can_run=lambda policy: policy.has_lowered_network,
+    can_run=lambda program: program.has_own_network,
 )
 TORCH = Backend(
     name="torch",
     is_optional=False,
-    can_run=lambda policy: policy.has_network,
-    files=(_TORCH_PROGRAM,),
-    plan=_plan_torch,
+    can_run=lambda program: program.has_network,
+    write=_write_torch,
 )
 ONNX = Backend(
     name="onnx",
     is_optional=True,
-    can_run=lambda policy: policy.has_network,
-    files=(_ONNX_GRAPH,),
-    plan=_plan_onnx,
+    can_run=lambda program: (
+        program.has_own_network
+        or bool(program.onnx_network)
+        or policy_files.ONNX_GRAPH in program.files
+    ),
+    write=_write_onnx,
 )
-BACKENDS = (NUMPY, TORCH, ONNX)
-BACKEND_FILES = tuple(name for backend in BACKENDS for name in backend.files)
+C = Backend(
+    name="c",
+    is_optional=True,
+    can_run=lambda program: program.has_own_network,
+    write=_write_c,
+    runs_in_python=False,
+)
+BACKENDS = (NUMPY, TORCH, ONNX, C)
 
 
 def _any_of(*names: str) -> re.Pattern[str]:
@@ -78,7 +92,7 @@ def _any_of(*names: str) -> re.Pattern[str]:
 
 
 POLICY_FILES = FileSet(
-    weights=_any_of(MANIFEST, WEIGHTS),
-    entry_points=_any_of(MANIFEST),
-    is_a_companion=lambda name: name in (RUNTIME, README, *BACKEND_FILES),
+    weights=_any_of(policy_files.MANIFEST, policy_files.TEAM, policy_files.WEIGHTS),
+    entry_points=_any_of(policy_files.MANIFEST, policy_files.TEAM),
+    is_a_companion=lambda name: name in policy_files.COMPANIONS,
 )

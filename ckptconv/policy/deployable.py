@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ckptconv.core import policy_files
+from ckptconv.core.model import Provenance
 from ckptconv.policy import manifest
 from ckptconv.policy.lowering.lower import Lowered
 from ckptconv.policy.manifest import Ports
+from ckptconv.policy.program import Program
 
 
 class Origin(NamedTuple):
@@ -28,7 +31,7 @@ class Exported:
 
 @dataclass(frozen=True)
 class Deployable:
-    """What a back end plans its files from.
+    """A policy that has just been taken from a checkpoint.
 
     The network is in the lowered graph, or is `exported`, or is left for the user to bring.
     """
@@ -43,10 +46,6 @@ class Deployable:
         return not self.exported and bool(self.lowered.graph.stages["network"])
 
     @property
-    def has_network(self) -> bool:
-        return self.has_lowered_network or self.exported is not None
-
-    @property
     def ports(self) -> Ports:
         """The values of the graph that go into the network, and those that come out of it."""
         if self.exported:
@@ -55,3 +54,16 @@ class Deployable:
             return manifest.network_ports(self.lowered)
         observations = list(self.lowered.observation.values.values())
         return Ports(observations, [self.lowered.outputs.dist_inputs])
+
+    def as_program(self, provenance: Provenance) -> Program:
+        spec = manifest.describe(
+            self.lowered, self.ports, bool(self.exported), provenance.as_dict()
+        )
+        if self.origin:
+            spec["origin"] = self.origin._asdict()
+        graph = self.lowered.graph
+        tensors = graph.weights | graph.constants
+        if not self.exported:
+            return Program(spec, tensors, self.label)
+        files = {policy_files.TORCH_PROGRAM: self.exported.program}
+        return Program(spec, tensors, self.label, files, onnx_network=self.exported.onnx)

@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+from ckptconv.core import policy_files
+from ckptconv.core.arrays import from_numpy
 from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan, text_file
 from ckptconv.core.tensor import Tensor
-from ckptconv.policy import backends, manifest, readme
-from ckptconv.policy.backends import BACKENDS, Backend
-from ckptconv.policy.deployable import Deployable
+from ckptconv.errors import UnsupportedError
+from ckptconv.formats.text import dump_json
+from ckptconv.policy import manifest, readme, steps
+from ckptconv.policy.backends import BACKENDS, Backend, Files, Options
 from ckptconv.policy.lowering.actions import Distribution, Outputs, width_of
 from ckptconv.policy.lowering.context import Context
+from ckptconv.policy.program import Program
 from ckptconv.writers import safetensors_file
 
 _BEFORE_A_NODE = re.compile(r'(?<=[\[ ])(?=\{"op": )')
+_TEAM_FORMAT = 1
+_TEXT_SUFFIXES = (".py", ".c", ".h")
+_PACKAGE = b'''"""A trained policy. README.md shows how to run it."""
+
+from .policy import Policy, Step, load, load_weights
+
+__all__ = ["Policy", "Step", "load", "load_weights"]
+'''
 
 
 def left_to_the_user(context: Context, distribution: Distribution) -> Outputs:
@@ -27,38 +40,79 @@ def left_to_the_user(context: Context, distribution: Distribution) -> Outputs:
     return Outputs(context.graph.fresh((width,)), distribution)
 
 
-def plan(policy: Deployable, provenance: Provenance, asked: Collection[Backend]) -> list[FilePlan]:
-    """The files of a policy that acts. `asked` are the optional back ends to include."""
-    wanted = [backend for backend in BACKENDS if not backend.is_optional or backend in asked]
-    chosen = [backend for backend in wanted if backend.can_run(policy)]
-    plans = [file for backend in chosen for file in backend.plan(policy)]
+def plan(
+    program: Program, asked: Mapping[str, Options], examples: steps.Steps | None = None
+) -> list[FilePlan]:
+    """The files of a policy. `asked` has the options of each optional back end, by its name."""
+    if examples is None:
+        examples = steps.examples_for(program) if program.has_own_network else {}
+    chosen = _backends_for(program, asked)
+    files = python_files()
+    for backend in chosen:
+        files |= backend.write(program, asked.get(backend.name, {}), examples)
 
-    lowered, ports = policy.lowered, policy.ports
-    names = [backend.name for backend in chosen]
-    spec = manifest.describe(lowered, ports, names, bool(policy.exported), provenance.as_dict())
-    if policy.origin:
-        spec["origin"] = policy.origin._asdict()
-    text = readme.for_policy(lowered, ports, names, provenance, policy.origin)
-    tensors = lowered.graph.weights | lowered.graph.constants
-    return plans + _common_files(tensors, spec, text, provenance)
+    spec = program.spec | dict(asked)
+    spec["backends"] = [backend.name for backend in chosen if backend.runs_in_python]
+    spec["example_steps"] = len(examples.get("reward", ()))
+    plans = _common_plans(program.tensors, spec, files, readme.for_policy(program, spec))
+    if not examples:
+        return plans
+    tensors = {name: from_numpy(array) for name, array in examples.items()}
+    source = json.dumps(spec["source"])
+    return [safetensors_file.plan(policy_files.EXAMPLES, tensors, source), *plans]
+
+
+def _backends_for(program: Program, asked: Mapping[str, Options]) -> list[Backend]:
+    for backend in BACKENDS:
+        if backend.name in asked and not backend.can_run(program):
+            where = "is in policy.pt2" if program.has_network else "is yours to bring"
+            raise UnsupportedError(
+                f"{program.label} cannot be written for --{backend.name}, since its network "
+                f"{where}. Leave the flag out."
+            )
+    wanted = [backend for backend in BACKENDS if not backend.is_optional or backend.name in asked]
+    return [backend for backend in wanted if backend.can_run(program)]
 
 
 def plan_weights(model: Model, provenance: Provenance, why: str) -> list[FilePlan]:
     """The files of a folder that only loads its weights. Its README says `why` it cannot act."""
     spec = manifest.weights_alone(list(model.tensors), provenance.as_dict())
-    text = readme.for_weights(model.tensors, provenance, why)
-    return _common_files(model.tensors, spec, text, provenance)
+    text = readme.for_weights(model.tensors, spec["source"], why)
+    return _common_plans(model.tensors, spec, python_files(), text)
 
 
-def _common_files(
-    tensors: Mapping[str, Tensor], spec: dict[str, Any], readme_text: str, provenance: Provenance
-) -> list[FilePlan]:
-    runtime = resources.files("ckptconv.policy.runtime").joinpath(backends.RUNTIME).read_bytes()
+def plan_team(sub_folders: Mapping[str, str]) -> list[FilePlan]:
+    """The files above several policies' folders, by which each is loaded under its id."""
+    team = {"format_version": _TEAM_FORMAT, "policies": sub_folders}
     return [
-        FilePlan(backends.RUNTIME, (runtime,)),
-        text_file(backends.README, readme_text),
-        safetensors_file.plan(backends.WEIGHTS, tensors, provenance.as_json()),
-        text_file(backends.MANIFEST, _readable_json(spec)),
+        *(FilePlan(name, (content,)) for name, content in python_files().items()),
+        text_file(policy_files.README, readme.for_team(sub_folders)),
+        text_file(policy_files.TEAM, dump_json(team)),
+    ]
+
+
+def python_files() -> dict[str, bytes]:
+    """These are the same in every folder."""
+    runtime = resources.files("ckptconv.policy.runtime").joinpath(policy_files.RUNTIME)
+    return {policy_files.RUNTIME: runtime.read_bytes(), policy_files.PACKAGE: _PACKAGE}
+
+
+def digest(name: str, content: bytes) -> str:
+    """A file's SHA-256, which for text stays the same when Git changes the ends of its lines."""
+    if name.endswith(_TEXT_SUFFIXES):
+        content = content.replace(b"\r\n", b"\n")
+    return hashlib.sha256(content).hexdigest()
+
+
+def _common_plans(
+    tensors: Mapping[str, Tensor], spec: dict[str, Any], files: Files, readme_text: str
+) -> list[FilePlan]:
+    digests = {name: digest(name, content) for name, content in files.items()}
+    return [
+        *(FilePlan(name, (content,)) for name, content in files.items()),
+        text_file(policy_files.README, readme_text),
+        safetensors_file.plan(policy_files.WEIGHTS, tensors, json.dumps(spec["source"])),
+        text_file(policy_files.MANIFEST, _readable_json(spec | {"sha256": digests})),
     ]
 
 

@@ -41,13 +41,21 @@ class Value(NamedTuple):
 REWARD = Value("reward", ())  # the reward that came with the observation
 
 
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """What people call a run of nodes, such as "LSTM of 8"."""
+
+    name: str
+
+
 class Node(NamedTuple):
-    """One call of a primitive. runtime/policy.py and onnx_graph.py each implement them all."""
+    """One call of a primitive. runtime/policy.py, onnx_graph.py and c/ each implement them all."""
 
     op: str
     inputs: tuple[Value, ...]
     output: Value
     options: Mapping[str, Any]  # the primitive's keyword arguments, as plain data
+    layer: Layer | None = None  # that it is a part of
 
 
 @dataclass
@@ -70,6 +78,7 @@ class Graph:
     # What is carried from step to step: each state, to the value that it has in the next step.
     state: dict[Value, Value] = field(default_factory=dict)
     fresh_count: int = 0
+    layer: Layer | None = None  # the current one
 
     def nodes(self, *stages: str) -> Iterator[Node]:
         """Yield the nodes of the given stages, or of all stages if none is given."""
@@ -83,6 +92,14 @@ class Graph:
         self.stage = stage
         yield
         self.stage = previous
+
+    @contextmanager
+    def in_layer(self, name: str) -> Iterator[None]:
+        """Make the nodes of a `with` block one layer, unless they are inside a larger one."""
+        outer = self.layer
+        self.layer = outer or Layer(name)
+        yield
+        self.layer = outer
 
     def fresh(self, shape: Shape, dtype: str = "float32") -> Value:
         """Return a value with a name that no other has."""
@@ -101,7 +118,7 @@ class Graph:
         if shape is None:
             shape = inputs[0].shape
         output = self.fresh(shape, dtype or inputs[0].dtype)
-        self.stages[self.stage].append(Node(op, inputs, output, options or {}))
+        self.stages[self.stage].append(Node(op, inputs, output, options or {}, self.layer))
         return output
 
     def new_state(self, name: str, shape: Shape, dtype: str = "float32") -> Value:

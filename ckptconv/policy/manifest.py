@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ckptconv.core.spaces import Path, Space
 from ckptconv.policy.graph import REWARD, Graph, Node, Value
 from ckptconv.policy.lowering.lower import Lowered
 from ckptconv.policy.lowering.observations import port_names
+from ckptconv.policy.outline import layers_of
 
 # A folder has the earliest format that can describe it, so that an older policy.py opens it too.
 _FIRST_FORMAT = 1
@@ -70,17 +73,7 @@ def _values_read(graph: Graph, stage: str) -> list[Value]:
     return list(dict.fromkeys(every_use))
 
 
-def onnx_inputs(graph: Graph, ports: Ports) -> list[Value]:
-    """List the inputs of policy.onnx: the observation, any reward or mask, and the states."""
-    inputs = list(graph.observation.values())
-    if _uses_reward(graph, ports):
-        inputs.append(REWARD)
-    if graph.mask:
-        inputs.append(graph.mask)
-    return [*inputs, *graph.state]
-
-
-def onnx_outputs(lowered: Lowered) -> dict[str, Value]:
+def _onnx_outputs(lowered: Lowered) -> dict[str, Value]:
     """Map the name of each output of policy.onnx to the value that it gives."""
     graph = lowered.graph
     action_names = port_names("action", lowered.actions)
@@ -105,7 +98,7 @@ def weights_alone(names: list[str], source: Mapping[str, Any]) -> dict[str, Any]
 
 
 def describe(
-    lowered: Lowered, ports: Ports, backends: list[str], exported: bool, source: Mapping[str, Any]
+    lowered: Lowered, ports: Ports, exported: bool, source: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the policy.json of a policy that acts. If `exported`, its network is policy.pt2."""
     graph = lowered.graph
@@ -122,7 +115,9 @@ def describe(
         "observation_space": str(lowered.observation.original),
         "action_space": str(lowered.actions),
         "settings": {key: setting._asdict() for key, setting in lowered.settings.items()},
-        "backends": backends,
+        "backends": [],  # filled in as the folder is planned
+        "distribution": str(lowered.outputs.distribution),
+        "layers": layers_of(graph.nodes("network")),
         "exported": exported,
         "observation": _describe_observation(graph, lowered.observation.original),
         "uses_reward": _uses_reward(graph, ports),
@@ -131,7 +126,7 @@ def describe(
         "dist_inputs": lowered.outputs.dist_inputs.name,
         "value": value.name if value else None,
         "action": _layout_of_names(lowered.actions, graph.action),
-        "onnx_outputs": {port: output.name for port, output in onnx_outputs(lowered).items()},
+        "onnx_outputs": {port: output.name for port, output in _onnx_outputs(lowered).items()},
         "stages": _describe_stages(graph),
     }
 
@@ -143,9 +138,24 @@ def _describe_observation(graph: Graph, space: Space) -> dict[str, Any]:
         entries[path] = _describe_value(graph.observation[path])
         if leaf.sizes:
             entries[path]["sizes"] = list(leaf.sizes)
+        else:
+            entries[path] |= _describe_bounds(leaf)
         if path in graph.other_layouts:
             entries[path]["other_layout"] = list(graph.other_layouts[path])
     return _layout(space, entries)
+
+
+def _describe_bounds(leaf: Space) -> dict[str, Any]:
+    """Where observations are drawn from. JSON has no infinity, so null stands for no bound."""
+    if leaf.kind == "MultiBinary":
+        return {"low": [0], "high": [1], "is_whole": True}
+    bounds: dict[str, Any] = {"is_whole": "float" not in leaf.dtype}
+    for key, bound in (("low", leaf.low), ("high", leaf.high)):
+        entries = np.ravel(bound).astype(float)
+        if (entries == entries[:1]).all():
+            entries = entries[:1]
+        bounds[key] = np.where(np.isfinite(entries), entries, np.array(None)).tolist()
+    return bounds
 
 
 def _describe_states(graph: Graph) -> list[dict[str, Any]]:

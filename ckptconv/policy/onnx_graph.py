@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ckptconv import extras, limits
-from ckptconv.core.arrays import to_numpy
-from ckptconv.core.tensor import Tensor
+from ckptconv import limits
 from ckptconv.policy.graph import Node, Value
-from ckptconv.policy.lowering.lower import Lowered
-from ckptconv.policy.manifest import Ports, onnx_inputs, onnx_outputs
+from ckptconv.policy.program import Program
+from ckptconv.version import __version__
 
-OPSET = 18
-_IR_VERSION = 9  # what onnxruntime 1.16 reads; the onnx package would write its newest
+_FIRST_WITH_LAYER_NORM = 17  # of the opsets
+_FIRST_WITH_AXES_AS_AN_INPUT = {"ReduceSum": 13, "ReduceMax": 18}
 _MOST_BYTES = (1 << 31) - (1 << 24)  # protobuf's bound of 2 GiB, less some room for the nodes
 
 # The primitives that are one ONNX operator with the same inputs and no attributes.
@@ -43,41 +42,47 @@ _PLAIN_OPERATORS = {
 }
 
 
-def build(lowered: Lowered, ports: Ports, label: str, exported: bytes | None = None) -> bytes:
-    """Return the bytes of policy.onnx. `label` names the model in errors.
-
-    `exported` is an ONNX model of the network alone, with the same ports, if --trust made one.
-    """
-    onnx = extras.require("onnx", "onnx", "--onnx")
-    graph = lowered.graph
-    builder = _Builder(onnx)
-    for node in graph.nodes("preprocess", "network"):
+def build(onnx: Any, program: Program, opset: int, float32: bool) -> bytes:
+    """Return the bytes of policy.onnx. With `float32`, that takes the place of every float64."""
+    builder = _Builder(onnx, opset, float32)
+    for node in program.nodes("preprocess", "network"):
         builder.translate(node)
-    if exported:
-        builder.inline(exported, ports)
-    for node in graph.nodes("greedy", "finish"):
+    if program.onnx_network:
+        builder.inline(program.onnx_network, program.spec["network"])
+    for node in program.nodes("greedy", "finish"):
         builder.translate(node)
 
-    outputs = onnx_outputs(lowered)
-    for name, value in outputs.items():
-        builder.add_node("Identity", [value.name], name)
-    builder.add_used_tensors(graph.weights | graph.constants, label)
+    outputs = {port: program.value(name) for port, name in program.spec["onnx_outputs"].items()}
+    for port, value in outputs.items():
+        builder.add_node("Identity", [value.name], port)
+    builder.add_used_arrays(program.arrays, program.label)
 
-    model = builder.make_model(onnx_inputs(graph, ports), outputs)
+    model = builder.make_model(program.inputs, outputs)
+    onnx.helper.set_model_props(model, _metadata(program))
     onnx.checker.check_model(model)
     return bytes(model.SerializeToString())
+
+
+def _metadata(program: Program) -> dict[str, str]:
+    spec = program.spec
+    facts = {key: spec[key] for key in ("algorithm", "observation_space", "action_space")}
+    facts["source"] = json.dumps(spec["source"])
+    return {key: text.encode(errors="replace").decode() for key, text in facts.items() if text}
 
 
 class _Builder:
     """Collects the nodes and the stored arrays of an ONNX model."""
 
-    def __init__(self, onnx: Any) -> None:
+    def __init__(self, onnx: Any, opset: int, float32: bool) -> None:
         self.onnx = onnx  # the package, which is optional
+        self.opset = opset
+        self.float32 = float32
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
         # An inlined network replaces these three with its own.
-        self.ir_version = _IR_VERSION
-        self.opset_imports = [onnx.helper.make_opsetid("", OPSET)]
+        self.opset_imports = [onnx.helper.make_opsetid("", opset)]
+        # The package would write its newest version, which older runtimes refuse.
+        self.ir_version = onnx.helper.find_min_ir_version_for(self.opset_imports)
         self.functions: list[Any] = []
 
     def add_node(
@@ -123,8 +128,21 @@ class _Builder:
                 before, after = [0, 0, top, left], [0, 0, bottom, right]
                 padded = self.add_node("Pad", [image, self._add_ints(before + after)])
                 self.add_node("Conv", [padded, *weights], output, {"strides": options["stride"]})
-            case "layer_norm":
+            case "layer_norm" if self.opset >= _FIRST_WITH_LAYER_NORM:
                 self.add_node("LayerNormalization", inputs, output, {"epsilon": options["eps"]})
+            case "layer_norm":
+                self._add_layer_norm_in_steps(inputs, options["eps"], output)
+
+    def _add_layer_norm_in_steps(self, inputs: list[str], eps: float, output: str) -> None:
+        x, weight, bias = inputs
+        last_axis = {"axes": [-1]}
+        centred = self.add_node("Sub", [x, self.add_node("ReduceMean", [x], None, last_axis)])
+        squares = self.add_node("Mul", [centred, centred])
+        variance = self.add_node("ReduceMean", [squares], None, last_axis)
+        epsilon = self.add_node("Constant", [], None, {"value_float": float(eps)})
+        deviation = self.add_node("Sqrt", [self.add_node("Add", [variance, epsilon])])
+        scaled = self.add_node("Mul", [self.add_node("Div", [centred, deviation]), weight])
+        self.add_node("Add", [scaled, bias], output)
 
     def _translate_choice(self, node: Node, inputs: list[str]) -> None:
         """Translate a primitive with truth values or indexes, which we mostly keep as float32."""
@@ -163,8 +181,11 @@ class _Builder:
                 shape = self._add_ints([0, *options["shape"]])  # 0 keeps the batch's size
                 self.add_node("Reshape", [*inputs, shape], output)
             case "sum" | "max":
-                axes = self._add_ints([options["axis"]])
-                self.add_node(f"Reduce{node.op.capitalize()}", [*inputs, axes], output)
+                operator, axes = f"Reduce{node.op.capitalize()}", [options["axis"]]
+                if self.opset >= _FIRST_WITH_AXES_AS_AN_INPUT[operator]:
+                    self.add_node(operator, [*inputs, self._add_ints(axes)], output)
+                else:
+                    self.add_node(operator, inputs, output, {"axes": axes})
             case "argmax":
                 self.add_node("ArgMax", inputs, output, {"axis": -1, "keepdims": 0})
             case "concat":
@@ -189,28 +210,29 @@ class _Builder:
         is_chosen = self.add_node("Equal", [repeated, choices])
         self._cast(is_chosen, "float32", output)
 
-    def inline(self, serialized: bytes, ports: Ports) -> None:
+    def inline(self, serialized: bytes, ports: Mapping[str, Any]) -> None:
         """Copy in an ONNX model of the network, and join its inputs and outputs to `ports`."""
         network = self.onnx.load_from_string(serialized)
         network = self.onnx.compose.add_prefix(network, "network/")
-        for ours, theirs in zip(ports.inputs, network.graph.input, strict=True):
-            self.add_node("Identity", [ours.name], theirs.name)
+        for ours, theirs in zip(ports["inputs"], network.graph.input, strict=True):
+            self.add_node("Identity", [ours], theirs.name)
         self.nodes += network.graph.node
         self.initializers += network.graph.initializer
-        for ours, theirs in zip(ports.outputs, network.graph.output, strict=True):
-            self.add_node("Identity", [theirs.name], ours.name)
+        for ours, theirs in zip(ports["outputs"], network.graph.output, strict=True):
+            self.add_node("Identity", [theirs.name], ours)
         self.ir_version = network.ir_version
         self.opset_imports = network.opset_import
         self.functions = network.functions
 
-    def add_used_tensors(self, tensors: Mapping[str, Tensor], label: str) -> None:
-        """Store those of `tensors` that some node reads, unless ONNX cannot hold so much."""
+    def add_used_arrays(self, arrays: Mapping[str, Any], label: str) -> None:
+        """Store those of `arrays` that some node reads, unless ONNX cannot hold so much."""
         names_read = {name for node in self.nodes for name in node.input}
-        used = {name: tensor for name, tensor in tensors.items() if name in names_read}
-        size = sum(tensor.nbytes for tensor in used.values())
+        used = {name: array for name, array in arrays.items() if name in names_read}
+        size = sum(array.nbytes for array in used.values())
         limits.check(label, "bytes in an ONNX file", size, _MOST_BYTES)
-        for name, tensor in used.items():
-            self._add_array(name, to_numpy(tensor))
+        for name, array in used.items():
+            with np.errstate(over="ignore"):
+                self._add_array(name, array.astype(self._allowed(array.dtype.name), copy=False))
 
     def make_model(self, inputs: list[Value], outputs: Mapping[str, Value]) -> Any:
         """Return the ONNX model of all that was added."""
@@ -224,6 +246,8 @@ class _Builder:
         return self.onnx.helper.make_model(
             graph,
             producer_name="ckptconv",
+            producer_version=__version__,
+            doc_string="A greedy policy, from the environment's observation to its action.",
             ir_version=self.ir_version,
             opset_imports=self.opset_imports,
             functions=self.functions,
@@ -244,4 +268,7 @@ class _Builder:
         return self.onnx.helper.make_tensor_value_info(name, self._onnx_type(value.dtype), shape)
 
     def _onnx_type(self, dtype: str) -> Any:
-        return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(self._allowed(dtype)))
+
+    def _allowed(self, dtype: str) -> str:
+        return "float32" if self.float32 and dtype == "float64" else dtype

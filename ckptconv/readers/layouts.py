@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckptconv.readers import huggingface, single_file
+from ckptconv.readers import huggingface, policy_folder, single_file
 from ckptconv.readers.deepspeed import reader as deepspeed
 from ckptconv.readers.fsdp import dcp, dtensor, hf_shards
 from ckptconv.readers.reader import Opener, Probe
@@ -12,6 +12,7 @@ from ckptconv.storage.tree import File, Folder
 
 # The first that recognises a place reads it.
 READERS = (
+    policy_folder.READER,
     sb3.READER,
     new_api.READER,
     old_api.READER,

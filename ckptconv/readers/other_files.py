@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
+from ckptconv.core import policy_files
 from ckptconv.core.left_out import (
     ANOTHER_COPY,
     NO_WEIGHTS,
@@ -27,6 +28,7 @@ UNREADABLE = Reason("may hold weights, but cannot be read; `ckptconv inspect` on
 _OF_ANOTHER_TOOL = Reason("may hold weights, in a format that ckptconv doesn't read")
 _NOT_EXAMINED = Reason("too many files to examine")
 _EARLIER_OUTPUT = without_warning("an earlier output of ckptconv")
+_OF_THE_POLICY = without_warning("made from the policy")
 
 WEIGHTS_NAME = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|pth\.tar)", re.DOTALL)
 _OTHER_TOOLS_NAME = re.compile(
@@ -66,9 +68,12 @@ def account_for(folders: Iterable[Folder], top: Folder, models: Collection[Model
     """Say of each unread file why it is not wanted, or that it may be. Names start from `top`."""
     left_out = []
     examined = 0
+    policy_folders = {model.policy_folder.path for model in models if model.policy_folder}
     for folder, file in unopened_files(folders):
         reason = _reason_by_name(folder.relative(file), file.name)
-        if reason is None:
+        if file.name in policy_files.COMPANIONS and file.parent.path in policy_folders:
+            reason = _OF_THE_POLICY
+        elif reason is None:
             examined += 1
             reason = _reason_by_content(file) if examined <= _MOST_EXAMINED else _NOT_EXAMINED
         elif reason == ANOTHER_COPY and is_another_model(file, models):

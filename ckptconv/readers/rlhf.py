@@ -54,7 +54,9 @@ def format_of(folders: dict[str, Folder]) -> str:
 
 def with_roles(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
     """Name a checkpoint's one model "actor" or "critic" if it is one, or split it into both."""
-    has_policy_ids = checkpoint.format.startswith("rllib")  # one of which may be "model"
+    has_policy_ids = checkpoint.format.startswith(
+        ("rllib", "policy")
+    )  # one of which may be "model"
     if has_policy_ids or list(checkpoint.model_loaders) != ["model"]:
         return checkpoint
     model = checkpoint.model_loaders["model"]()

@@ -11,6 +11,7 @@ from ckptconv.core.agent import Agent, Flatten, ObservationStep, Observer, Scale
 from ckptconv.errors import UsageError
 from ckptconv.policy.aten.arrays import CannotLower
 from ckptconv.policy.aten.program import lower_program
+from ckptconv.policy.backends import USUAL_OPSET
 from ckptconv.policy.deployable import Deployable, Exported, Origin
 from ckptconv.policy.graph import Value
 from ckptconv.policy.lowering import observations
@@ -19,7 +20,6 @@ from ckptconv.policy.lowering.context import Context
 from ckptconv.policy.lowering.lower import Lowered, lower
 from ckptconv.policy.lowering.settings import OVERRIDDEN
 from ckptconv.policy.manifest import Ports
-from ckptconv.policy.onnx_graph import OPSET
 from ckptconv.policy.refusals import CannotRun, NeedsSettings
 from ckptconv.trust import agreement
 from ckptconv.trust.asking import Asker
@@ -49,7 +49,7 @@ def run(asker: Asker, agent: Agent, overrides: Mapping[str, Any], onnx: bool) ->
             f"its network uses {operation}, which ckptconv cannot lower. It is in policy.pt2 "
             "instead, which needs torch, and should be shared only as code would be."
         )
-    fallback = {"opset": OPSET if onnx else None}
+    fallback = {"opset": USUAL_OPSET if onnx else None}
     return _Attempt(asker, overrides, fallback, [warning]).run(agent)
 
 

@@ -49,12 +49,13 @@ def unit(context: Context, x: Value, weights: Unit, number: int) -> Value:
     graph = context.graph
     steps = 1 + _steps(context.settings, _MEMORY, _USUAL_MEMORY)
     recent = graph.reshape(observations.window(graph, f"memory{number}", x, steps), (steps, x.size))
-    attended = _attend(graph, weights.first_norm(recent), weights)
-    x = _gated(graph, x, graph.op("relu", weights.output(attended)), weights.first_gate)
-    fed = weights.second_norm(x)
-    for layer in weights.feed_forward:
-        fed = graph.op("relu", layer(fed))
-    return _gated(graph, x, fed, weights.second_gate)
+    with graph.in_layer(f"Gated attention of {x.size}, over {steps} steps"):
+        attended = _attend(graph, weights.first_norm(recent), weights)
+        x = _gated(graph, x, graph.op("relu", weights.output(attended)), weights.first_gate)
+        fed = weights.second_norm(x)
+        for layer in weights.feed_forward:
+            fed = graph.op("relu", layer(fed))
+        return _gated(graph, x, fed, weights.second_gate)
 
 
 def _steps(settings: Settings, key: str, default: int) -> int:

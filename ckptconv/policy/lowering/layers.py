@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptconv.policy.graph import Graph, Value
+from ckptconv.policy.outline import activation_name
 from ckptconv.policy.refusals import CannotRun
 
 _LEAKY_RELU_SLOPE = 0.01
@@ -85,7 +86,8 @@ def activate(graph: Graph, x: Value, activation: Any) -> Value:
     if name in _PRIMITIVE_ACTIVATIONS:
         return graph.op(name, x)
     if name in _COMPOSED_ACTIVATIONS:
-        return _COMPOSED_ACTIVATIONS[name](graph, x)
+        with graph.in_layer(activation_name(name)):
+            return _COMPOSED_ACTIVATIONS[name](graph, x)
     raise CannotRun(f"the activation {str(activation)[:100]} is not implemented")
 
 
@@ -171,12 +173,13 @@ def lstm_cell(
 ) -> Value:
     """Take one step. `gates_for` gives the four gates' inputs, given the last hidden state."""
     hidden, cell = (graph.new_state(name, (size,)) for name in state_names)
-    gates = graph.reshape(gates_for(hidden), (_LSTM_GATES * size,))
-    input_gate, forget_gate, cell_gate, output_gate = graph.split(gates, [size] * _LSTM_GATES)
-    kept = graph.mul(graph.op("sigmoid", forget_gate), cell)
-    added = graph.mul(graph.op("sigmoid", input_gate), graph.op("tanh", cell_gate))
-    next_cell = graph.add(kept, added)
-    next_hidden = graph.mul(graph.op("sigmoid", output_gate), graph.op("tanh", next_cell))
+    with graph.in_layer(f"LSTM of {size}"):
+        gates = graph.reshape(gates_for(hidden), (_LSTM_GATES * size,))
+        input_gate, forget_gate, cell_gate, output_gate = graph.split(gates, [size] * _LSTM_GATES)
+        kept = graph.mul(graph.op("sigmoid", forget_gate), cell)
+        added = graph.mul(graph.op("sigmoid", input_gate), graph.op("tanh", cell_gate))
+        next_cell = graph.add(kept, added)
+        next_hidden = graph.mul(graph.op("sigmoid", output_gate), graph.op("tanh", next_cell))
     graph.state[cell] = next_cell
     graph.state[hidden] = next_hidden
     return next_hidden

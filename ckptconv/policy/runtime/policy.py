@@ -6,6 +6,8 @@
     policy.reset()               # at the start of each episode
     action = policy.act(obs)     # the environment's observation in, what env.step takes out
 
+`python policy.py` replays the folder's example steps on each back end that is installed.
+
 policy.json lists the operations, in stages: preprocess, network, greedy or sample, and finish.
 Each reads values by name and writes one. Every value has the batch as its first axis.
 
@@ -16,47 +18,71 @@ arrays are nested. A layout is either {"name": ...} for one array, or
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
+import sys
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cached_property, partial
+from importlib.util import find_spec
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Callable, Dict, NamedTuple, Sequence
 
 import numpy as np
 
 FORMAT_VERSION = 2
 HERE = os.path.dirname(os.path.abspath(__file__))
 
-Json = dict[str, Any]  # policy.json, or an object inside it
-Values = dict[str, Any]  # arrays, by name
-Operations = dict[str, Callable[..., Any]]  # functions, by the names that policy.json uses
+Json = Dict[str, Any]  # policy.json, or an object inside it
+Values = Dict[str, Any]  # arrays, by name
+Operations = Dict[str, Callable[..., Any]]  # functions, by the names that policy.json uses
 
 _ONLY_ROW = 0  # the index that takes the result out of a batch of one
 _ALL_ROWS = ...  # the index that keeps a whole batch
+_KEPT: Any = object()  # as a `state`: the one that the policy keeps itself
+_EXAMPLES = "examples.safetensors"
+_TEAM = "policies.json"  # in a folder of several policies, it has each one's sub-folder by its id
 
 
-class Step(NamedTuple):
-    """An action, with the network's outputs that led to it."""
-
+class _StepFields(NamedTuple):
     action: Any
     dist_inputs: Any  # logits, Q-values, or means and then log standard deviations
     value: Any = None  # if the policy was extracted --with-value
 
 
+class Step(_StepFields):
+    """An action, with the network's outputs that led to it.
+
+    `state` is what the next step of the episode takes. It is no part of the tuple.
+    """
+
+    state: Any = None
+
+
+class _Contents(NamedTuple):
+    """What a policy needs of its folder, so that a pickled one needs no folder."""
+
+    arrays: Values  # the weights, and constants such as a filter's
+    program: bytes = b""  # policy.onnx or policy.pt2, if the back end runs one
+
+
 def load(
-    folder: Any = HERE, backend: str | None = None, network: Any = None, seed: Any = None
+    folder: Any = HERE,
+    backend: str | None = None,
+    network: Any = None,
+    seed: Any = None,
+    policy_id: str | None = None,
 ) -> Policy:
     """Load the policy in a folder, by default the one that this file is in.
 
     `backend` is "numpy", "torch" or "onnx", by default the first of the folder's that is installed.
     `network` is your own nn.Module or function. `seed` is for act(explore=True).
+    `policy_id` chooses from a folder of several policies.
     """
-    with open(os.path.join(folder, "policy.json"), encoding="utf-8-sig") as file:
-        spec = json.load(file)
+    folder = _folder_of_one_policy(folder, policy_id)
+    spec = json.loads(_read(folder, "policy.json"))
     if spec["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{folder} is of a later format: use the policy.py that came with it")
     if "stages" not in spec:
@@ -66,24 +92,60 @@ def load(
     return Policy(folder, spec, backend=backend or "numpy", network=network, seed=seed)
 
 
+def _folder_of_one_policy(folder: Any, policy_id: str | None) -> Any:
+    if policy_id is None and str(folder) in _sub_folders(HERE):  # as in load("scout")
+        folder, policy_id = HERE, folder
+    sub_folders = _sub_folders(folder)
+    if policy_id is None and not sub_folders:
+        return folder
+    if not sub_folders:
+        raise ValueError(f"{folder} holds one policy, so leave out policy_id")
+    if str(policy_id) not in sub_folders:
+        raise ValueError(f"{folder} holds several policies: pass a policy_id of {[*sub_folders]}")
+    return os.path.join(folder, sub_folders[str(policy_id)])
+
+
+def _sub_folders(folder: Any) -> dict[str, str]:
+    """Return each policy's sub-folder by its id, or nothing if the folder is one policy's."""
+    try:
+        return dict(json.loads(_read(folder, _TEAM))["policies"])
+    except OSError:
+        return {}
+
+
+def _read(folder: Any, name: str) -> bytes:
+    """Return a file's bytes, even where this package is imported from inside a wheel."""
+    path = os.path.join(folder, name)
+    if path.startswith(HERE) and not os.path.isdir(HERE):
+        as_imported = os.path.join(os.path.dirname(__file__), os.path.relpath(path, HERE))
+        return bytes(globals()["__loader__"].get_data(as_imported))
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _read_contents(folder: Any, spec: Json, backend: str | None) -> _Contents:
+    """`backend` is None where the user brings the network."""
+    arrays = load_weights(folder)
+    if backend == "onnx":
+        return _Contents(arrays, _read(folder, "policy.onnx"))
+    if backend == "torch" and spec["exported"]:
+        return _Contents(arrays, _read(folder, "policy.pt2"))
+    return _Contents(arrays)
+
+
 def _choose_backend(wanted: str | None, offered: list[str]) -> str:
     if not offered:
         raise ValueError("this policy's network was custom: pass yours, as load(network=MyNet())")
     if wanted is None:
-        return _first_installed(offered)
+        # If none is, importing the first will tell the user what to install.
+        return next(filter(_is_installed, offered), offered[0])
     if wanted not in offered:
         raise ValueError(f"this folder runs on {', '.join(offered)}, and not on {wanted}")
     return wanted
 
 
-def _first_installed(backends: list[str]) -> str:
-    from importlib.util import find_spec
-
-    for backend in backends:
-        package = "onnxruntime" if backend == "onnx" else backend
-        if find_spec(package) is not None:
-            return backend
-    return backends[0]  # importing it will tell the user what to install
+def _is_installed(backend: str) -> bool:
+    return find_spec("onnxruntime" if backend == "onnx" else backend) is not None
 
 
 # Reading model.safetensors, which is laid out like this:
@@ -119,11 +181,13 @@ _DTYPES = {
 
 def load_weights(folder: Any = HERE) -> dict[str, Any]:
     """Return the arrays in a folder's model.safetensors, by name."""
-    path = os.path.join(folder, "model.safetensors")
-    with open(path, "rb") as file:
-        data = bytearray(file.read())  # not bytes, so that the arrays can be written to
+    return _load_arrays(folder, "model.safetensors")
+
+
+def _load_arrays(folder: Any, file_name: str) -> Values:
+    data = bytearray(_read(folder, file_name))  # not bytes, so that the arrays can be written to
     if _fails_its_checksum(data):
-        raise ValueError(f"{path} is damaged: it fails its CRC-32 check")
+        raise ValueError(f"{os.path.join(folder, file_name)} is damaged: it fails its CRC-32 check")
     header_end = _HEADER_START + int.from_bytes(data[:_HEADER_START], "little")
     header = json.loads(data[_HEADER_START:header_end])
     header.pop("__metadata__", None)
@@ -163,35 +227,72 @@ class Policy:
         self.network = network
         self.observation_space = spec["observation_space"]
         self.action_space = spec["action_space"]
-        self._arrays = load_weights(folder)  # the weights, and constants such as a filter's
+        self._brings_network = network is not None
+        if isinstance(folder, _Contents):
+            self._contents = folder
+        else:
+            self._contents = _read_contents(folder, spec, None if self._brings_network else backend)
+        self._arrays = self._contents.arrays
         self.weights = {name: self._arrays[name] for name in spec["weights"]}
         self._observation_leaves = _leaves(spec["observation"])
         self._state: Values = {}  # empty until the first step after a reset
-        self._batch_size = 0  # of the state
+        self._sampler = _Sampler(seed)
         self._execute = _execute_quietly if "origin" in spec else _execute
 
-        operations = NUMPY | _random_operations(seed)
+        operations = dict(NUMPY, normal=self._sampler.normal, categorical=self._sampler.categorical)
         plans = {stage: _plan(nodes, operations) for stage, nodes in spec["stages"].items()}
         if network is not None:
             plans["network"] = self._plan_own_network(network)
         elif backend == "torch":
-            self.network = _torch_network(folder, spec, self._arrays)
+            self.network = _torch_network(spec, self._contents)
             plans["network"] = _plan_torch_network(self.network, spec["network"])
 
         if backend == "onnx" and network is None:
             # The ONNX graph is the whole greedy policy. Sampling carries on from its dist_inputs.
-            up_to_dist_inputs = _plan_onnx(folder, spec)
+            up_to_dist_inputs = _plan_onnx(self._contents.program, spec)
             self._greedy_plan = up_to_dist_inputs
         else:
             up_to_dist_inputs = plans["preprocess"] + plans["network"]
             self._greedy_plan = up_to_dist_inputs + plans["greedy"] + plans["finish"]
         self._sample_plan = up_to_dist_inputs + plans["sample"] + plans["finish"]
 
+    def __getstate__(self) -> Json:
+        """Plans and sessions cannot be pickled, so this is what they are made from."""
+        is_tunable = self.backend == "torch" or hasattr(self.network, "state_dict")
+        return {
+            "made_from": (self._contents, self.spec, self.backend),
+            "own_network": self.network if self._brings_network else None,
+            "tuned": _copy_of_weights(self.network) if is_tunable else None,
+            "sampler": vars(self._sampler),
+            "state": self._state,
+        }
+
+    def __setstate__(self, saved: Json) -> None:
+        contents, spec, backend = saved["made_from"]
+        Policy.__init__(self, contents, spec, backend, saved["own_network"], seed=None)
+        if saved["tuned"]:
+            self.network.load_state_dict(saved["tuned"])
+        vars(self._sampler).update(saved["sampler"])
+        self._state = dict(saved["state"])
+
+    @cached_property
+    def module(self) -> Any:
+        """The whole greedy policy as one nn.Module, from the observation to the action."""
+        network = self.network
+        if network is None:
+            network = _torch_network(self.spec, self._contents)
+        return _torch_policy(self.spec, self._arrays, network, self._brings_network)
+
+    def initial_state(self, batch_size: int | None = None) -> Values:
+        """Return the state that an episode starts with: for step(), or for step_batch()."""
+        rows = [] if batch_size is None else [batch_size]
+        states = self.spec["state"]
+        return {one["name"]: np.zeros(rows + one["shape"], one["dtype"]) for one in states}
+
     def reset(self, finished: Any = None) -> None:
         """Start an episode. In a batch, `finished` is a mask or the indexes of those that ended."""
         if finished is None:
             self._state = {}
-            self._batch_size = 0
             return
         for name, array in self._state.items():
             cleared = array.copy()  # the caller may hold this array, as part of the last action
@@ -207,9 +308,20 @@ class Policy:
         values = self._run(obs, reward, explore, mask, is_batch=False)
         return _assemble(self.spec["action"], values, _ONLY_ROW)
 
-    def step(self, obs: Any, reward: float = 0.0, explore: bool = False, mask: Any = None) -> Step:
-        """Do as act() does, but return the network's outputs with the action."""
-        values = self._run(obs, reward, explore, mask, is_batch=False)
+    def step(
+        self,
+        obs: Any,
+        reward: float = 0.0,
+        explore: bool = False,
+        mask: Any = None,
+        state: Any = _KEPT,
+    ) -> Step:
+        """Do as act() does, but return the network's outputs with the action.
+
+        `state` is the last step's, or None to start an episode. Given either, the policy keeps
+        nothing, so that many clients and threads can share it.
+        """
+        values = self._run(obs, reward, explore, mask, is_batch=False, state=state)
         return self._make_step(values, _ONLY_ROW)
 
     def act_batch(
@@ -219,22 +331,29 @@ class Policy:
         return self.step_batch(obs, reward, explore, mask).action
 
     def step_batch(
-        self, obs: Any, reward: Any = 0.0, explore: bool = False, mask: Any = None
+        self,
+        obs: Any,
+        reward: Any = 0.0,
+        explore: bool = False,
+        mask: Any = None,
+        state: Any = _KEPT,
     ) -> Step:
-        """Do as act_batch() does, but return the network's outputs with the actions."""
-        values = self._run(obs, reward, explore, mask, is_batch=True)
+        """Do as step() does, for a batch."""
+        values = self._run(obs, reward, explore, mask, is_batch=True, state=state)
         return self._make_step(values, _ALL_ROWS)
 
     def _make_step(self, values: Values, rows: Any) -> Step:
         action = _assemble(self.spec["action"], values, rows)
         dist_inputs = values[self.spec["dist_inputs"]][rows]
         value = values.get(self.spec["value"])
-        if value is None:
-            return Step(action, dist_inputs)
-        return Step(action, dist_inputs, value[rows])
+        step = Step(action, dist_inputs, None if value is None else value[rows])
+        step.state = {one["name"]: values[one["next"]][rows] for one in self.spec["state"]}
+        return step
 
-    def _run(self, obs: Any, reward: Any, explore: bool, mask: Any, is_batch: bool) -> Values:
-        """Run the policy once, keep its next state, and return every value by name."""
+    def _run(
+        self, obs: Any, reward: Any, explore: bool, mask: Any, is_batch: bool, state: Any = _KEPT
+    ) -> Values:
+        """Run the policy once, and return every value by name."""
         values = self._arrays.copy()
         batch_size = None  # the first array of the observation sets it
         for path, leaf in self._observation_leaves:
@@ -248,11 +367,15 @@ class Policy:
             values["mask"] = self._checked_mask(mask, batch_size or 0)
         if self.spec["state"] or self.spec["uses_reward"]:
             values["reward"] = np.full(batch_size or 0, reward, np.float32)
-            values.update(self._state_for(batch_size or 0))
+            if state is _KEPT:
+                values.update(self._kept_state(batch_size or 0))
+            else:
+                values.update(self._given_state(state, batch_size or 0, is_batch))
 
         self._execute(self._sample_plan if explore else self._greedy_plan, values)
-        for state in self.spec["state"]:
-            self._state[state["name"]] = values[state["next"]]
+        if state is _KEPT:
+            for one in self.spec["state"]:
+                self._state[one["name"]] = values[one["next"]]
         return values
 
     def _checked_mask(self, mask: Any, batch_size: int) -> Any:
@@ -269,17 +392,30 @@ class Policy:
             raise ValueError(f"expected a mask of {width} values, not the shape {allowed.shape}")
         return allowed.reshape(batch_size, width)
 
-    def _state_for(self, batch_size: int) -> Values:
-        """Return the current state, which is all zeros after a reset."""
+    def _kept_state(self, batch_size: int) -> Values:
+        """Return the policy's own state, which is all zeros after a reset."""
         if not self._state:
-            self._batch_size = batch_size
-            for state in self.spec["state"]:
-                self._state[state["name"]] = np.zeros((batch_size, *state["shape"]), state["dtype"])
-        elif batch_size != self._batch_size:
-            raise ValueError(
-                f"the batch went from {self._batch_size} to {batch_size}: call reset() first"
-            )
+            return self.initial_state(batch_size)
+        before = len(next(iter(self._state.values())))
+        if before != batch_size:
+            raise ValueError(f"the batch went from {before} to {batch_size}: call reset() first")
         return self._state
+
+    def _given_state(self, state: Any, batch_size: int, is_batch: bool) -> Values:
+        """Return a caller's state as arrays with a batch axis. It may have been through JSON."""
+        initial = self.initial_state(batch_size)
+        if state is None:
+            return initial
+        if not isinstance(state, dict) or state.keys() != initial.keys():
+            raise ValueError(f"expected a step's state, which is a dict of {[*initial]}")
+        checked = {}
+        for name, zeros in initial.items():
+            array = np.asarray(state[name], zeros.dtype)
+            wanted = zeros.shape if is_batch else zeros.shape[1:]
+            if array.shape != wanted:
+                raise ValueError(f"expected {name} of the shape {wanted}, not {array.shape}")
+            checked[name] = array.reshape(zeros.shape)
+        return checked
 
     def _explain(self, error: Exception, path: tuple[Any, ...], is_batch: bool) -> str:
         """Say what is wrong with the part of an observation at `path`."""
@@ -298,7 +434,7 @@ class Policy:
             _fill_module(network, self.weights)
 
         def call_nested(*inputs: Any) -> Any:
-            inputs_by_name = dict(zip(ports["inputs"], inputs, strict=True))
+            inputs_by_name = dict(zip(ports["inputs"], inputs))
             return network(_assemble(ports["observation"], inputs_by_name, _ALL_ROWS))
 
         def run(*inputs: Any) -> Any:
@@ -431,7 +567,10 @@ def _conv(images: Any, weight: Any, bias: Any = 0, *, stride: Any, pads: Any) ->
     padded = _pad_or_crop(images, pads)
     kernel_shape = weight.shape[2:]
     # The windows are [batch, channels, rows, columns, kernel height, kernel width].
-    windows = np.lib.stride_tricks.sliding_window_view(padded, kernel_shape, axis=(2, 3))
+    # NumPy has had a function for this only since 1.20, which some robots lack.
+    places = np.subtract(padded.shape[2:], kernel_shape) + 1
+    shape = (*padded.shape[:2], *places, *kernel_shape)
+    windows = np.lib.stride_tricks.as_strided(padded, shape, padded.strides + padded.strides[2:])
     row_stride, column_stride = stride
     windows = windows[:, :, ::row_stride, ::column_stride]
     # Summing over the channels and the kernel leaves [batch, rows, columns, out].
@@ -446,7 +585,7 @@ def _pad_or_crop(images: Any, pads: Any) -> Any:
     rows = slice(max(-top, 0), height + min(bottom, 0))
     columns = slice(max(-left, 0), width + min(right, 0))
     amounts = [(0, 0), (0, 0), (top, bottom), (left, right)]
-    return np.pad(images[:, :, rows, columns], np.maximum(amounts, 0))
+    return np.pad(images[:, :, rows, columns], np.maximum(amounts, 0), "constant")
 
 
 def _layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
@@ -472,21 +611,22 @@ def _log(x: Any) -> Any:
         return np.log(x)
 
 
-def _random_operations(seed: Any) -> Operations:
-    """Return the operations that sample, which share one generator."""
+class _Sampler:
+    """The operations that sample, which share one generator."""
 
-    @cache
-    def generator() -> Any:  # made on first use, so that acting greedily never imports np.random
-        return np.random.default_rng(seed)
+    def __init__(self, seed: Any) -> None:
+        self.seed = seed
 
-    def normal(like: Any) -> Any:
-        return generator().standard_normal(like.shape, np.float32)
+    @cached_property
+    def generator(self) -> Any:  # made on first use, since importing np.random takes time
+        return np.random.default_rng(self.seed)
 
-    def categorical(logits: Any) -> Any:
+    def normal(self, like: Any) -> Any:
+        return self.generator.standard_normal(like.shape, np.float32)
+
+    def categorical(self, logits: Any) -> Any:
         """Sample from the softmax of the logits, by the Gumbel-max trick."""
-        return (logits + generator().gumbel(size=logits.shape)).argmax(-1)
-
-    return {"normal": normal, "categorical": categorical}
+        return (logits + self.generator.gumbel(size=logits.shape)).argmax(-1)
 
 
 # These mean the same on NumPy's arrays and on torch's tensors.
@@ -537,7 +677,7 @@ NUMPY: Operations = {
 }
 
 
-# The torch backend, which runs the network stage. The other stages stay on NumPy.
+# The torch backend. act() runs only the network stage on it, and `module` runs every stage.
 
 
 def _torch_operations() -> Operations:
@@ -555,12 +695,18 @@ def _torch_operations() -> Operations:
     def layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
+    def one_hot(x: Any, sizes: list[int]) -> Any:
+        choices = [torch.arange(size, device=x.device) for size in sizes]
+        columns = [x[:, index : index + 1] == choice for index, choice in enumerate(choices)]
+        return torch.cat(columns, -1).float()
+
     return {
         **COMMON,
         "linear": linear,
         "conv": conv,
         "layer_norm": layer_norm,
         "softmax": lambda x: x.softmax(-1),
+        "one_hot": one_hot,
         "concat": lambda *parts: torch.cat(parts, -1),
         "transpose": lambda x, axes: x.permute(axes),
         "tanh": torch.tanh,
@@ -587,20 +733,22 @@ def _torch_operations() -> Operations:
     }
 
 
-def _torch_network(folder: Any, spec: Json, arrays: Values) -> Any:
+def _torch_network(spec: Json, contents: _Contents) -> Any:
     """Return the network as an nn.Module with the checkpoint's names, which can be fine-tuned."""
     import torch
 
     if spec["exported"]:
-        return torch.export.load(os.path.join(folder, "policy.pt2")).module()
+        if not contents.program:
+            raise ValueError('this network is in policy.pt2: load it with backend="torch"')
+        return torch.export.load(io.BytesIO(contents.program)).module()
 
     nodes, ports = spec["stages"]["network"], spec["network"]
     plan = _plan(nodes, _torch_operations())
 
     class Network(torch.nn.Module):  # type: ignore[misc]
         def forward(self, *inputs: Any) -> Any:
-            values = dict(self.named_parameters()) | dict(self.named_buffers())
-            values.update(zip(ports["inputs"], inputs, strict=True))
+            values = dict([*self.named_parameters(), *self.named_buffers()])
+            values.update(zip(ports["inputs"], inputs))
             _execute(plan, values)
             outputs = tuple(values[name] for name in ports["outputs"])
             return outputs if len(outputs) > 1 else outputs[0]
@@ -609,9 +757,86 @@ def _torch_network(folder: Any, spec: Json, arrays: Values) -> Any:
     weight_names = set(spec["weights"])
     names_read = [name for node in nodes for name in node["in"]]
     for name in dict.fromkeys(names_read):  # each once, in order
-        if name in arrays:
-            _register(network, name, arrays[name], is_trained=name in weight_names)
+        if name in contents.arrays:
+            _register(network, name, contents.arrays[name], is_trained=name in weight_names)
     return network
+
+
+def _torch_policy(spec: Json, arrays: Values, network: Any, takes_nested: bool) -> Any:
+    """Put the other stages around a network. The user's own `takes_nested` observations."""
+    import torch
+
+    stages, ports = spec["stages"], spec["network"]
+    before, after = stages["preprocess"], stages["greedy"] + stages["finish"]
+    plan_before, plan_after = (_plan(nodes, _torch_operations()) for nodes in (before, after))
+    names_read = {name for node in before + after for name in node["in"]}
+    buffers = {name: f"constant{n}" for n, name in enumerate(arrays) if name in names_read}
+
+    class WholePolicy(torch.nn.Module):  # type: ignore[misc]
+        def forward(self, obs: Any, state: Any = None, reward: Any = 0.0, mask: Any = None) -> Any:
+            """Return the action or, if the policy has a state, the action and the next state."""
+            values, rows = _tensor_inputs(spec, obs, state, reward, mask)
+            values.update({name: getattr(self, buffer) for name, buffer in buffers.items()})
+            _execute(plan_before, values)
+            if takes_nested:
+                results = self.network(_assemble(ports["observation"], values, _ALL_ROWS))
+            else:
+                results = self.network(*(values[name] for name in ports["inputs"]))
+            results = results if isinstance(results, tuple) else (results,)
+            values.update(zip(ports["outputs"], results))
+            _execute(plan_after, values)
+
+            action = _assemble(spec["action"], values, rows)
+            next_state = {one["name"]: values[one["next"]][rows] for one in spec["state"]}
+            return (action, next_state) if next_state else action
+
+        def train(self, mode: bool = True) -> Any:
+            return self if spec["exported"] else super().train(mode)  # which an export refuses
+
+        def __repr__(self) -> str:
+            layers = spec.get("layers") or str(self.network).splitlines()
+            lines = [f"observation: {spec['observation_space']}", *layers]
+            lines.append(f"action: {spec['action_space']}")
+            return "Policy(\n" + "".join(f"  {line}\n" for line in lines) + ")"
+
+    module = WholePolicy()
+    module.network = network
+    for name, buffer in buffers.items():
+        module.register_buffer(buffer, torch.tensor(arrays[name]), persistent=False)
+    return module
+
+
+def _tensor_inputs(spec: Json, obs: Any, state: Any, reward: Any, mask: Any) -> tuple[Values, Any]:
+    """Return a step's inputs as tensors with a batch axis, and the rows that the caller gets."""
+    import torch
+
+    values = {}
+    for path, leaf in _leaves(spec["observation"]):
+        tensor = torch.as_tensor(_part_at(obs, path), dtype=getattr(torch, leaf["dtype"]))
+        is_batch = tensor.ndim > len(leaf["shape"])
+        batch = tensor if is_batch else tensor[None]
+        if "other_layout" in leaf and batch.ndim == 4 and list(batch.shape[1:]) != leaf["shape"]:
+            batch = batch.permute(0, *(axis + 1 for axis in leaf["other_layout"]))
+        if list(batch.shape[1:]) != leaf["shape"]:
+            wanted = spec["observation_space"]
+            raise ValueError(f"expected {wanted}, and not the shape {tuple(tensor.shape)}")
+        values[leaf["name"]] = batch
+
+    def in_each_row(given: Any, entry: Json) -> Any:
+        tensor = torch.as_tensor(given, dtype=getattr(torch, entry["dtype"]), device=batch.device)
+        return tensor.expand(batch.shape[0], *entry["shape"])
+
+    if spec["uses_reward"]:
+        values["reward"] = in_each_row(reward, {"shape": [], "dtype": "float32"})
+    if "mask" in spec:
+        values["mask"] = in_each_row(True if mask is None else mask, spec["mask"])
+    for one in spec["state"]:
+        values[one["name"]] = in_each_row(0 if state is None else state[one["name"]], one)
+    return values, _ALL_ROWS if is_batch else _ONLY_ROW
+
+
+def _copy_of_weights(module: Any) -> Values:
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
 
 
 def _register(network: Any, name: str, array: Any, is_trained: bool) -> None:
@@ -661,16 +886,91 @@ def _call_with_tensors(function: Any, arrays: Sequence[Any], device_of: Any) -> 
 # The ONNX backend.
 
 
-def _plan_onnx(folder: Any, spec: Json) -> list[_Instruction]:
+def _plan_onnx(graph: bytes, spec: Json) -> list[_Instruction]:
     """Plan one run of policy.onnx, whose outputs get the names that they have in policy.json."""
     import onnxruntime
 
-    path = os.path.join(folder, "policy.onnx")
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     inputs = [port.name for port in session.get_inputs()]
     outputs = [spec["onnx_outputs"][port.name] for port in session.get_outputs()]
+    # A graph that was written without float64 takes float32 in its place.
+    narrow = [port.name for port in session.get_inputs() if port.type == "tensor(float)"]
 
     def run(*arrays: Any) -> Any:
-        return session.run(None, dict(zip(inputs, arrays, strict=True)))
+        feed = dict(zip(inputs, arrays))
+        for name in narrow:
+            feed[name] = feed[name].astype(np.float32, copy=False)
+        return session.run(None, feed)
 
     return _plan_call(run, inputs, outputs)
+
+
+# Example steps. Each of their arrays has an axis for the steps, and then one for the episodes.
+
+_TOLERANCE = 1e-4
+_LARGEST_UNMASKED = 1e6  # a logit beyond this is a mask's, and says nothing of the others' scale
+
+
+def _play(policy: Policy, inputs: Values) -> Values:
+    """Run episodes from their start, and return the dist_inputs and each array of the actions."""
+    results: dict[str, list[Any]] = {"dist_inputs": []}
+    state = None
+    for number in range(len(inputs["reward"])):
+        obs = _assemble(policy.spec["observation"], inputs, number)
+        mask = inputs["mask"][number] if "mask" in inputs else None
+        step = policy.step_batch(obs, inputs["reward"][number], mask=mask, state=state)
+        state = step.state
+        results["dist_inputs"].append(step.dist_inputs)
+        for path, _ in _leaves(policy.spec["action"]):
+            name = "action" + "".join(f"[{key!a}]" for key in path)
+            results.setdefault(name, []).append(_part_at(step.action, path))
+    return {name: np.stack(arrays) for name, arrays in results.items()}
+
+
+def _mismatch(policy: Policy, examples: Values) -> str | None:
+    """Say how a policy departs from the example steps, if it does by more than rounding."""
+    for name, got in _play(policy, examples).items():
+        wanted = examples[name].astype(np.float64)
+        sizes = np.abs(np.nan_to_num(wanted))
+        # Rounding follows the size of the largest values, even in the small ones.
+        scale = 1 + sizes[sizes < _LARGEST_UNMASKED].max(initial=0)
+        if not np.allclose(got, wanted, _TOLERANCE, _TOLERANCE * scale, equal_nan=True):
+            return f"its {name} is off by {np.abs(got - wanted).max():.3g}"
+    return None
+
+
+def _check(folder: Any) -> list[tuple[bool, str]]:
+    """Replay a folder's examples. Return a line for each back end, and whether all is well."""
+    backends = json.loads(_read(folder, "policy.json")).get("backends", [])
+    if not os.path.exists(os.path.join(folder, _EXAMPLES)):
+        return [(False, f"nothing was checked, since there is no {_EXAMPLES}")]
+    examples = _load_arrays(folder, _EXAMPLES)
+    verdicts = []
+    for backend in backends:
+        if not _is_installed(backend):
+            verdicts.append((True, f"{backend}: not installed"))
+            continue
+        try:
+            problem = _mismatch(load(folder, backend), examples)
+        except Exception as error:  # whatever a broken installation raises is the finding
+            problem = f"{type(error).__name__}: {error}"
+        success = f"ok, {len(examples['reward'])} steps"
+        verdicts.append((not problem, f"{backend}: {f'FAILED, {problem}' if problem else success}"))
+    return verdicts
+
+
+def _main() -> int:
+    is_well = True
+    for sub_folder in _sub_folders(HERE).values() or [""]:
+        try:
+            verdicts = _check(os.path.join(HERE, sub_folder))
+        except (OSError, ValueError) as error:
+            verdicts = [(False, f"FAILED, {error}")]
+        for has_passed, line in verdicts:
+            print(f"{sub_folder} {line}".strip())
+            is_well = is_well and has_passed
+    return 0 if is_well else 1
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

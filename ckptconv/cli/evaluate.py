@@ -1,0 +1,156 @@
+"""`ckptconv evaluate`."""
+
+import math
+import os
+import sys
+from itertools import pairwise
+from typing import Annotated
+
+import numpy as np
+
+from ckptconv.cli import options, summary, terminal
+from ckptconv.cli.options import argument, option
+from ckptconv.cli.text import Styled, plural
+from ckptconv.commands.evaluate import EvaluateReport, Played, evaluate
+from ckptconv.pipeline.replay import Replay
+
+_PLAYING = "playing"
+_LABEL_WIDTH = 9
+_MOST_BINS = 5
+_LONGEST_BAR = 30
+_MOST_NUMBERS_SHOWN = 6
+_Src = Annotated[str, argument("SRC", "a policy folder, a checkpoint or a run")]
+_Env = Annotated[
+    str | None,
+    option("--env", "ID", _PLAYING, "a Gymnasium environment, or MODULE:ID for your own"),
+]
+_Episodes = Annotated[int | None, option("--episodes", "N", _PLAYING, "how many to play (10)")]
+_Seed = Annotated[int | None, option("--seed", "N", _PLAYING, "of the first episode (0)")]
+_MinReturn = Annotated[
+    float | None, option("--min-return", "X", _PLAYING, "exit 1 if the mean return is lower")
+]
+_Replay = Annotated[
+    str | None,
+    option("--replay", "FILE", _PLAYING, "exit 1 unless it takes these recorded actions"),
+]
+
+
+def run(
+    src: _Src,
+    env: _Env = None,
+    episodes: _Episodes = None,
+    seed: _Seed = None,
+    min_return: _MinReturn = None,
+    replay: _Replay = None,
+    policy: options.PolicyOption = None,
+    tag: options.TagOption = None,
+    iteration: options.IterationOption = None,
+    trial: options.TrialOption = None,
+    best: options.BestOption = None,
+    mode: options.ModeOption = None,
+    trust: options.TrustPt2Option = False,
+    settings: options.SetOption = None,
+    strict: options.StrictOption = False,
+    as_json: options.JsonOption = False,
+    quiet: options.QuietOption = False,
+) -> int:
+    """Play a policy in an environment, or check it against recorded steps.
+
+    Examples:
+      ckptconv evaluate policy --env CartPole-v1 --min-return 475
+      ckptconv evaluate checkpoint_000010 --env my_envs:Warehouse-v0
+      ckptconv evaluate policy --replay recorded.json
+    """
+    if env and ":" in env:
+        sys.path.append(os.getcwd())  # where the user's module is, as `python -m` would have it
+    with terminal.progress_bar("playing", hidden=quiet, counts_bytes=False) as progress:
+        report = evaluate(
+            src,
+            env=env,
+            episodes=episodes,
+            seed=seed,
+            min_return=min_return,
+            replay=replay,
+            policy=policy,
+            settings=options.as_pairs("--set", settings),
+            trust=trust,
+            tag=tag,
+            iteration=iteration,
+            trial=trial,
+            best=best,
+            mode=mode,
+            progress=progress,
+        )
+    terminal.warn(*report.warnings)
+    if as_json:
+        terminal.say_json(report.as_dict())
+    elif not quiet:
+        _show(report)
+    return 0 if report.passed and not (strict and report.warnings) else 1
+
+
+def _fact(label: str, text: str) -> None:
+    terminal.say_fact(label, _LABEL_WIDTH, text)
+
+
+def _show(report: EvaluateReport) -> None:
+    if report.selected:
+        terminal.say(Styled("Selected ", "bold"), summary.selection_in_words(report.selected))
+    if report.replay:
+        _show_replay(report.replay)
+    if report.played:
+        _show_played(report.played)
+
+
+def _show_replay(replay: Replay) -> None:
+    steps = plural(replay.steps, "recorded step")
+    wrong = replay.first_wrong
+    if wrong is None:
+        terminal.say(Styled("Acts as recorded", "green"), f": {steps}, within {replay.max_abs:.2g}")
+        return
+    terminal.say(Styled("Acts differently", "red"), f": {replay.wrong_steps:,} of {steps}")
+    _fact("first", f"episode {wrong.episode}, step {wrong.step}")
+    _fact("action", _in_words(wrong.action))
+    _fact("recorded", _in_words(wrong.recorded))
+
+
+def _in_words(numbers: list[float]) -> str:
+    shown = " ".join(f"{number:.6g}" for number in numbers[:_MOST_NUMBERS_SHOWN])
+    return f"{shown} ..." if len(numbers) > _MOST_NUMBERS_SHOWN else shown
+
+
+def _show_played(played: Played) -> None:
+    returns = played.returns
+    terminal.say(Styled(played.env, "bold"), f", {plural(len(returns), 'episode')}")
+    _fact("return", f"{played.mean:.6g} on average, with a deviation of {played.std:.3g}")
+    _fact("range", f"{min(returns):.6g} to {max(returns):.6g}")
+    _fact("length", f"{np.mean(played.lengths):.6g} steps on average")
+    if all(map(math.isfinite, returns)):
+        terminal.say()
+        for line in _histogram(returns):
+            terminal.say_verbatim("  ", line)
+    if played.min_return is None:
+        return
+    terminal.say()
+    if played.is_good_enough:
+        terminal.say(
+            Styled("Good enough", "green"), f": the mean is at least {played.min_return:g}"
+        )
+    else:
+        terminal.say(Styled("Not good enough", "red"), f": the mean is below {played.min_return:g}")
+
+
+def _histogram(returns: list[float]) -> list[str]:
+    distinct = sorted({float(f"{one:.6g}") for one in returns})
+    if len(distinct) == 1:
+        labels, counts = [f"{distinct[0]:.6g}"], [len(returns)]
+    else:
+        in_bins, edges = np.histogram(returns, min(_MOST_BINS, len(distinct)))
+        labels = [f"{low:.5g} to {high:.5g}" for low, high in pairwise(edges)]
+        counts = in_bins.tolist()
+    block = "█" if terminal.can_show("█") else "#"
+    width, scale = max(map(len, labels)), min(1, _LONGEST_BAR / max(counts))
+    return [
+        f"{label:>{width}}  {block * math.ceil(count * scale)} {count or ''}"
+        for label, count in zip(labels, counts, strict=True)
+    ]

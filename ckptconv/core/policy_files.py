@@ -1,0 +1,16 @@
+"""The names of the files in a policy folder."""
+
+MANIFEST = "policy.json"
+RUNTIME = "policy.py"
+PACKAGE = "__init__.py"
+WEIGHTS = "model.safetensors"
+EXAMPLES = "examples.safetensors"
+README = "README.md"
+TORCH_PROGRAM = "policy.pt2"
+ONNX_GRAPH = "policy.onnx"
+C_SOURCE = "policy.c"
+C_HEADER = "policy.h"
+TEAM = "policies.json"  # above the folders of several policies
+
+OF_BACKENDS = (TORCH_PROGRAM, ONNX_GRAPH, C_SOURCE, C_HEADER)
+COMPANIONS = (RUNTIME, PACKAGE, EXAMPLES, README, *OF_BACKENDS)

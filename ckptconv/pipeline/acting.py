@@ -1,0 +1,96 @@
+"""A checkpoint or a policy folder, made ready to act in this process. Nothing is written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckptconv import extras
+from ckptconv.core.model import Model
+from ckptconv.core.policy_files import TORCH_PROGRAM
+from ckptconv.errors import UnsupportedError, UsageError, damaged, listing, no_effect
+from ckptconv.pipeline import policy_folders
+from ckptconv.pipeline.extraction import Extraction
+from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, Loaded
+from ckptconv.policy import saved
+from ckptconv.policy.program import Program
+from ckptconv.policy.runtime.policy import Policy
+
+
+class Actor(NamedTuple):
+    """One policy, loaded on our own runtime."""
+
+    program: Program
+    policy: Policy
+
+
+class Actors(NamedTuple):
+    """The policies of one input, by name, and the warnings that reading them gave."""
+
+    by_name: dict[str, Actor]
+    warnings: list[str]
+
+    def only(self, label: str, flag: str) -> Actor:
+        if len(self.by_name) > 1:
+            names = listing(self.by_name, MOST_NAMES_OFFERED)
+            raise UsageError(f"{label} holds several policies ({names}). Choose one with {flag}.")
+        (actor,) = self.by_name.values()
+        return actor
+
+
+def actors_in(
+    source: Input, wanted: str | None, flag: str, settings: Mapping[str, Any], trust: bool
+) -> Actors:
+    """`flag` is the one that names the `wanted` policy."""
+    loaded = source.load_with_weights(wanted, flag)
+    for model in loaded.models.values():
+        if model.kind != "policy":
+            raise UnsupportedError(
+                f"{model.label} is not an RL policy that ckptconv knows. If it is a custom "
+                "network's, run `ckptconv extract-policy` with --code, and pass that folder."
+            )
+    if all(model.policy_folder for model in loaded.models.values()):
+        programs = {name: _saved_program(model, trust) for name, model in loaded.models.items()}
+        warnings = loaded.warnings
+        if settings:
+            warnings.append(no_effect("--set", f"{source.label} has been extracted already"))
+    else:
+        programs, warnings = _extracted(source, loaded, settings)
+    source.session.finish()
+    return Actors({name: Actor(one, _loaded(one)) for name, one in programs.items()}, warnings)
+
+
+def _extracted(
+    source: Input, loaded: Loaded, settings: Mapping[str, Any]
+) -> tuple[dict[str, Program], list[str]]:
+    """Whatever keeps a policy from acting is for `extract-policy` to get past, so name that."""
+    command = ["ckptconv", "extract-policy", source.given, "policy"]
+    if source.selected and source.selected.checkpoint not in ("", "."):
+        command[2] = f"{source.given}/{source.selected.checkpoint}"
+    output = policy_folders.plan_all(source, loaded, Extraction(settings=settings), False, command)
+    return output.programs, output.warnings
+
+
+def _saved_program(model: Model, trust: bool) -> Program:
+    program = saved.read_program(model)
+    if not program.has_network:
+        raise UnsupportedError(
+            f"{model.label} has no network, since it was extracted --weights-only. "
+            "Extract it again with --code."
+        )
+    if not program.has_own_network and not trust:
+        raise UsageError(
+            f"{model.label} has its network in {TORCH_PROGRAM}, which is code. "
+            "If you trust the folder, pass --trust to run it."
+        )
+    return saved.with_exported_files(program, model)
+
+
+def _loaded(program: Program) -> Policy:
+    if program.has_own_network:
+        return program.load()
+    extras.require("torch", "torch", f"running {TORCH_PROGRAM}")
+    try:
+        return program.load("torch", program.files[TORCH_PROGRAM])
+    except Exception as error:  # torch has no one error for a file that it cannot load
+        raise damaged(program.label, f"torch cannot load its {TORCH_PROGRAM}") from error

@@ -1,0 +1,45 @@
+"""A network's layers, in the words that people use for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from ckptconv.policy.graph import Node
+
+_ACTIVATIONS = ("tanh", "relu", "elu", "sigmoid", "softplus", "softmax")  # among the primitives
+_SPELLINGS = (
+    *("CELU", "ELU", "GELU", "SELU", "SiLU", "LogSigmoid"),
+    *("ReLU", "ReLU6", "LeakyReLU"),
+)
+
+
+def activation_name(name: str) -> str:
+    """A name in lower case, as torch spells it."""
+    return next((one for one in _SPELLINGS if one.lower() == name), name.capitalize())
+
+
+def layers_of(nodes: Iterable[Node]) -> list[str]:
+    """In the order in which they run. Plain arithmetic and moving values about are left out."""
+    names: list[str] = []
+    for layer, its_nodes in groupby(nodes, key=lambda node: node.layer):
+        names += [layer.name] if layer else filter(None, map(_name_of, its_nodes))
+    return names
+
+
+def _name_of(node: Node) -> str | None:
+    x, result = node.inputs[0], node.output
+    if node.op in _ACTIVATIONS:
+        return activation_name(node.op)
+    if node.op == "linear":
+        return f"Linear from {x.shape[-1]} to {result.shape[-1]}"
+    if node.op == "layer_norm":
+        return f"LayerNorm of {result.shape[-1]}"
+    if node.op == "conv":
+        filters, _, height, width = node.inputs[1].shape
+        stride = " x ".join(map(str, dict.fromkeys(node.options["stride"])))
+        return f"Conv2d with {filters} filters of {height} x {width}, stride {stride}"
+    if node.op == "lookup" and len(node.inputs[1].shape) == 2:
+        rows, width = node.inputs[1].shape
+        return f"Embedding of {rows} choices in {width}"
+    return None

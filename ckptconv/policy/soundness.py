@@ -1,0 +1,103 @@
+"""`inspect --check` of a policy folder: every file, and the example steps on our own runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+from ckptconv.core import policy_files
+from ckptconv.core.model import Model
+from ckptconv.errors import DamagedError, IncompleteError
+from ckptconv.policy import onnx_file, saved, steps
+from ckptconv.policy.folder import digest, python_files
+from ckptconv.policy.program import Json, Program
+from ckptconv.storage.tree import Folder
+
+# The folders of that release record no digests.
+_RUNTIME_OF_1_0_0 = "048d46833a489e061732015ae3e507b42c27df199022576a2f6243e1b10cc091"
+
+
+@dataclass
+class Findings:
+    """What is wrong with a folder, and what could not be checked."""
+
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check(model: Model) -> Findings:
+    findings = Findings()
+    try:
+        spec = saved.read_spec(model)
+        findings.problems += changed_files(model, spec)
+        if "stages" in spec:
+            _check_acting(model, saved.read_program(model), findings)
+    except (DamagedError, IncompleteError) as error:
+        findings.problems.append(str(error))
+    return findings
+
+
+def changed_files(model: Model, spec: Json) -> list[str]:
+    """A sentence for each file that is not what was written. The README is the user's to edit."""
+    folder = model.policy_folder
+    assert folder is not None
+    recorded = spec.get("sha256", {policy_files.RUNTIME: _RUNTIME_OF_1_0_0})
+    problems = _changed_in(folder, recorded)
+    if model.is_of_a_team:
+        shared = {name: recorded[name] for name in python_files() if name in recorded}
+        problems += _changed_in(folder.parent, shared)
+    return problems
+
+
+def _changed_in(folder: Folder, recorded: Mapping[str, str]) -> list[str]:
+    todays = {name: digest(name, content) for name, content in python_files().items()}
+    problems = []
+    for name in policy_files.COMPANIONS:
+        if name not in recorded:
+            continue
+        file = folder.files.get(name)
+        if file is None:
+            problems.append(f"{folder.label} lacks {name}.")
+        elif digest(name, bytes(file.read())) not in (recorded[name], todays.get(name)):
+            problems.append(f"{file.label} is not the file that was written.")
+    return problems
+
+
+def _check_acting(model: Model, program: Program, findings: Findings) -> None:
+    examples = saved.read_examples(model)
+    if examples is None and program.spec.get("example_steps"):
+        findings.problems.append(f"{model.label} lacks {policy_files.EXAMPLES}.")
+    if examples and (problem := departure(model, program, examples)):
+        findings.problems.append(problem)
+        return
+    if program.spec["exported"]:
+        label = saved.file_of(model, policy_files.TORCH_PROGRAM).label
+        findings.warnings.append(f"{label} is code, so it was not run.")
+    if "onnx" in program.spec["backends"]:
+        _check_onnx(model, program, examples, findings)
+
+
+def departure(model: Model, program: Program, examples: steps.Steps) -> str | None:
+    """A sentence on how the folder no longer takes its example steps, if it doesn't."""
+    with saved.blaming_the_manifest(model):
+        problem = steps.mismatch(program.load(), examples)
+    if problem is None:
+        return None
+    return f"{model.label} no longer takes its example steps: {problem}."
+
+
+def _check_onnx(
+    model: Model, program: Program, examples: steps.Steps | None, findings: Findings
+) -> None:
+    label = saved.file_of(model, policy_files.ONNX_GRAPH).label
+    if findings.problems:
+        return
+    if find_spec("onnxruntime") is None:
+        findings.warnings.append(f"{label} was not run, since onnxruntime is not installed.")
+        return
+    if examples is None:
+        examples = steps.examples_for(program) if program.has_own_network else {}
+    graph = saved.bytes_of(model, policy_files.ONNX_GRAPH)
+    if problem := onnx_file.problem_with(graph, program, examples):
+        findings.problems.append(f"{label} is damaged: {problem}.")
