@@ -24,7 +24,7 @@ lint: .venv/dev.done
 	$(BIN)/mypy --platform win32 ckptconv/storage/system/windows.py
 	$(BIN)/lint-imports
 
-slow: .venv/tools.done $(foreach name,ray210 tf210 ray261 hf4 ds lowest,$(OTHERS)/$(name)/done) $(VERSION_4:%=%/done)
+slow: .venv/tools.done $(foreach name,ray210 tf210 ray261 hf4 ds lowest python38,$(OTHERS)/$(name)/done) $(VERSION_4:%=%/done)
 	$(BIN)/pytest -q -m slow
 
 windows: .venv/dev.done $(OTHERS)/windows/done
@@ -79,6 +79,12 @@ $(OTHERS)/lowest/done: pyproject.toml | .venv/dev.done
 	$(PYTHON) -m venv --clear $(@D)
 	$(BIN)/python -m tests.support.requirements --lowest onnx hub s3 > $(@D)/wanted.txt
 	$(@D)/bin/pip install -q -r $(@D)/wanted.txt
+	touch $@
+
+# As Ubuntu 20.04 has them.
+$(OTHERS)/python38/done:
+	rm -rf $(@D)
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.8 numpy=1.17
 	touch $@
 
 # pip picks by this system's markers, so it must be told of colorama. Wine 8 cannot load NumPy 2.

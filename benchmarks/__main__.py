@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import bucket, race, scale, speed
+from benchmarks import bucket, in_c, race, scale, speed
 from tests.support.cases import ROOT
 
 GROUPS = {
@@ -21,7 +21,9 @@ GROUPS = {
     "scale": scale.counts,
     "limits": scale.limits,
     "race": race.against_rclone,
-    "bucket": bucket.convert_in_a_bucket,  # after the others, since it makes this process large
+    # These two come after the others, since they make this process large.
+    "bucket": bucket.convert_in_a_bucket,
+    "c": in_c.against_onnxruntime,
     "huge": scale.huge,
 }
 

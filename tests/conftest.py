@@ -42,7 +42,8 @@ def cli(capsys):
         capsys.readouterr()
         result = Result(run([str(argument) for argument in arguments]), *capsys.readouterr())
         assert exits is None or result.code == exits, result.err
-        assert ("error: " in result.err) == (result.code > 1) or arguments[0] == "watch"
+        may_fail_either_way = arguments[0] == "watch" or "--strict" in arguments
+        assert ("error: " in result.err) == (result.code > 1) or may_fail_either_way
         return result
 
     return call

@@ -1,5 +1,6 @@
 """The examples in the README and docs/ run, page by page, and their links lead somewhere."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -29,9 +30,11 @@ def test_examples_run(page, monkeypatch):
         if language == "sh":
             subprocess.run(["sh", "-ec", code], check=True)
         else:
+            importlib.invalidate_caches()
             exec(code, namespace)
-    for name in ("policy", "policy.policy"):
-        sys.modules.pop(name, None)
+    for name in list(sys.modules):  # the policy folders that the page imported
+        if Path(name.partition(".")[0], "policy.py").exists():
+            del sys.modules[name]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ckptconv.errors import UsageError
 from ckptconv.policy import backends
+from ckptconv.policy.backend_options import C_PREFIX, LOWEST_OPSET, USUAL_C_PREFIX, USUAL_OPSET
 from ckptconv.storage.locate import PathLike
 
 
@@ -33,9 +34,9 @@ class Extraction:
                 "--weights-only has no network to export, so it takes none of --code, --trust, "
                 "--onnx and --c."
             )
-        if self.onnx_opset is not None and self.onnx_opset < backends.LOWEST_OPSET:
-            raise UsageError(f"--onnx-opset must be at least {backends.LOWEST_OPSET}.")
-        if self.c_prefix is not None and not backends.C_PREFIX.fullmatch(self.c_prefix):
+        if self.onnx_opset is not None and self.onnx_opset < LOWEST_OPSET:
+            raise UsageError(f"--onnx-opset must be at least {LOWEST_OPSET}.")
+        if self.c_prefix is not None and not C_PREFIX.fullmatch(self.c_prefix):
             raise UsageError(
                 f"--c-prefix {self.c_prefix} is no name in C. Use up to 40 letters, digits and "
                 "underscores, with a letter first."
@@ -66,8 +67,8 @@ class Extraction:
         """The options of each that is asked for, by its name. An option asks for it too."""
         asked: dict[str, backends.Options] = {}
         if self.onnx or self.onnx_opset or self.onnx_float32:
-            opset = self.onnx_opset or backends.USUAL_OPSET
+            opset = self.onnx_opset or USUAL_OPSET
             asked[backends.ONNX.name] = {"opset": opset, "float32": self.onnx_float32}
         if self.c or self.c_prefix:
-            asked[backends.C.name] = {"prefix": self.c_prefix or backends.USUAL_C_PREFIX}
+            asked[backends.C.name] = {"prefix": self.c_prefix or USUAL_C_PREFIX}
         return asked

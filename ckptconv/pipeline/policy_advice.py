@@ -11,7 +11,9 @@ from ckptconv.policy.refusals import CannotRun, CustomNetwork, NeedsSettings, Un
 from ckptconv.storage import system
 
 
-def suggestions_for(refusal: CannotRun, model: Model, command: list[str]) -> list[Suggestion]:
+def suggestions_for(
+    refusal: CannotRun, model: Model, command: list[str], is_a_plain_module: bool = False
+) -> list[Suggestion]:
     """The ways past a refusal, each being `command` with more flags."""
     if isinstance(refusal, NeedsSettings):
         with_settings = system.command_line(command + _set_flags(refusal.examples))
@@ -23,6 +25,10 @@ def suggestions_for(refusal: CannotRun, model: Model, command: list[str]) -> lis
                 "If this one is right:", system.command_line(command + _set_flags(refusal.examples))
             )
         ]
+
+    if is_a_plain_module:  # whose weights are no policy's to us
+        convert = system.command_line(["ckptconv", "convert", command[2], "weights.safetensors"])
+        return [Suggestion("To get its weights alone:", convert)]
 
     weights_only = system.command_line([*command, "--weights-only"])
     if not isinstance(refusal, CustomNetwork):
@@ -49,7 +55,7 @@ def as_error(
     command = command + _set_flags(extraction.settings)
     if isinstance(refusal, NeedsSettings | Undecided):
         command += extraction.flags_that_run_code
-    suggestions = suggestions_for(refusal, model, command)
+    suggestions = suggestions_for(refusal, model, command, "output" in extraction.settings)
     if isinstance(refusal, NeedsSettings):
         return UsageError(problem, suggestions)
     return UnsupportedError(problem, suggestions)

@@ -20,11 +20,6 @@ if TYPE_CHECKING:
 Options = Mapping[str, Any]  # of one back end. policy.json records them under its name
 Files = Mapping[str, bytes]  # by name
 
-USUAL_OPSET = 18
-LOWEST_OPSET = 13
-USUAL_C_PREFIX = "policy"
-C_PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
-
 
 @dataclass(frozen=True)
 class Backend:

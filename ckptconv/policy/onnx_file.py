@@ -6,7 +6,7 @@ from ckptconv import extras
 from ckptconv.core.policy_files import ONNX_GRAPH
 from ckptconv.errors import UnsupportedError, UsageError
 from ckptconv.policy import onnx_graph, steps
-from ckptconv.policy.backends import USUAL_OPSET
+from ckptconv.policy.backend_options import USUAL_OPSET
 from ckptconv.policy.program import Program
 from ckptconv.policy.steps import Steps
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.markdown import code, front_matter, table
-from ckptconv.policy.backends import USUAL_C_PREFIX
+from ckptconv.policy.backend_options import USUAL_C_PREFIX
 from ckptconv.policy.c.acting import parts_of
 from ckptconv.policy.graph import Value
 from ckptconv.policy.program import Json, Program
@@ -269,7 +269,7 @@ def _settings_section(settings: Mapping[str, Mapping[str, Any]]) -> str:
     for key, setting in settings.items():
         value = setting["value"]
         text = value if isinstance(value, str) else json.dumps(value)
-        rows.append((code(key), code(text), code(setting["origin"])))
+        rows.append((key if key.isidentifier() else code(key), code(text), code(setting["origin"])))
     return f"## Settings\n\n{table(['setting', 'value', 'from'], rows)}"
 
 

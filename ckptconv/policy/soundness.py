@@ -19,15 +19,15 @@ _RUNTIME_OF_1_0_0 = "048d46833a489e061732015ae3e507b42c27df199022576a2f6243e1b10
 
 
 @dataclass
-class Findings:
+class FolderFindings:
     """What is wrong with a folder, and what could not be checked."""
 
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def check(model: Model) -> Findings:
-    findings = Findings()
+def check(model: Model) -> FolderFindings:
+    findings = FolderFindings()
     try:
         spec = saved.read_spec(model)
         findings.problems += changed_files(model, spec)
@@ -64,7 +64,7 @@ def _changed_in(folder: Folder, recorded: Mapping[str, str]) -> list[str]:
     return problems
 
 
-def _check_acting(model: Model, program: Program, findings: Findings) -> None:
+def _check_acting(model: Model, program: Program, findings: FolderFindings) -> None:
     examples = saved.read_examples(model)
     if examples is None and program.spec.get("example_steps"):
         findings.problems.append(f"{model.label} lacks {policy_files.EXAMPLES}.")
@@ -88,7 +88,7 @@ def departure(model: Model, program: Program, examples: steps.Steps) -> str | No
 
 
 def _check_onnx(
-    model: Model, program: Program, examples: steps.Steps | None, findings: Findings
+    model: Model, program: Program, examples: steps.Steps | None, findings: FolderFindings
 ) -> None:
     label = saved.file_of(model, policy_files.ONNX_GRAPH).label
     if findings.problems:

@@ -75,7 +75,10 @@ def require_same_actions(lowered: Lowered, answer: ChildAnswer) -> None:
     theirs = answer.arrays[f"{rows}.actions"].reshape(len(dist_inputs), -1)
     ours = _greedy_actions(lowered, dist_inputs, answer.values["scales_actions"])
     if ours.shape != theirs.shape or not np.allclose(ours, theirs, _TOLERANCE, _TOLERANCE):
-        raise CannotRun("its action distribution is not the usual one for its action space")
+        raise CannotRun(
+            "its action distribution is not the usual one for its action space, or it changes the "
+            "action afterwards, as a predict() of its own can"
+        )
 
 
 def _greedy_actions(lowered: Lowered, dist_inputs: Any, scaled: bool) -> Any:

@@ -11,7 +11,7 @@ from ckptconv.core.agent import Agent, Flatten, ObservationStep, Observer, Scale
 from ckptconv.errors import UsageError
 from ckptconv.policy.aten.arrays import CannotLower
 from ckptconv.policy.aten.program import lower_program
-from ckptconv.policy.backends import USUAL_OPSET
+from ckptconv.policy.backend_options import USUAL_OPSET
 from ckptconv.policy.deployable import Deployable, Exported, Origin
 from ckptconv.policy.graph import Value
 from ckptconv.policy.lowering import observations

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 import ckptconv
 from tests.support import cases
 from tests.support.cases import Case, assert_close, assert_plays, case, runtime_of
+from tests.support.compiled import assert_plays_in_c
 from tests.support.environments import RECIPES, offline, python_of
 
 STOCK = [name for name in cases.having("episodes") if "custom" not in name and "-code-" not in name]
@@ -17,6 +19,16 @@ def stacked(rows):
     return rows
 
 
+def assert_plays_as_a_module(policy, episode):
+    module, state = policy.module, None
+    for step in episode:
+        with torch.no_grad():
+            action = module(step["obs"], state, step.get("reward", 0.0))
+        if policy.initial_state():
+            action, state = action
+        assert_close(action, step["action"])
+
+
 def assert_case_plays(one):
     for index, (model, answer) in enumerate(one.models.items()):
         episodes, folder = answer["episodes"], f"{one.folder.name}-{index}"
@@ -26,10 +38,13 @@ def assert_case_plays(one):
             folder,
             policy=one.name_of(model),
             onnx=True,
+            c=True,
             with_value=has_value,
             sync=False,
             **one.choice,
         )
+        assert_plays_in_c(folder, episodes)
+        assert_plays_as_a_module(runtime_of(folder).load(backend="torch"), episodes[0])
         for backend in ("numpy", "torch", "onnx"):
             policy = runtime_of(folder).load(backend=backend, seed=0)
             assert_plays(policy, episodes, ("dist_inputs", "action", *["value"] * has_value))

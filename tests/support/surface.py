@@ -25,9 +25,8 @@ BY_NAME = ("models", "tensors", "files", "failed")  # their keys are data
 def signature(name, function):
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         place = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else position
-        default = (
-            "" if parameter.default in (parameter.empty, policy.HERE) else f"={parameter.default!r}"
-        )
+        is_nameless = parameter.default in (parameter.empty, policy.HERE, policy._KEPT)
+        default = "" if is_nameless else f"={parameter.default!r}"
         yield f"python {name}({place}: {parameter.name}{default})"
 
 
@@ -45,7 +44,9 @@ def python_facts():
         yield from (
             f"python {type(value).__name__}.{name}" for name in dir(value) if name[0] != "_"
         )
-    methods = [getattr(policy.Policy, name) for name in vars(policy.Policy) if name[0] != "_"]
+    members = {name: value for name, value in vars(policy.Policy).items() if name[0] != "_"}
+    methods = list(filter(callable, members.values()))
+    yield from (f"python policy.Policy.{name}" for name in members if members[name] not in methods)
     for function in (policy.load, policy.load_weights, policy.Step, *methods):
         yield from signature(f"policy.{function.__qualname__}", function)
 
@@ -73,12 +74,15 @@ def json_facts():
         ["inspect", tune, "--check", *best],
         ["convert", tune, "a.pt", *best],
         ["extract-policy", tune, "b", *best],
+        ["evaluate", "b", "--env", "Pendulum-v1", "--episodes", 1, "--replay", "recorded.json"],
         ["zero-to-fp32", case("zero-stage2-groups").source, "c"],
         ["diff", "a.pt", "c"],
         ["watch", tune, "d", "--once", "--interval", "0.01", *best],
         ["push", "c", "org/name"],
         ["convert", "nothing", "e"],
     ]
+    with open("recorded.json", "w") as file:
+        json.dump([[{"obs": [1, 0, 0], "action": [9]}]], file)
     for command in commands:
         with (
             mock.patch.multiple(

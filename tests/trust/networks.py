@@ -79,3 +79,9 @@ class Measuring(BaseFeaturesExtractor):
 
     def forward(self, observations):
         return self._observation_space.in_units(observations)
+
+
+class MaskingInPredict(ActorCriticPolicy):
+    def _predict(self, observation, deterministic=False):
+        logits = self.get_distribution(observation).distribution.logits
+        return logits.masked_fill(observation[:, :3] == 0, -1e8).argmax(1)

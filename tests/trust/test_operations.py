@@ -1,8 +1,10 @@
 """Each operation that we lower gives what torch does, on random shapes and on every back end."""
 
 import random
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -13,9 +15,12 @@ from ckptconv.core.arrays import from_numpy, to_numpy
 from ckptconv.policy import manifest, onnx_graph
 from ckptconv.policy.aten import program
 from ckptconv.policy.aten.arrays import CannotLower
+from ckptconv.policy.c import files
 from ckptconv.policy.graph import Graph, Value
+from ckptconv.policy.program import Program
 from ckptconv.policy.runtime import policy as runtime
 from ckptconv.trust.child import describing, tracing
+from tests.support.compiled import InC
 
 ROWS = 3
 
@@ -44,6 +49,7 @@ def binary(x, size):
         *(torch.div(x, positive, rounding_mode="trunc"), x % 0.7, torch.fmod(x, 0.7), whole % 3),
         *(x**2, x**3, x**0, x**11 / 1e4, positive**-1.5, positive**0.5, positive**y, 2**x),
         *(torch.maximum(x, y), torch.minimum(x, y), torch.max(x, y), torch.atan2(x, y)),
+        *(torch.atan2(-x.floor(), -y.floor()), torch.atan2(x.floor(), -y.floor())),
         *(x.clamp(-0.5, 0.2), x.clamp(min=0), x.clamp(max=y), torch.lerp(x, y, 0.3), whole // 2),
     ]
 
@@ -280,12 +286,33 @@ def on_each_back_end(graph, given, outputs, x):
             assert values[node.output.name].shape == (ROWS, *node.output.shape), node
         yield [np.asarray(values[output.name]) for output in outputs]
 
-    builder = onnx_graph._Builder(pytest.importorskip("onnx"))
-    for node in graph.nodes():
-        builder.translate(node)
-    builder.add_used_tensors(graph.weights | graph.constants, "test")
-    model = builder.make_model([given], {output.name: output for output in outputs})
-    yield onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x.numpy()})
+    whole = as_a_policy(graph, given, outputs)
+    for opset in (13, 18):
+        session = onnxruntime.InferenceSession(onnx_graph.build(onnx, whole, opset, float32=False))
+        yield session.run(None, {"x": x.numpy()})
+
+    Path("c").mkdir()
+    for name, text in files.write(whole).items():
+        Path("c", name).write_bytes(text)
+    in_c = InC("c")
+    rows = np.stack([in_c.act(row) for row in x.numpy()])
+    parts = np.split(rows, np.cumsum([output.size for output in outputs])[:-1], axis=1)
+    yield [part.reshape(ROWS, *one.shape) for part, one in zip(parts, outputs, strict=True)]
+
+
+def as_a_policy(graph, given, outputs):
+    """Whose action is all of the outputs."""
+    parts = [[number, {"name": output.name}] for number, output in enumerate(outputs)]
+    spec = {
+        **dict.fromkeys(["algorithm", "observation_space", "action_space", "source"], ""),
+        "observation": manifest._describe_value(given),
+        "action": {"kind": "Tuple", "parts": parts},
+        "onnx_outputs": {f"result{number}": part["name"] for number, part in parts},
+        "stages": manifest._describe_stages(graph),
+        "state": [],
+        "uses_reward": False,
+    }
+    return Program(spec, graph.weights | graph.constants, "test")
 
 
 def check(kind, seed):

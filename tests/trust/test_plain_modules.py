@@ -263,3 +263,47 @@ def test_flags_that_make_no_sense_are_refused_before_anything_runs(cli):
     with pytest.raises(ckptconv.UsageError, match="logits, gaussian or actions"):
         settings = {**CARTPOLE, "output": "q"}
         ckptconv.extract_policy("weights.pt", "policy", code=Path("net.py"), settings=settings)
+
+
+def test_a_recurrent_module_is_not_taken_for_one_that_remembers_nothing(cli):
+    write(
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.cell = nn.GRUCell(4, 2)
+
+            def forward(self, obs, state=None):
+                hidden = self.cell(obs, state)
+                return hidden, hidden
+        """
+    )
+    torch.save(runpy.run_path("net.py")["Net"]().state_dict(), "weights.pt")
+    error = extract(cli, exits=3).err
+    assert "takes its memory as `state`" in error
+    cli(*commands_in(error)[0])
+
+
+@pytest.mark.slow
+def test_a_distribution_with_no_likeliest_value_is_named(cli):
+    net_with("return torch.distributions.MultivariateNormal(self.layer(x), torch.eye(2)).sample()")
+    assert "samples from a MultivariateNormal" in extract(cli, exits=3).err
+
+
+@pytest.mark.slow
+def test_an_encoder_whose_padding_torch_treats_in_two_ways_is_a_warning(cli):
+    write(
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                layer = nn.TransformerEncoderLayer(2, 2, 4, batch_first=True)
+                self.encoder = nn.TransformerEncoder(layer, 1)
+
+            def forward(self, obs):
+                rows = obs.reshape(-1, 2, 2)
+                return self.encoder(rows, src_key_padding_mask=rows[..., 0] == 0).mean(1)
+        """
+    )
+    torch.save(runpy.run_path("net.py")["Net"]().state_dict(), "weights.pt")
+    assert "padded rows" in extract(cli).err

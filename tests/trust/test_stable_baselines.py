@@ -140,3 +140,11 @@ def test_code_imports_nothing_that_the_checkpoint_names(cli, monkeypatch):
     Path("was imported").unlink()
     said = cli("extract-policy", "model.zip", "policy", "--code", "my_networks.py", exits=2).err
     assert "planted.Activation" in said and not Path("was imported").exists()
+
+
+@pytest.mark.slow
+def test_a_mask_that_only_predict_applies_is_not_dropped(cli):
+    env = sb3.toy(spaces.Box(0, 1, (5,)), spaces.Discrete(3))
+    trained("PPO", env, networks.MaskingInPredict)
+    refused = cli("extract-policy", "model.zip", "policy", "--code", "my_networks.py", exits=3)
+    assert "predict() of its own" in refused.err

@@ -96,8 +96,13 @@ def _asin(x: Array) -> Array:
 
 def _atan2(call: Call) -> Array:
     y, x = call.x, call.array("other")
-    half_turn = (x < 0) * (y < 0).choose(-math.pi, math.pi)
+    half_turn = _has_minus_sign(x) * _has_minus_sign(y).choose(-math.pi, math.pi)
     return y.equals(0).choose(0, (y / x).op("atan")) + half_turn
+
+
+def _has_minus_sign(x: Array) -> Array:
+    """True of -0.0 too, whose reciprocal is minus infinity."""
+    return x + 1 / x < 0
 
 
 def _converted(x: Array, dtype: str) -> Array:

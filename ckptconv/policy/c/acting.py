@@ -26,7 +26,7 @@ _COMMENTS = {
 }
 
 
-class Part(NamedTuple):
+class FlatPart(NamedTuple):
     """One array of the observation or of the action, among the floats that C has for the whole."""
 
     path: Path
@@ -34,11 +34,11 @@ class Part(NamedTuple):
     offset: int
 
 
-def parts_of(program: Program, whole: str) -> list[Part]:
+def parts_of(program: Program, whole: str) -> list[FlatPart]:
     """`whole` is "observation" or "action"."""
     values = {path: program.value(leaf["name"]) for path, leaf in program.leaves(whole).items()}
     offsets = accumulate((value.size for value in values.values()), initial=0)
-    return [Part(*item, offset) for item, offset in zip(values.items(), offsets, strict=False)]
+    return [FlatPart(*item, offset) for item, offset in zip(values.items(), offsets, strict=False)]
 
 
 def state_members(program: Program) -> dict[Value, Buffer]:
@@ -96,7 +96,7 @@ def _last_reads(stages: Iterable[list[Node]], results: Iterable[str]) -> dict[st
     return reads | dict.fromkeys(results, len(nodes))
 
 
-def _as_given(part: Part, array: str) -> Buffer:
+def _as_given(part: FlatPart, array: str) -> Buffer:
     return Buffer(array, "float", (1, *part.value.shape), part.offset)
 
 
@@ -135,7 +135,7 @@ def _take_the_inputs(body: Body, program: Program, names_read: Iterable[str]) ->
         body.buffers[state.name] = replace(member, name=f"state->{member.name}")
 
 
-def _give_the_results(body: Body, program: Program, actions: list[Part]) -> None:
+def _give_the_results(body: Body, program: Program, actions: list[FlatPart]) -> None:
     _begin_paragraph(body, "Give the action, and keep what the next step needs.")
     members = [body.buffers[state.name] for state in program.states]
     following = [body.operand(program.value(name)) for name in program.states.values()]

@@ -8,8 +8,8 @@ from textwrap import indent
 
 from ckptconv.core.policy_files import C_HEADER, C_SOURCE
 from ckptconv.errors import UnsupportedError
-from ckptconv.policy.backends import C_PREFIX, USUAL_C_PREFIX
-from ckptconv.policy.c.acting import Part, parts_of, state_members, write_body
+from ckptconv.policy.backend_options import C_PREFIX, USUAL_C_PREFIX
+from ckptconv.policy.c.acting import FlatPart, parts_of, state_members, write_body
 from ckptconv.policy.c.body import Body
 from ckptconv.policy.c.memory import SCRATCH
 from ckptconv.policy.program import Program
@@ -120,7 +120,7 @@ def _of_the_header(program: Program, body: Body, macro: str) -> dict[str, str]:
     }
 
 
-def _macros(name: str, parts: list[Part]) -> str:
+def _macros(name: str, parts: list[FlatPart]) -> str:
     lines = [f"#define {name}_SIZE {sum(part.value.size for part in parts)}\n"]
     for number, part in enumerate(parts):
         shape = " x ".join(map(str, part.value.shape)) or "1"

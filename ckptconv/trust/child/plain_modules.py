@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.distributions import Categorical, Normal
+from torch.distributions import Categorical, Distribution, Normal
 
 from . import spaces
 from .live import Live, LiveStep, listed, load_strictly, misfit, parameters_of
@@ -24,6 +24,8 @@ from .problems import Undecidable, Unfaithful
 _ACTING_METHODS = ("act_inference", "get_action_and_value", "get_action")
 _OF_OBSERVATIONS = r"(n_|num_)?(actor_|critic_)?(obs|observation|state|input)s?"
 _OF_ACTIONS = r"(n_|num_)?(act|action)s?"
+_OF_A_STATE = r"\w*(state|hidden|memory|carry|hx)s?\w*|h0?"
+_RECURRENT = (torch.nn.RNNBase, torch.nn.RNNCellBase)
 
 
 def build(order: Order) -> Live:
@@ -41,7 +43,9 @@ def _build_with(order: Order, make: Any) -> Live:
     prefix = _prefix_of(module, order)
     own = {n[len(prefix) :]: t for n, t in order.weights.items() if n.startswith(prefix)}
     load_strictly(module, own)
-    live = _LiveNetwork(module, order, _method_of(module, order))
+    method = _method_of(module, order)
+    _refuse_a_carried_state(module, method)
+    live = _LiveNetwork(module, order, method)
     live.prefix = prefix
     if others := [name for name in order.weights if not name.startswith(prefix)]:
         live.settings["prefix"] = prefix
@@ -126,6 +130,18 @@ def _method_of(module: Any, order: Order) -> str:
     raise Undecidable(why, {"call": offered[0]})
 
 
+def _refuse_a_carried_state(module: Any, method: str) -> None:
+    """Tianshou's default of `state=None` would pass for a network that remembers nothing."""
+    called = reduce(getattr, method.split("."), module)
+    _, *others = inspect.signature(getattr(called, "forward", called)).parameters or [""]
+    states = [name for name in others if re.fullmatch(_OF_A_STATE, name)]
+    if states and any(isinstance(part, _RECURRENT) for part in module.modules()):
+        raise Unfaithful(
+            f"it is recurrent, and takes its memory as `{states[0]}`. A state is carried only for "
+            "RLlib's and Stable-Baselines3's networks"
+        )
+
+
 class _LiveNetwork(Live):
     """Its method may sample an action. It then gets the likeliest, and we get the distribution."""
 
@@ -190,7 +206,7 @@ class _LiveScript(_LiveNetwork):
 def _first_tensor(result: Any) -> Any:
     """Such methods also return a value, a log-probability or a state, and those come later."""
     while not isinstance(result, torch.Tensor):
-        if isinstance(result, torch.distributions.Distribution):
+        if isinstance(result, Distribution):
             return parameters_of(result)
         result = next(iter(result.values())) if isinstance(result, Mapping) else result[0]
     return result
@@ -206,10 +222,21 @@ def _sampling_greedily() -> Iterator[list[Any]]:
         is_normal = isinstance(distribution, Normal)
         return distribution.loc if is_normal else distribution.logits.argmax(-1)
 
-    methods = [(Normal, "sample"), (Normal, "rsample"), (Categorical, "sample")]
-    originals = {(cls, name): getattr(cls, name) for cls, name in methods}
-    for cls, name in methods:
-        setattr(cls, name, likeliest)
+    def refuse(distribution: Any, sample_shape: object = ()) -> Any:
+        raise Unfaithful(
+            f"it samples from a {type(distribution).__name__}, of which we take no mode. "
+            "Name a method or sub-module that gives the action, with --set call=NAME"
+        )
+
+    stand_ins = {
+        (Normal, "sample"): likeliest,
+        (Normal, "rsample"): likeliest,
+        (Categorical, "sample"): likeliest,
+        (Distribution, "sample"): refuse,
+    }
+    originals = {(cls, name): getattr(cls, name) for cls, name in stand_ins}
+    for (cls, name), stand_in in stand_ins.items():
+        setattr(cls, name, stand_in)
     try:
         yield sampled
     finally:

@@ -6,6 +6,8 @@ For each batch size B the arrays are "B.input0", "B.input1" and so on, "B.dist_i
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,10 @@ from .problems import CannotBuild, Undecidable, Unfaithful, brief
 BATCH_SIZES = (1, 7)
 STEPS = 8
 _LARGEST_SANE_DRAW = 1e6
+_OF_PADDING = (
+    "torch's TransformerEncoder gives zeros for padded rows when it runs without gradients, and "
+    "computes them in training. The export does as training did, which matters if they are used."
+)
 
 
 def record(live: Live) -> dict[str, Any]:
@@ -27,7 +33,8 @@ def record(live: Live) -> dict[str, Any]:
     arrays = {}
     for rows in BATCH_SIZES:
         try:
-            steps = _play(live, rows)
+            with _noticing_padding(live):
+                steps = _play(live, rows)
         except (CannotBuild, Undecidable, Unfaithful):
             raise
         except Exception as error:
@@ -37,6 +44,22 @@ def record(live: Live) -> dict[str, Any]:
         for key in steps[0]:
             arrays[f"{rows}.{key}"] = np.stack([step[key] for step in steps])
     return arrays
+
+
+@contextmanager
+def _noticing_padding(live: Live) -> Iterator[None]:
+    """Drawn observations have no padding, and so would not show this difference."""
+
+    def notice(encoder: Any, arguments: Any, keywords: Any) -> None:
+        has_a_mask = keywords.get("src_key_padding_mask") is not None or len(arguments) > 2
+        if has_a_mask and _OF_PADDING not in live.warnings:
+            live.warnings.append(_OF_PADDING)
+
+    encoders = [one for one in live.network.modules() if getattr(one, "use_nested_tensor", False)]
+    with ExitStack() as hooks:
+        for encoder in encoders:
+            hooks.enter_context(encoder.register_forward_pre_hook(notice, with_kwargs=True))
+        yield
 
 
 def _play(live: Live, rows: int) -> list[dict[str, Any]]:

@@ -8,15 +8,18 @@ from functools import partial
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from . import spaces
-from .live import Live, LiveStep, load_strictly, parameters_of
+from .live import Live, LiveStep, listed, load_strictly, parameters_of
 from .order import Opaque, Order
 
 _EXTRACTOR = "features_extractor_class"
+_CHOOSING = ("predict", "_predict")
+_LIBRARIES = ("stable_baselines3.", "sb3_contrib.")
 _OF_TRAINING_ALONE = ("optimizer_class", "optimizer_kwargs")
 # The first of these stock classes that a policy derives from tells how it acts.
 _ALGORITHM_BY_BASE = {
@@ -106,6 +109,20 @@ class _LivePolicy(Live):
         if algorithm == "RecurrentPPO":
             layers, _, size = policy.lstm_hidden_state_shape
             self.initial_state = [torch.zeros(layers, size), torch.zeros(layers, size)]
+        self._overrides = _overrides_in(policy)
+        if self._overrides:
+            self.warnings.append(
+                f"{listed(self._overrides)} is not exported. It took the export's actions on the "
+                "observations that were drawn, but may take others elsewhere."
+            )
+
+    def draw_observation(self) -> list[Any]:
+        """Such methods are overridden for masks and limits, which only zeros and extremes show."""
+        leaves = super().draw_observation()
+        if not self._overrides:
+            return leaves
+        leaf_spaces = spaces.leaves(self.observation_space, self.observation_space)
+        return [_with_extremes(leaf, space) for leaf, space in zip(leaves, leaf_spaces)]
 
     def forward(
         self, leaves: list[Any], previous: list[Any], state: list[Any]
@@ -147,6 +164,21 @@ class _LivePolicy(Live):
         actions, _ = self.network.predict(obs, memory, deterministic=True)
         dist_inputs, next_state = self.forward(leaves, previous, state)
         return LiveStep(dist_inputs, next_state, actions.reshape(len(dist_inputs), -1))
+
+
+def _overrides_in(policy: Any) -> list[str]:
+    """The user's own methods between the network's output and the action that predict() gives."""
+    methods = [getattr(type(one), name, None) for one in policy.modules() for name in _CHOOSING]
+    own = [one for one in filter(None, methods) if not one.__module__.startswith(_LIBRARIES)]
+    return sorted({method.__qualname__ for method in own})
+
+
+def _with_extremes(leaf: Any, space: Any) -> Any:
+    """The leaf with some of its values at zero and some far out, as far as its Box allows."""
+    if not hasattr(space, "low"):
+        return leaf
+    factors = np.random.choice([0, 1, 100], space.shape)
+    return np.clip(leaf * factors, space.low, space.high).astype(space.dtype)
 
 
 def _layers_first(state: Any) -> tuple[Any, ...]:
