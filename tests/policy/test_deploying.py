@@ -58,6 +58,13 @@ def test_a_team_loads_by_policy_id(cli):
     cli("extract-policy", case(TEAM).source, "team", "--force")
 
 
+def test_a_policy_named_policy_does_not_stand_in_for_its_team():
+    Path(extract(TEAM, "team"), "pilot").rename("team/policy")
+    Path("team/policies.json").write_text('{"policies": {"policy": "policy", "scout": "scout"}}')
+    code = "from team import load; print(load(policy_id='scout').action_space)"
+    assert printed_by(code) == ["Discrete(4)"]
+
+
 @pytest.mark.parametrize("backend", ["numpy", "torch", "onnx"])
 def test_clients_that_take_turns_each_keep_their_own_state(backend):
     policy = runtime.load(extract(RECURRENT, onnx=True), backend)

@@ -93,8 +93,13 @@ def load(
 
 
 def _folder_of_one_policy(folder: Any, policy_id: str | None) -> Any:
-    if policy_id is None and str(folder) in _sub_folders(HERE):  # as in load("scout")
-        folder, policy_id = HERE, folder
+    # Python imports the folder of a policy named "policy" in the place of its team's policy.py.
+    above, name = os.path.split(HERE)
+    team = above if name == "policy" and _sub_folders(above) else HERE
+    if policy_id is None and str(folder) in _sub_folders(team):  # as in load("scout")
+        folder, policy_id = team, folder
+    elif policy_id is not None and folder == HERE:
+        folder = team
     sub_folders = _sub_folders(folder)
     if policy_id is None and not sub_folders:
         return folder
@@ -960,6 +965,8 @@ def _check(folder: Any) -> list[tuple[bool, str]]:
 
 
 def _main() -> int:
+    # The folder of a policy named "random" must not be taken for that module.
+    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != HERE]
     is_well = True
     for sub_folder in _sub_folders(HERE).values() or [""]:
         try:
