@@ -80,9 +80,8 @@ def replay(
 
 def _both_actions(actor: Actor, step: Recorded, place: str) -> tuple[Array, Array]:
     spec = actor.program.spec
-    needed = ["reward"] * spec["uses_reward"] + ["action_mask"] * ("mask" in spec)
-    for key in needed:
-        if step.get(key) is None:
+    for key, is_needed in (("reward", spec["uses_reward"]), ("action_mask", "mask" in spec)):
+        if is_needed and step.get(key) is None:
             raise UsageError(f"{place} has no {key}, which this policy takes. Record it too.")
     try:
         mask = step["action_mask"] if "mask" in spec else None

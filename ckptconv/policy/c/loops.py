@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from ckptconv.core.tensor import Shape
 
 Strides = Sequence[int]  # in elements, for each axis of the walk
@@ -16,10 +14,9 @@ _INDENT = "    "
 
 def strides_of(shape: Shape, within: Shape | None = None) -> list[int]:
     """Those of an array in C order, as NumPy would broadcast it to the shape `within`."""
-    strides = [math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]
+    strides = [math.prod(shape[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(shape)]
     if within is None:
         return strides
-    np.broadcast_shapes(shape, within)
     return [0] * (len(within) - len(shape)) + strides
 
 

@@ -56,8 +56,10 @@ def _elementwise(body: Body, node: Node) -> None:
     operands = [body.operand(value) for value in node.inputs]
     out = body.result(node.output)
 
+    suffix = "f" if out.type == "float" else ""
+
     def formula(*elements: str) -> str:
-        expression = _FORMULAS[node.op].format(*elements, f="f" * (out.type == "float"))
+        expression = _FORMULAS[node.op].format(*elements, f=suffix)
         if node.op in _MAY_LEAVE_THEIR_TYPE and node.output.dtype != "int64":
             return narrowed(expression, node.output.dtype)
         return expression
