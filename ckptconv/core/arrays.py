@@ -50,6 +50,13 @@ def values(data: Any, dtype: dtypes.DType) -> Array:
     return _float8_table(dtype.name)[np.frombuffer(data, np.uint8)]
 
 
+def bfloat16_bits(numbers: Array) -> Array:
+    """float32 rounded to the nearest bfloat16, with ties to even."""
+    bits = numbers.view(np.uint32)
+    rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+    return np.where(np.isnan(numbers), 0x7FC0, rounded).astype(np.uint16)
+
+
 @cache
 def _float8_table(name: str) -> Array:
     """The float32 value of each of the 256 codes. ml_dtypes would take a second to import."""

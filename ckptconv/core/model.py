@@ -38,6 +38,8 @@ class Model:
     role: str | None = None  # "actor" or "critic", in RLHF
     # Read on demand, so that a damaged filter or config doesn't keep anyone from the weights.
     agent: Callable[[], Agent] | None = None
+    # Where its names or shapes depend on a config that it lacks: finishes it, given any --base.
+    fit_to_base: Callable[[Model, Base | None], Model] | None = None
     policy_folder: Folder | None = None  # where it is a policy that ckptconv extracted
     is_of_a_team: bool = False  # and was reached through the folder above, which has several
     absent: Mapping[str, Shape | None] = field(default_factory=dict)  # named, but never saved

@@ -105,6 +105,8 @@ def transformed(model: Model, recipe: Recipe, base: Base | None, source: Input) 
     """The model as it will be written. Its tensors are still only described."""
     naming, format = recipe.naming, recipe.layout.format
     dtype = recipe.dtype
+    if model.fit_to_base:
+        model = model.fit_to_base(model, base)
     if recipe.merge_lora:
         model, dtype = _merged(model, recipe, base)
     else:

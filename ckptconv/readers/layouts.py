@@ -5,6 +5,7 @@ from __future__ import annotations
 from ckptconv.readers import huggingface, policy_folder, single_file
 from ckptconv.readers.deepspeed import reader as deepspeed
 from ckptconv.readers.fsdp import dcp, dtensor, hf_shards
+from ckptconv.readers.megatron import reader as megatron
 from ckptconv.readers.reader import Opener, Probe
 from ckptconv.readers.rllib import new_api, old_api
 from ckptconv.readers.sb3 import reader as sb3
@@ -17,6 +18,7 @@ READERS = (
     new_api.READER,
     old_api.READER,
     deepspeed.READER,
+    megatron.READER,
     dtensor.READER,
     dcp.READER,
     huggingface.READER,

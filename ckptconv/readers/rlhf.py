@@ -13,8 +13,10 @@ from ckptconv.storage.tree import File, Folder
 
 OPENRLHF_FOLDERS = {"_actor": "actor", "_critic": "critic"}  # each with its role
 _VERL_ROLES = ("actor", "critic")  # and the names of their folders
-# Where a role's folder has its weights: in itself under FSDP, and further in under Megatron.
+# Where a role's folder has its weights: as shards, or further in as transformers' own files.
 _VERL_PATHS_TO_WEIGHTS = ((), ("model", "huggingface"), ("huggingface",))
+
+_WITH_POLICY_IDS = ("rllib", "policy")  # the formats in which "model" may be a policy's id
 
 _TRL_PREFIXES = {"actor": "policy.", "critic": "value_model."}
 _TRL_ALIAS = "critic_backbone."
@@ -54,9 +56,7 @@ def format_of(folders: dict[str, Folder]) -> str:
 
 def with_roles(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
     """Name a checkpoint's one model "actor" or "critic" if it is one, or split it into both."""
-    has_policy_ids = checkpoint.format.startswith(
-        ("rllib", "policy")
-    )  # one of which may be "model"
+    has_policy_ids = checkpoint.format.startswith(_WITH_POLICY_IDS)
     if has_policy_ids or list(checkpoint.model_loaders) != ["model"]:
         return checkpoint
     model = checkpoint.model_loaders["model"]()
@@ -73,8 +73,8 @@ def with_roles(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
 
 
 def _role_by_folder(folder: Folder, format: str) -> str | None:
-    """verl's FSDP shards lie in a role's folder, and OpenRLHF's steps one level below it."""
-    if not format.startswith("fsdp"):
+    """verl's shards lie in a role's folder, and OpenRLHF's steps one level below it."""
+    if not format.startswith(("fsdp", "megatron")):
         return OPENRLHF_FOLDERS.get(folder.parent.name)
     return folder.name if folder.name in _VERL_ROLES else None
 

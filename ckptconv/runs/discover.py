@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ckptconv.readers import detect
-from ckptconv.runs import lightning, stable_baselines, trainers, tune
+from ckptconv.runs import lightning, megatron, stable_baselines, trainers, tune
 from ckptconv.runs.run import Run
 from ckptconv.storage.tree import File, Folder
 
@@ -67,7 +67,7 @@ def find_run(place: File | Folder) -> Run | None:
     if isinstance(place, File):
         return None
     # Trainers come first, since a run's folder may also hold its final model.
-    if run := trainers.find(place):
+    if run := megatron.find(place) or trainers.find(place):
         return run
     if detect.find(place):
         return None

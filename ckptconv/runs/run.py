@@ -106,7 +106,7 @@ class Trial:
 class Run:
     """A trainer's output folder, with all the checkpoints that are in it."""
 
-    kind: str  # tune, deepspeed, trainer, openrlhf, verl, lightning or stable-baselines3
+    kind: str  # such as tune or verl; docs/json.md lists them
     folder: Folder
     trials: list[Trial]
     metric: str | None = None  # the one that the run itself optimised

@@ -28,7 +28,7 @@ _DEFAULT_TAG = re.compile(r"global_step[0-9]{1,18}")
 _TRAINER_CHECKPOINT = re.compile(r"checkpoint-[0-9]{1,18}")
 _TRAINER_STATE = "trainer_state.json"  # the Trainer writes it last
 _VERL_CHECKPOINT = re.compile(r"global_step_[0-9]{1,18}")
-_VERL_LATEST = "latest_checkpointed_iteration.txt"
+ITERATION_MARKER = "latest_checkpointed_iteration.txt"  # of verl's, and of Megatron-LM's
 _VERL_DATALOADER = "data.pt"
 _LONGEST_LATEST = 300  # characters
 
@@ -61,11 +61,11 @@ def _is_tag(folder: Folder) -> bool:
     return bool(_DEFAULT_TAG.fullmatch(folder.name)) and not folder.files
 
 
-def _subfolders(folder: Folder, pattern: re.Pattern[str]) -> dict[str, Folder]:
+def subfolders(folder: Folder, pattern: re.Pattern[str]) -> dict[str, Folder]:
     return {name: inner for name, inner in folder.folders.items() if pattern.fullmatch(name)}
 
 
-def _read_latest(folder: Folder, *file_names: str) -> str | None:
+def read_latest(folder: Folder, *file_names: str) -> str | None:
     """Return the text of the first of these files that exists, which names the newest save.
 
     The trainer may be in the middle of rewriting it, so an empty or unreadable one gives None.
@@ -77,7 +77,7 @@ def _read_latest(folder: Folder, *file_names: str) -> str | None:
     return None
 
 
-def _mark_latest(run: Run, latest: str | None) -> None:
+def mark_latest(run: Run, latest: str | None) -> None:
     """Make the checkpoint named `latest` the run's default, or warn that it is not there."""
     (trial,) = run.trials
     for saved in trial.saved:
@@ -118,7 +118,7 @@ def _deepspeed_run(folder: Folder) -> Run | None:
     trial = _logged_trial(folder, saved, logs=folder)
     trial.beside = folder.without_folders()  # a trainer saves its own files beside the tags
     run = Run(kind="deepspeed", folder=folder, trials=[trial])
-    _mark_latest(run, _read_latest(folder, "latest", "latest_universal"))
+    mark_latest(run, read_latest(folder, "latest", "latest_universal"))
     return run
 
 
@@ -158,9 +158,9 @@ def _openrlhf_run(folder: Folder) -> Run | None:
         metric_names=partial(tag_metric_names, list(actor_tags.values())),
     )
     run = Run(kind="openrlhf", folder=folder, trials=[trial])
-    _mark_latest(run, _read_latest(folder.folders["_actor"], "latest"))
+    mark_latest(run, read_latest(folder.folders["_actor"], "latest"))
     if trial.default and "critic" in tags_by_role:
-        critic_latest = _read_latest(folder.folders["_critic"], "latest")
+        critic_latest = read_latest(folder.folders["_critic"], "latest")
         trial.default.is_marked_done = critic_latest == trial.default.name
     return run
 
@@ -181,10 +181,10 @@ def _openrlhf_save(name: str, tags_by_role: dict[str, dict[str, Folder]]) -> Sav
 
 def _verl_run(folder: Folder) -> Run | None:
     """Return the run in verl's folder, where a save has finished once the marker file names it."""
-    checkpoints = _subfolders(folder, _VERL_CHECKPOINT)
+    checkpoints = subfolders(folder, _VERL_CHECKPOINT)
     if not checkpoints:
         return None
-    latest = _read_latest(folder, _VERL_LATEST)
+    latest = read_latest(folder, ITERATION_MARKER)
     finished_step = number_in(latest or "") or 0
     # Other trainers name their folders in the same way, and never write the marker.
     expects_marker = latest is not None or all(map(_looks_like_verl, checkpoints.values()))
@@ -201,12 +201,12 @@ def _verl_run(folder: Folder) -> Run | None:
                 open=partial(_refuse_pruned if is_pruned else _read_verl_step, checkpoint),
                 is_pruned=is_pruned,
                 find_step=partial(number_in, name),
-                awaits=_VERL_LATEST if expects_marker and is_past_marker else None,
+                awaits=ITERATION_MARKER if expects_marker and is_past_marker else None,
             )
         )
     run = Run(kind="verl", folder=folder, trials=[Trial(id="", folder=folder, saved=saved)])
     if latest:
-        _mark_latest(run, f"global_step_{latest}")
+        mark_latest(run, f"global_step_{latest}")
     return run
 
 
@@ -234,7 +234,7 @@ def _looks_like_verl(checkpoint: Folder) -> bool:
 
 def _trainer_run(folder: Folder) -> Run | None:
     """Return the run in the output folder of transformers' Trainer."""
-    checkpoints = list(_subfolders(folder, _TRAINER_CHECKPOINT).values())
+    checkpoints = list(subfolders(folder, _TRAINER_CHECKPOINT).values())
     if not checkpoints:
         return None
     saved = [

@@ -98,6 +98,8 @@ class Cast(Tensor):
         import numkong
         import numpy as np
 
+        from ckptconv.core.arrays import bfloat16_bits
+
         name: Any = self.dtype.name
         if name not in _OVERFLOWS_AT:
             return self._with_numpy(block, name).view(np.uint8).data
@@ -108,7 +110,7 @@ class Cast(Tensor):
         finite = block[np.isfinite(block)]
         if (abs(finite) >= limit).any():
             raise self._overflow(block)
-        narrow = _to_bfloat16(block) if name == "bfloat16" else self._with_numpy(block, name)
+        narrow = bfloat16_bits(block) if name == "bfloat16" else self._with_numpy(block, name)
         return narrow.view(np.uint8).data
 
     def _with_numpy(self, block: Any, name: str) -> Any:
@@ -131,12 +133,3 @@ class Cast(Tensor):
             f"{self.label} holds {largest:.6g}, which overflows {self.dtype}. "
             f"For --dtype, use {wider}."
         )
-
-
-def _to_bfloat16(block: Any) -> Any:
-    """Round to nearest, ties to even."""
-    import numpy as np
-
-    bits = block.view(np.uint32)
-    rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
-    return np.where(np.isnan(block), 0x7FC0, rounded).astype(np.uint16)

@@ -34,10 +34,10 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
             return find(place.parent)
         return None
     if any(name.endswith(_DATA_SUFFIX) for name in place.files):
-        return partial(_read, place)
+        return partial(read, place)
     for name in _TRAINER_SUBFOLDERS:
         if name in place.folders:
-            return partial(_read, place.folders[name])
+            return partial(read, place.folders[name])
     return None
 
 
@@ -48,7 +48,7 @@ READER = Reader(
 )
 
 
-def _read(folder: Folder) -> Checkpoint:
+def read(folder: Folder) -> Checkpoint:
     """Read the index, and find the models among everything that was saved."""
     index = DcpIndex(folder)
     tree = SavedTree(index.label, _is_flat_name, index.tensor)

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import math
 import re
-from functools import partial
+from functools import partial, reduce
+from itertools import product
+from operator import add
 from typing import Any
 
 from ckptconv import limits
 from ckptconv.core import dtypes
 from ckptconv.core.dtypes import DType
+from ckptconv.core.stacking import row
 from ckptconv.core.tensor import Deferred, Shape, Stored, Tensor, Unreadable
 from ckptconv.core.views import Tile, covers_exactly, tiled
 from ckptconv.errors import CkptconvError, IncompleteError, UnsupportedError, damaged
@@ -25,7 +28,7 @@ from ckptconv.formats.torch_tensors import any_dtype_of
 from ckptconv.readers import ranks
 from ckptconv.readers.fsdp import replicas
 from ckptconv.readers.fsdp.dcp_chunks import DataFile, DcpChunk
-from ckptconv.storage.sources import Memory
+from ckptconv.storage.sources import Memory, Source
 from ckptconv.storage.tree import File, Folder
 
 INDEX_NAME = re.compile(r"(__[0-9]{1,6})?\.metadata")
@@ -86,6 +89,35 @@ class DcpIndex:
         if not covers_exactly(shape, tiles):
             raise self._not_covered(name, shape, tiles)
         return tiled(shape, tiles)
+
+    def names(self) -> dict[str, bool]:
+        """Each flat name, and whether it is a tensor's."""
+        if not all(isinstance(name, str) for name in self._listed_in):
+            raise damaged(self.label, "a name in it is malformed")
+        return {
+            name: class_name(index.entries[name]) == "TensorStorageMetadata"
+            for name, (index, *_) in self._listed_in.items()
+        }
+
+    def saved_object(self, name: str) -> Source:
+        """The torch file in which anything but a tensor is kept."""
+        return self._listed_in[name][0].saved_object(name)
+
+    def unstacked(self, name: str, axes: int) -> dict[Shape, Tensor]:
+        """What lies at each place on a tensor's first `axes`, made of its own chunks alone."""
+        whole = self.tensor(FlatName(name), name)  # which checks that the chunks cover it
+        if not axes or len(whole.shape) <= axes or isinstance(whole, Unreadable) or not whole.numel:
+            return {(): whole}
+        limits.check(self.label, "tensors", math.prod(whole.shape[:axes]), limits.TENSORS)
+        saved = [tile for index in self._listed_in[name] for tile in index.tiles(name)]
+        by_place: dict[Shape, list[Tile]] = {}
+        for origin, chunk in replicas.one_tile_per_box(saved, label=self.label, name=name):
+            for within in product(*map(range, chunk.shape[:axes])):
+                place = tuple(map(add, origin, within))
+                by_place.setdefault(place, []).append(
+                    Tile(origin[axes:], reduce(row, within, chunk))
+                )
+        return {place: tiled(whole.shape[axes:], by_place[place]) for place in sorted(by_place)}
 
     def _of_a_rare_dtype(self, name: str, dtype: DType, shape: Shape) -> Unreadable:
         return Unreadable(
@@ -193,6 +225,13 @@ class _IndexFile:
             )
             by_origin[origin] = Tile(origin, self._unopened(described, location))
         return list(by_origin.values())
+
+    def saved_object(self, name: str) -> Source:
+        if not self._locations.get(name):
+            raise damaged(self.label, f"it doesn't say where {name} is")
+        _, location = self._locations[name][0]
+        offset, length = (as_count(dig(location, key), self.label) for key in ("offset", "length"))
+        return self._data_file(dig(location, "relative_path")).file.window(offset, length)
 
     def _unopened(self, chunk: DcpChunk, location: Any) -> Tensor:
         """Return a chunk as a tensor, after checking that its file is there and long enough."""

@@ -1,0 +1,72 @@
+"""What either of Megatron's formats gives, and the settings that are saved beside them."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptconv import limits
+from ckptconv.core.left_out import LeftOut
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import damaged
+from ckptconv.formats.document import Document
+from ckptconv.formats.records import dig, fields
+from ckptconv.formats.text import read_json, read_text
+from ckptconv.storage.tree import File, Folder
+
+# A key of the optimizer's may end in a weight's name, and Transformer Engine's state be a tensor.
+OF_TRAINING = re.compile(r"(optimizer|chained_\w*)\..*|.*_extra_state[0-9]*(/.*)?", re.DOTALL)
+_RUN_CONFIG = "run_config.yaml"
+_VERL_CONFIG = "transformer_config.json"
+_MOST_YAML_BYTES = 1 << 20
+
+
+@dataclass
+class MegatronSave:
+    """Whole tensors, with each layer and each expert under its own number."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    left_out: list[LeftOut] = field(default_factory=list)
+
+
+def arguments_in(document: Document, state: Any) -> dict[str, Any]:
+    """Megatron-LM's `args`. Those that we ask about are all plain values."""
+    saved = fields(dig(state, "args"))
+    return {key: document.plain(value, 0) for key, value in saved.items() if isinstance(key, str)}
+
+
+def step_in(state: Any) -> int | None:
+    iteration = dig(state, "iteration")
+    return iteration if type(iteration) is int and iteration.bit_length() < 64 else None
+
+
+def arguments_beside(weights: Folder, role: Folder) -> dict[str, Any]:
+    """For trainers that keep no `args`. `role` is verl's folder above the weights."""
+    if file := role.files.get(_VERL_CONFIG):
+        return read_json(file)
+    if file := weights.files.get(_RUN_CONFIG):
+        return _of_the_run_config(file)
+    return {}
+
+
+def _of_the_run_config(file: File) -> dict[str, Any]:
+    import yaml
+
+    limits.check(file.label, "bytes of settings", file.size, _MOST_YAML_BYTES)
+    try:
+        model = yaml.load(read_text(file), yaml.BaseLoader)["model"]  # which builds no object
+        settings = {**model.get("transformer", {}), **model}
+    except (yaml.YAMLError, RecursionError, TypeError, LookupError, AttributeError) as error:
+        raise damaged(file.label, "it should describe the model, and does not") from error
+    return {key: _scalar(text) for key, text in settings.items() if isinstance(text, str)}
+
+
+def _scalar(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
