@@ -15,6 +15,7 @@ from tests.support.cases import ROOT
 GROUPS = {
     "cp": speed.against_cp,
     "experts": speed.experts,
+    "megatron": speed.megatron,
     "speed": speed.conversions,
     "startup": speed.startup,
     "memory": scale.memory,

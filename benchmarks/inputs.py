@@ -142,6 +142,62 @@ def fused_experts(folder, layers):
     torch.save({name: torch.randn(t.shape) for name, t in outline.items()}, f"{folder}/fused.pt")
 
 
+def megatron_run(folder, layers):
+    """A Llama in torch_dist, as two tensor ranks cut it, and its config. A layer has 128 MB."""
+    import torch.distributed.checkpoint as dcp
+    import transformers
+    from torch.distributed.checkpoint import metadata, planner
+
+    from tests.support import megatron
+
+    config = transformers.LlamaConfig(
+        vocab_size=1000,
+        hidden_size=2048,
+        intermediate_size=3500,
+        num_hidden_layers=1,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+    )
+    of_one_layer = megatron.stacked(transformers.LlamaForCausalLM(config).state_dict(), config)
+    config.num_hidden_layers = layers
+    config.save_pretrained(f"{folder}/base")
+
+    def chunks_of(name, whole):
+        """Each with its offsets. Every layer has the same values, so that only one is held."""
+        if ".layers." not in name:
+            yield [0] * whole.ndim, whole
+            return
+        axis = 2 if name.endswith(("linear_proj.weight", "linear_fc2.weight")) else 1
+        count = 1 if whole.ndim == 2 else 4 if "fc1" in name else 2
+        for number, part in enumerate(whole.chunk(count, axis)):
+            for layer in range(layers):
+                offsets = [layer] + [0] * (whole.ndim - 1)
+                offsets[axis] = number * part.shape[axis]
+                yield offsets, part
+
+    class AsMegatron(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            self.parts, items = {}, []
+            for name, whole in of_one_layer.items():
+                size = torch.Size([layers, *whole.shape[1:]]) if ".layers." in name else whole.shape
+                properties = metadata.TensorProperties.create_from_tensor(whole)
+                for offsets, part in chunks_of(name, whole):
+                    index = metadata.MetadataIndex(name, offsets)
+                    chunk = metadata.ChunkStorageMetadata(index.offset, part.shape)
+                    data = planner.TensorWriteData(chunk, properties, size)
+                    items.append(
+                        planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)
+                    )
+                    self.parts[index] = part
+            return planner.SavePlan(items, planner_data={})
+
+        def resolve_data(self, item):
+            return self.parts[item.index].clone(memory_format=torch.contiguous_format)
+
+    save = f"{folder}/iter_0000010"
+    megatron.save_distributed(save, {}, megatron.args_of(config), planner=AsMegatron())
+
+
 def tune_run(folder, trials, iterations):
     """One trial of a fixture, many times over, with its records and with longer logs."""
     from tests.support.cases import case

@@ -67,6 +67,17 @@ def experts():
     show_ratio("splitting fused experts", *medians(ours, (copy, "copy"), repeats=3 * REPEATS))
 
 
+def megatron():
+    build("megatron_run", "small", 8)
+    ours = convert("small/iter_0000010", "out", "--base", "small/base")
+    copy = ["cp", "--reflink=never", "small/iter_0000010/__0_0.distcp", "copy"]
+    show_ratio("Megatron's torch_dist", *medians(ours, (copy, "copy"), repeats=3 * REPEATS))
+    remove("small", "out", "copy")
+    build("megatron_run", "large", 80)
+    large = cost(convert("large/iter_0000010", "out", "--base", "large/base")[0])
+    show("the same at 10 GB", f"{large.megabytes:4.0f} MB")
+
+
 def conversions():
     for stage in (2, 3):
         remove("zero")

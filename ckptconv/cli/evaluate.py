@@ -137,7 +137,9 @@ def _show_played(played: Played) -> None:
             Styled("Good enough", "green"), f": the mean is at least {played.min_return:g}"
         )
     else:
-        terminal.say(Styled("Not good enough", "red"), f": the mean is below {played.min_return:g}")
+        terminal.say(
+            Styled("Not good enough", "red"), f": the mean should reach {played.min_return:g}"
+        )
 
 
 def _histogram(returns: list[float]) -> list[str]:

@@ -10,6 +10,8 @@ from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ckptconv import extras
 from ckptconv.core.spaces import Space
 from ckptconv.engine.progress import Progress
@@ -36,6 +38,7 @@ def play(actor: Actor, env_id: str, count: int, seed: int, progress: Progress | 
     episodes = Episodes()
     with _blaming(env_id), closing(gymnasium.make(env_id)) as env:
         episodes.warnings += _compare_action_spaces(actor, env, env_id)
+        episodes.warnings += _compare_observed_choices(actor, env, env_id)
         for number in range(count):
             if progress:
                 progress(number, count)
@@ -58,7 +61,7 @@ def _blaming(env_id: str) -> Iterator[None]:
         cause = _COLOUR.sub("", " ".join(str(error).split())).rstrip(".")
         raise UsageError(
             f"the environment {env_id} failed with {type(error).__name__}: {cause}. "
-            "For one of your own, pass --env MODULE:ID, where importing MODULE registers ID."
+            "--env takes a registered id, or MODULE:ID where importing MODULE registers it."
         ) from error
 
 
@@ -72,6 +75,16 @@ def _compare_action_spaces(actor: Actor, env: Any, env_id: str) -> list[str]:
     if _without_bounds(ours) != _without_bounds(theirs):
         raise UsageError(f"{difference} Pass the environment that it was trained in.")
     return [difference]
+
+
+def _compare_observed_choices(actor: Actor, env: Any, env_id: str) -> list[str]:
+    """The policy itself refuses another shape, but fewer choices would pass for its own."""
+    theirs = _as_our_space(env.observation_space)
+    sizes = [tuple(leaf.get("sizes", ())) for leaf in actor.program.leaves("observation").values()]
+    if sizes == [leaf.sizes for _, leaf in theirs.leaves()]:
+        return []
+    ours = actor.program.spec["observation_space"]
+    return [f"{actor.program.label} observes {ours}, and {env_id} gives {theirs}."]
 
 
 def _as_our_space(space: Any) -> Space:
@@ -101,7 +114,7 @@ def _play_one(actor: Actor, env: Any, seed: int, episodes: Episodes) -> None:
     while not is_over:
         action = _act(actor, env, obs, rewards[-1] if rewards else 0.0)
         obs, reward, terminated, truncated, _ = env.step(action)
-        rewards.append(float(reward))
+        rewards.append(float(np.asarray(reward).item()))
         is_over = terminated or truncated
         if not is_over and not has_a_limit and len(rewards) == _MOST_STEPS:
             episodes.warnings.append(f"an episode was cut off after {_MOST_STEPS:,} steps.")

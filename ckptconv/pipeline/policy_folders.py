@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ckptconv import extras
@@ -48,10 +48,13 @@ def plan_all(
     output = Output(source, "policy", loaded.warnings)
     overrides = _overrides(extraction, source)
     sub_folders = folder_names(loaded.models)
-    for name, sub_folder in sub_folders.items():
+    for number, (name, sub_folder) in enumerate(sub_folders.items()):
         model = without_metadata(loaded.models[name])
         require_readable(model)
-        planner = _Planner(model, source.provenance(model), extraction, overrides, with_value)
+        its_own = extraction
+        if extraction.c_prefix and len(sub_folders) > 1:  # so that they can be linked together
+            its_own = replace(extraction, c_prefix=f"{extraction.c_prefix}_{number}")
+        planner = _Planner(model, source.provenance(model), its_own, overrides, with_value)
         try:
             planned = planner.plan(model.agent()) if model.agent else planner.plan_again()
         except CannotRun as refusal:

@@ -101,6 +101,6 @@ def _numbers(action: Any) -> Array:
     """Every number of an action, with a dict's parts by their keys as JSON has them."""
     if isinstance(action, dict):
         action = [action[key] for key in sorted(action, key=str)]
-    if isinstance(action, list | tuple):
+    if isinstance(action, list | tuple) and action:
         return np.concatenate([_numbers(part) for part in action])
     return np.asarray(action, float).ravel()

@@ -90,9 +90,9 @@ def departure(model: Model, program: Program, examples: steps.Steps) -> str | No
 def _check_onnx(
     model: Model, program: Program, examples: steps.Steps | None, findings: FolderFindings
 ) -> None:
-    label = saved.file_of(model, policy_files.ONNX_GRAPH).label
     if findings.problems:
         return
+    label = saved.file_of(model, policy_files.ONNX_GRAPH).label
     if find_spec("onnxruntime") is None:
         findings.warnings.append(f"{label} was not run, since onnxruntime is not installed.")
         return

@@ -21,6 +21,7 @@ from ckptconv.policy.runtime import policy as runtime
 Steps = Mapping[str, Array]
 _EXAMPLE_STEPS = 4
 _WIDEST_RANGE = 1e4  # a wider one only stands for "no bound", as CartPole's 3.4e38 does
+_SPREADS = (1, 1, 1, 8)  # some steps lie far out, where a filter clips
 _KEEPING_THE_VALUES = ("cast", "reshape")
 
 
@@ -70,7 +71,8 @@ def _draw_from_a_box(
     bounds = leaf if "low" in leaf else _bounds_in_the_text(program, path)
     low = _as_bound(bounds["low"], -np.inf, leaf)
     high = _as_bound(bounds["high"], np.inf, leaf)
-    noise = random.standard_normal(shape)
+    spreads = random.choice(_SPREADS, shape[:2] + (1,) * len(leaf["shape"]))
+    noise = random.standard_normal(shape) * spreads
     if moments := _moments_of_the_filter(program, leaf):
         mean, scale = moments
         drawn = mean + scale * noise

@@ -163,3 +163,20 @@ def test_float32_is_refused_where_the_filter_needs_more(cli):
 @pytest.mark.parametrize("opset", [12, 999])
 def test_an_opset_out_of_range_is_refused(cli, opset):
     cli("extract-policy", case(FILTERED).source, "out", "--onnx-opset", opset, exits=2)
+
+
+def test_a_missing_reward_raises_where_it_is_used():
+    policy, step = runtime.load(extract(RECURRENT)), episodes_of(RECURRENT)[0][0]
+    with pytest.raises(ValueError, match="reward is NaN or None"):
+        policy.act(step["obs"], None)
+    assert_close(policy.act(step["obs"], step["reward"]), step["action"])
+
+
+@pytest.mark.parametrize("finished", [[0, 0, 1], [0.0, 0.0, 1.0], [2], [False, False, True]])
+def test_finished_episodes_as_a_mask_of_any_dtype(finished):
+    policy, steps = runtime.load(extract(RECURRENT)), episodes_of(RECURRENT)[0]
+    policy.act_batch([steps[0]["obs"]] * 3, steps[0]["reward"])
+    policy.reset(np.array(finished))
+    rows = [steps[1], steps[1], steps[0]]
+    got = policy.step_batch([row["obs"] for row in rows], [row["reward"] for row in rows])
+    assert_close(got.dist_inputs, [row["dist_inputs"] for row in rows])

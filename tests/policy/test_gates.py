@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stable_baselines3.common.vec_env import VecNormalize
 
 import ckptconv
 from ckptconv.policy.runtime import policy as runtime
@@ -25,6 +26,7 @@ from tests.policy.folders import (
     extract,
     with_activation,
 )
+from tests.support import sb3
 from tests.support.cases import ROOT, assert_plays, case, contents
 from tests.support.compiled import assert_plays_in_c
 
@@ -241,3 +243,18 @@ def test_a_strict_watch_skips_the_export(cli):
     report = cli(*command, "--set", "dueling=true", exits=1).json
     assert not report["exported"] and set(report["failed"].values()) == {1}
     assert cli(*command, "--extract-policy").json["exported"]
+
+
+def test_filters_that_clip_differently_act_differently(cli):
+    env = VecNormalize(sb3.toy(gymnasium.spaces.Box(-np.inf, np.inf, (3,))))
+    sb3.build("PPO", env).learn(16).save("model.zip")
+    for limit in (5, 10):
+        env.clip_obs = limit
+        env.save("stats.pkl")
+        cli("extract-policy", "model.zip", limit, "--set", "statistics=stats.pkl")
+    cli("diff", "--actions", 5, 10, exits=1)
+
+
+def test_an_environment_with_fewer_states_is_a_warning(cli):
+    sb3.build("PPO", gymnasium.make("FrozenLake8x8-v1")).save("model.zip")
+    assert "gives Discrete(16)" in cli("evaluate", "model.zip", "--env", "FrozenLake-v1").err

@@ -13,7 +13,7 @@ from gymnasium import spaces
 import ckptconv
 from ckptconv.policy.c import operations
 from ckptconv.policy.runtime.policy import NUMPY
-from tests.policy.folders import CARTPOLE, FILTERED, RECURRENT, episodes_of, extract
+from tests.policy.folders import CARTPOLE, FILTERED, RECURRENT, TEAM, episodes_of, extract
 from tests.policy.test_episodes import STOCK
 from tests.support import sb3
 from tests.support.cases import ROOT, assert_close, case
@@ -111,3 +111,9 @@ def test_it_is_clean_in_clang_under_the_sanitizers_and_for_a_cortex_m4(name):
     compile_c("-Os", *CORTEX_M4, "--specs=nosys.specs", *sources, compiler="arm-none-eabi-gcc")
     compile_c("-fsanitize=address,undefined", "-fno-sanitize-recover=all", *sources)
     subprocess.run("./a.out", check=True)
+
+
+def test_a_teams_policies_get_a_prefix_each():
+    extract(TEAM, c_prefix="bot")
+    headers = "".join(path.read_text() for path in Path("out").glob("*/policy.h"))
+    assert "int bot_0_act(" in headers and "int bot_1_act(" in headers

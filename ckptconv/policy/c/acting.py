@@ -102,6 +102,8 @@ def _as_given(part: FlatPart, array: str) -> Buffer:
 
 def _check_the_observation(body: Body, program: Program) -> None:
     _begin_paragraph(body, "Refuse what is no observation, before anything is changed.")
+    if program.spec["uses_reward"]:
+        body.lines.append("if (isnan(reward)) return -1;")
     leaves = program.leaves("observation")
     for part in parts_of(program, "observation"):
         given, sizes = _as_given(part, "obs"), leaves[part.path].get("sizes")

@@ -300,6 +300,8 @@ class Policy:
             self._state = {}
             return
         for name, array in self._state.items():
+            if _is_a_mask_of_numbers(finished, len(array)):
+                finished = np.asarray(finished, bool)
             cleared = array.copy()  # the caller may hold this array, as part of the last action
             cleared[finished] = 0
             self._state[name] = cleared
@@ -372,6 +374,8 @@ class Policy:
             values["mask"] = self._checked_mask(mask, batch_size or 0)
         if self.spec["state"] or self.spec["uses_reward"]:
             values["reward"] = np.full(batch_size or 0, reward, np.float32)
+            if self.spec["uses_reward"] and np.isnan(values["reward"]).any():
+                raise ValueError("the reward is NaN or None: pass 0.0 at an episode's first step")
             if state is _KEPT:
                 values.update(self._kept_state(batch_size or 0))
             else:
@@ -454,6 +458,14 @@ class Policy:
             return np.asarray(dist_inputs, np.float32)
 
         return [_Instruction(run, _getter(ports["inputs"]), self.spec["dist_inputs"])]
+
+
+def _is_a_mask_of_numbers(finished: Any, batch_size: int) -> bool:
+    """Indexes would not be floats, nor repeat as the 0 or the 1 in [0, 0, 1] must."""
+    array = np.asarray(finished)
+    if array.shape != (batch_size,) or not np.isin(array, (0, 1)).all():
+        return False
+    return array.dtype.kind == "f" or len(np.unique(array)) < batch_size
 
 
 # Taking an observation apart, and putting an action together.
