@@ -244,7 +244,7 @@ def _trainer_run(folder: Folder) -> Run | None:
             open=partial(read_shards_or_model, checkpoint),
             find_step=partial(number_in, checkpoint.name),
             value=partial(logged_value, checkpoint),
-            awaits=None if _TRAINER_STATE in checkpoint.files else _TRAINER_STATE,
+            awaits=None if checkpoint.first(_TRAINER_STATE, ITERATION_MARKER) else _TRAINER_STATE,
         )
         for checkpoint in checkpoints
     ]

@@ -39,10 +39,11 @@ def saved_by_transformers(folder, family="llama", layers=2, groups=2, queries=2,
     return load_file(Path(folder, "model.safetensors")), config
 
 
-def assert_converts_to(weights, source, base):
+def assert_converts_to(weights, source, base, warnings=0):
     report = ckptconv.convert(source, f"{base}-out", base=base, sync=False)
     assert described(load_file(f"{base}-out/model.safetensors")) == described(weights)
-    assert [warning for warning in report.warnings if "tokenizer" not in warning] == []
+    others = [text for text in report.warnings if "tokenizer" not in text]
+    assert len(others) == warnings, others
 
 
 @settings(max_examples=30)
@@ -77,7 +78,7 @@ def test_stacks_of_layers_and_experts(family, has_args):
     weights, config = saved_by_transformers("base", family)
     args = megatron.args_of(config) if has_args else None
     megatron.save_distributed("saved", megatron.stacked(weights, config), args)
-    assert_converts_to(weights, "saved", "base")
+    assert_converts_to(weights, "saved", "base", warnings=0 if has_args else 1)
 
 
 def test_without_a_config_the_weights_are_written_uncut_with_a_warning(cli):
@@ -103,6 +104,7 @@ def test_heads_that_nothing_counts_are_not_guessed(cli):
         {"rope_parameters": {"rope_theta": 10000.0, "rope_type": "default"}},
         {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 2},
         {"tie_word_embeddings": True},
+        {"hidden_act": "gelu"},
         {"vocab_size": 40},
         {"vocab_size": 81},
     ],
@@ -154,6 +156,21 @@ def test_one_ranks_file_is_never_the_model(cli, copy_of):
     file.rename("alone.pt")
     assert "only a slice" in cli("convert", "alone.pt", "out.pt", exits=5).err
     assert "lacks mp_rank_01_001" in cli("convert", "input/iter_0000010", "out.pt", exits=5).err
+
+
+def test_swapped_stages_are_refused(cli, copy_of):
+    save = copy_of(PER_RANK) / "iter_0000010"
+    for rank in ("mp_rank_00", "mp_rank_01"):
+        for old, new in (("000", "x"), ("001", "000"), ("x", "001")):
+            (save / f"{rank}_{old}").rename(save / f"{rank}_{new}")
+    assert "swapped" in cli("convert", save, "out.pt", exits=4).err
+
+
+def test_words_of_a_run_that_does_not_pad_are_not_cut_in_silence(cli):
+    verl = case("megatron-verl-qwen3-split")
+    config = Path(shutil.copytree(verl.base, "base"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": 60}))
+    assert "records no padding" in cli("convert", verl.source, "out.pt", "--base", "base").err
 
 
 def test_counters_are_no_model(cli):

@@ -14,7 +14,19 @@ from tests.support.cases import case, described
 LOADERS = {"pt": lambda path: torch.load(path, weights_only=True), "safetensors": load_file}
 
 
-@pytest.mark.parametrize("name", cases.names())
+def base_if_needed(one):
+    return one.base if one.spec.get("needs_base") else None
+
+
+@pytest.mark.parametrize("name", cases.names(base_if_needed))
+def test_weights_that_only_a_base_settles_are_bit_exact(name):
+    one = case(name)
+    for model, answer in one.models.items():
+        state = ckptconv.load_state_dict(one.source, model=one.name_of(model), base=one.base)
+        assert described(state) == answer["weights"]
+
+
+@pytest.mark.parametrize("name", cases.names(lambda one: not base_if_needed(one)))
 def test_weights_are_bit_exact(name):
     one = case(name)
     for index, (model, answer) in enumerate(one.models.items()):
@@ -50,7 +62,11 @@ def test_damage_is_refused_by_name_or_changes_nothing(name, tmp_path):
         file.write_bytes(fault(whole))
         try:
             ckptconv.convert(
-                copy / one.spec["source"], output, model=one.name_of(model), sync=False
+                copy / one.spec["source"],
+                output,
+                model=one.name_of(model),
+                base=base_if_needed(one),
+                sync=False,
             )
         except ckptconv.CkptconvError as error:
             assert file.name in str(error)

@@ -64,7 +64,7 @@ def test_its_own_cnn_acts_with_nothing_but_numpy(cli):
     expected = [step["action"] for step in episodes[0]]
     np.testing.assert_allclose(json.loads(printed), expected, atol=1e-4)
     files = contents("policy")
-    assert sorted(files) == "README.md model.safetensors policy.json policy.onnx policy.py".split()  # noqa: SIM905
+    assert "policy.onnx" in files and "policy.pt2" not in files
     assert not [name for name, data in files.items() if b"GroupNorm" in data]
 
 

@@ -20,6 +20,9 @@ _ONLY_VALUES = {
     "swiglu": True,
     "apply_residual_connection_post_layernorm": False,
     "qk_l2_norm": False,
+    "no_rope_freq": 0,
+    "softmax_type": "vanilla",
+    "activation_func_clamp_value": 0,
     "attention_output_gate": False,
     "moe_router_score_function": "softmax",
     "moe_router_topk_scaling_factor": 1,
@@ -91,6 +94,8 @@ def require_agreement(arguments: MegatronArguments, config: Config, label: str) 
             f"{label} is Megatron's, whose names are known for {', '.join(_FAMILIES)}, and the "
             f"config is of a {config.model_type}. Check --base."
         )
+    if (activation := config.get("hidden_act")) not in (ABSENT, "silu", "swish"):
+        raise disagreement(label, f"hidden_act is {activation} in the config, and was silu")
     for name, recorded, stated in _both_values(arguments, config):
         if _is_a_number(recorded) and _is_a_number(stated) and not math.isclose(recorded, stated):
             raise disagreement(label, f"{name} is {stated} in the config, and was {recorded}")
@@ -137,12 +142,27 @@ def _of_rope(config: Config, key: str) -> Any:
     return next((one[key] for one in places if isinstance(one, dict) and key in one), ABSENT)
 
 
+def _scaling_of(arguments: MegatronArguments) -> str:
+    if arguments.first("use_rope_scaling"):
+        return "llama3"
+    return "linear" if arguments.first("rotary_seq_len_interpolation_factor") else "default"
+
+
+def _scaling_in(config: Config) -> str:
+    kinds = (_of_rope(config, key) for key in ("rope_type", "type"))
+    return next((kind for kind in kinds if isinstance(kind, str)), "default")
+
+
 def doubts(arguments: MegatronArguments, config: Config, label: str) -> list[str]:
     """Differences that people make on purpose, or that trainers record wrongly."""
     differing = []
-    is_scaled = arguments.first("use_rope_scaling", "rope_scaling")
-    if isinstance(is_scaled, bool) and is_scaled != (_of_rope(config, "rope_type") == "llama3"):
-        differing.append("Llama 3's scaling of rotary positions")
+    if "use_rope_scaling" in arguments.values and _scaling_of(arguments) != _scaling_in(config):
+        differing.append("the scaling of rotary positions")
+    has_window = config.size("sliding_window") and config.get("use_sliding_window") is not False
+    if "window_size" in arguments.values and bool(arguments.first("window_size")) != bool(
+        has_window
+    ):
+        differing.append("the sliding window")
     normalizes_after_choosing = config.get("norm_topk_prob") is not False
     if arguments.experts and arguments.first("moe_router_pre_softmax") is normalizes_after_choosing:
         differing.append("whether the chosen experts' weights sum to 1")

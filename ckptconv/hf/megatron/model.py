@@ -62,7 +62,9 @@ def _fitted_to_base(weights: MegatronWeights, model: Model, base: Base | None) -
             "Llama's and Qwen's. Pass --base with the model that training started from."
         )
     if not weights.arguments.groups:
-        model = model.with_tensors(weights.renamed(recorded.groups_in(config)))
+        model = model.with_tensors(weights.renamed(recorded.groups_in(config))).warned(
+            f"{model.label} doesn't record its attention heads, so the base's are taken on trust."
+        )
     return _fitted(model, weights, config)
 
 
@@ -96,4 +98,10 @@ def _without_padding(model: Model, weights: MegatronWeights, config: Config) -> 
         raise recorded.disagreement(model.label, difference)
     cut = {tensor: stacking.sliced(tensor, 0, 0, words) for tensor in padded.values()}  # ties stay
     model = model.with_tensors({name: cut[tensor] for name, tensor in padded.items()})
-    return model.noted(f"cut the vocabulary's padding, from {max(rows):,} rows to {words:,}")
+    change = f"from {max(rows):,} rows to {words:,}"
+    if weights.arguments.count("make_vocab_size_divisible_by") or is_the_recorded_size:
+        return model.noted(f"cut the vocabulary's padding, {change}")
+    return model.warned(
+        f"{model.label} records no padding, yet its vocabulary was cut to the config's, {change}. "
+        "If those were words, pass the --base that has them."
+    )

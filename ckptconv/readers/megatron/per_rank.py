@@ -177,6 +177,8 @@ def _joined(documents: Mapping[_Place, Document], grid: _Grid) -> MegatronSave:
             if place.stage == stage
         }
         chunk = dict(_whole_tensors(states, documents, grid, stage, arguments.experts or 0))
+        if "embedding.word_embeddings.weight" not in save.tensors.keys() | chunk.keys():
+            raise damaged(first.label, "its first stage has no embedding, as if two were swapped")
         earlier = len(layer_numbers(save.tensors))
         save.tensors |= {_renumbered(name, earlier): tensor for name, tensor in chunk.items()}
 
