@@ -49,13 +49,15 @@ def actors_in(
                 f"{model.label} is not an RL policy that ckptconv knows. If it is a custom "
                 "network's, run `ckptconv extract-policy` with --code, and pass that folder."
             )
-    if all(model.policy_folder for model in loaded.models.values()):
-        programs = {name: _saved_program(model, trust) for name, model in loaded.models.items()}
-        warnings = loaded.warnings
-        if settings:
-            warnings.append(no_effect("--set", f"{source.label} has been extracted already"))
-    else:
-        programs, warnings = _extracted(source, loaded, settings)
+    folders = {name: model for name, model in loaded.models.items() if model.policy_folder}
+    others = {name: model for name, model in loaded.models.items() if name not in folders}
+    programs = {name: _saved_program(model, trust) for name, model in folders.items()}
+    warnings = loaded.warnings
+    if others:
+        extracted, warnings = _extracted(source, Loaded(others, warnings), settings)
+        programs |= extracted
+    elif settings:
+        warnings.append(no_effect("--set", f"{source.label} has been extracted already"))
     source.session.finish()
     return Actors({name: Actor(one, _loaded(one)) for name, one in programs.items()}, warnings)
 

@@ -185,6 +185,13 @@ def test_policy_pt2_is_loaded_only_under_trust(cli, monkeypatch):
     cli("evaluate", "again", "--replay", "recorded.json", "--trust")
 
 
+def test_a_checkpoint_beside_a_policy_pt2_does_not_get_it_loaded(cli, monkeypatch):
+    shutil.copytree(EXPORTED, "both/exported")
+    shutil.copytree(case(FILTERED).source, "both/checkpoint")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "pass --trust" in cli("diff", "--actions", "both", "both", exits=2).err
+
+
 def places_in(value, path=()):
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
