@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 
-from ckptconv.core.arrays import to_numpy
 from ckptconv.core.model import Model, Provenance
 from ckptconv.errors import CkptconvError, listing
 from ckptconv.policy import saved
@@ -39,5 +38,5 @@ def _makeup(model: Model) -> dict[str, object]:
     return {
         "spaces": (spec["observation_space"], spec["action_space"]),
         "operations": [(node.op, json.dumps(node.options)) for node in program.nodes()],
-        "filters or scaling": [to_numpy(program.tensors[name]).tobytes() for name in constants],
+        "filters or scaling": [program.arrays[name].tobytes() for name in constants],
     }

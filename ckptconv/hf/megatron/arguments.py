@@ -74,7 +74,10 @@ class MegatronArguments:
     def padding_multiple(self) -> int:
         """What the vocabulary's size is rounded up to a multiple of."""
         each = self.count("make_vocab_size_divisible_by")
-        return each * (self.count("tensor_model_parallel_size") or 1) if each else _USUAL_PADDING
+        if each is None:
+            return _USUAL_PADDING
+        ranks = self.count("tensor_model_parallel_size") or 1
+        return each * ranks
 
 
 def require_a_known_design(arguments: MegatronArguments, label: str) -> None:

@@ -68,8 +68,7 @@ class DcpIndex:
             *outer_keys, key = path
             parent = _inner_dict(root, outer_keys, index.label)
             if isinstance(key, str | int):
-                is_tensor = class_name(index.entries[name]) == "TensorStorageMetadata"
-                parent[key] = FlatName(name) if is_tensor else None
+                parent[key] = FlatName(name) if index.is_tensor(name) else None
         return root
 
     def tensor(self, flat_name: FlatName, name_in_model: str) -> Tensor:
@@ -84,20 +83,22 @@ class DcpIndex:
         if 0 in shape:
             return Stored(dtype, shape, Memory(b""))
 
+        return tiled(shape, self._covering_tiles(name, name_in_model))
+
+    def _covering_tiles(self, name: str, name_in_model: str) -> list[Tile]:
+        indexes = self._listed_in[name]
+        shape = indexes[0].shape(name)
         saved = [tile for index in indexes for tile in index.tiles(name)]
         tiles = replicas.one_tile_per_box(saved, label=self.label, name=name_in_model)
         if not covers_exactly(shape, tiles):
             raise self._not_covered(name, shape, tiles)
-        return tiled(shape, tiles)
+        return tiles
 
     def names(self) -> dict[str, bool]:
         """Each flat name, and whether it is a tensor's."""
         if not all(isinstance(name, str) for name in self._listed_in):
             raise damaged(self.label, "a name in it is malformed")
-        return {
-            name: class_name(index.entries[name]) == "TensorStorageMetadata"
-            for name, (index, *_) in self._listed_in.items()
-        }
+        return {name: index.is_tensor(name) for name, (index, *_) in self._listed_in.items()}
 
     def saved_object(self, name: str) -> Source:
         """The torch file in which anything but a tensor is kept."""
@@ -105,13 +106,12 @@ class DcpIndex:
 
     def unstacked(self, name: str, axes: int) -> dict[Shape, Tensor]:
         """What lies at each place on a tensor's first `axes`, made of its own chunks alone."""
-        whole = self.tensor(FlatName(name), name)  # which checks that the chunks cover it
+        whole = self.tensor(FlatName(name), name)
         if not axes or len(whole.shape) <= axes or isinstance(whole, Unreadable) or not whole.numel:
             return {(): whole}
         limits.check(self.label, "tensors", math.prod(whole.shape[:axes]), limits.TENSORS)
-        saved = [tile for index in self._listed_in[name] for tile in index.tiles(name)]
         by_place: dict[Shape, list[Tile]] = {}
-        for origin, chunk in replicas.one_tile_per_box(saved, label=self.label, name=name):
+        for origin, chunk in self._covering_tiles(name, name):
             for within in product(*map(range, chunk.shape[:axes])):
                 place = tuple(map(add, origin, within))
                 by_place.setdefault(place, []).append(
@@ -187,6 +187,9 @@ class _IndexFile:
         if not is_an_idle_ranks and not (self.entries and self._locations):
             raise damaged(self.label, "it lists no tensors")
         self._data_files: dict[str, DataFile] = {}
+
+    def is_tensor(self, name: str) -> bool:
+        return class_name(self.entries[name]) == "TensorStorageMetadata"
 
     def shape(self, name: str) -> Shape:
         """Return the shape of the whole tensor."""
