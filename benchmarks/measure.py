@@ -49,11 +49,16 @@ def cost(command, exits=0):
 
 
 def medians(*sides, repeats=REPEATS):
-    """Each side is (command, its output). The first round warms the cache, and isn't counted."""
+    """Each side is (command, its output). The first round warms the cache, and isn't counted.
+
+    Each run follows the removal of every output. In a virtual machine, pages that have been free
+    for some seconds are slow to get back, which would charge one side for the other's pauses.
+    """
+    outputs = [output for _, output in sides if output]
     costs = [[] for _ in sides]
     for _ in range(repeats + 1):
-        for found, (command, output) in zip(costs, sides, strict=True):
-            remove(*filter(None, [output]))
+        for found, (command, _) in zip(costs, sides, strict=True):
+            remove(*outputs)
             found.append(cost(command))
     return [Cost(*map(statistics.median, zip(*found[1:], strict=True))) for found in costs]
 

@@ -23,6 +23,7 @@ from tests.support.environments import python_of
 def race(work, ours, peer, tolerance=0):
     """Each side is (command, output)."""
     show_ratio(work, *medians(ours, peer, repeats=min(3, REPEATS)))
+    cost(ours[0])  # whose output was removed for the peer's last run
     cost(script("peers", "agree", ours[1], peer[1], tolerance))
     remove(ours[1], peer[1])
 
