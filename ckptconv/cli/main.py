@@ -148,8 +148,8 @@ def _app(imported: Collection[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback(invoke_without_command=True)(_without_a_command)
-    for name, summary in COMMANDS.items():
-        register = app.command(name, cls=CommandWithHelp, short_help=summary)
+    for name in imported or COMMANDS:
+        register = app.command(name, cls=CommandWithHelp, short_help=COMMANDS[name])
         if name in imported:
             register(importlib.import_module(f"ckptconv.cli.{name.replace('-', '_')}").run)
         else:

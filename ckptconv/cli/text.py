@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TextIO
 
 COLUMN_GAP = 2
@@ -28,8 +27,7 @@ class Row(NamedTuple):
     depth: int = 0
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """Named rows under headings. A column that is empty throughout is left out."""
 
     title: str  # the heading of the names

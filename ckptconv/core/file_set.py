@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class FileSet:
+class FileSet(NamedTuple):
     """The files that a folder of one format may hold, as patterns of their names in that folder."""
 
     # One of these makes the folder a model. Only names that we or save_pretrained write count,

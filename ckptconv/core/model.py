@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ckptconv.core.agent import Agent
 from ckptconv.core.dtypes import DType
 from ckptconv.core.left_out import LeftOut, Reason, all_of, warnings_about
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import UsageError
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import Folder
+
+if TYPE_CHECKING:
+    from ckptconv.core.agent import Agent
 
 # An adapter is anything of PEFT's, even with its base model inside. A policy is one of RL.
 ModelKind = Literal["plain", "transformers", "adapter", "policy"]
@@ -140,8 +142,7 @@ class Model:
         return replace(self, tensors=tensors, absent=absent, trained=trained)
 
 
-@dataclass(frozen=True)
-class Base:
+class Base(NamedTuple):
     """The model that training started from."""
 
     label: str
@@ -151,8 +152,7 @@ class Base:
     hub_id: str | None = None
 
 
-@dataclass(frozen=True)
-class Preparation:
+class Preparation(NamedTuple):
     """The flags that a merge, or an output format's own steps, may have to know of."""
 
     base: Base | None

@@ -11,7 +11,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from ckptconv.core import views
+from ckptconv.core import tiles, views
+from ckptconv.core.boxes import contiguous_strides, replaced
 from ckptconv.core.tensor import Segment, Shape, Stored, Tensor
 from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.sources import Memory
@@ -26,7 +27,7 @@ class Concatenated(Tensor):
 
     def __init__(self, parts: Sequence[Tensor], axis: int) -> None:
         length = sum(part.shape[axis] for part in parts)
-        super().__init__(parts[0].dtype, _resized(parts[0].shape, axis, length))
+        super().__init__(parts[0].dtype, replaced(parts[0].shape, axis, length))
         self.parts = parts
         self.axis = axis
         self.run_starts = [0, *accumulate(_run(part.shape, axis) for part in parts)]
@@ -50,7 +51,7 @@ class Sliced(Tensor):
     __slots__ = ("axis", "base", "first")
 
     def __init__(self, base: Tensor, axis: int, first: int, length: int) -> None:
-        super().__init__(base.dtype, _resized(base.shape, axis, length))
+        super().__init__(base.dtype, replaced(base.shape, axis, length))
         self.base = base
         self.axis = axis
         self.first = first
@@ -70,10 +71,6 @@ class Sliced(Tensor):
             out = out[count * size :]
 
 
-def _resized(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
-
-
 def _run(shape: Shape, axis: int) -> int:
     """How many elements lie together before an earlier axis than this one takes a step."""
     return math.prod(shape[axis:])
@@ -87,7 +84,7 @@ def _has_short_runs(tensor: Tensor, shape: Shape, axis: int) -> bool:
 def can_concatenate(parts: Sequence[Tensor], axis: int) -> bool:
     if not parts or any(len(part.shape) <= axis for part in parts):
         return False
-    return len({(part.dtype, _resized(part.shape, axis, 0)) for part in parts}) == 1
+    return len({(part.dtype, replaced(part.shape, axis, 0)) for part in parts}) == 1
 
 
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -95,7 +92,7 @@ def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     if any(_has_short_runs(part, part.shape, axis) for part in parts):
-        return views.concatenate(parts, axis)
+        return tiles.concatenate(parts, axis)
     return Concatenated(parts, axis)
 
 
@@ -105,7 +102,7 @@ def stacked(parts: Sequence[Tensor]) -> Tensor:
 
 
 def sliced(tensor: Tensor, axis: int, first: int, length: int) -> Tensor:
-    shape = _resized(tensor.shape, axis, length)
+    shape = replaced(tensor.shape, axis, length)
     if shape == tensor.shape:
         return tensor
     if isinstance(tensor, Concatenated) and tensor.axis == axis:
@@ -151,7 +148,7 @@ def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
 def transposed(tensor: Tensor, first_axis: int, second_axis: int) -> Tensor:
     order = list(range(len(tensor.shape)))
     order[first_axis], order[second_axis] = second_axis, first_axis
-    strides = views.contiguous_strides(tensor.shape)
+    strides = contiguous_strides(tensor.shape)
     new_shape = tuple(tensor.shape[axis] for axis in order)
     return views.view(tensor, 0, new_shape, tuple(strides[axis] for axis in order))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,6 @@ from ckptconv.core.tensor import Tensor, Unreadable
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats import msgpack_file, numpy_arrays, pickle_machine, torch_tensors
 from ckptconv.formats.records import (
-    PERSISTENT,
     Global,
     LongText,
     Record,
@@ -21,9 +19,9 @@ from ckptconv.formats.records import (
     fields,
     qualified_name,
 )
-from ckptconv.formats.shapes import as_count
 from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import read_json
+from ckptconv.formats.torch_storages import Storages
 from ckptconv.formats.torch_tensors import TorchStorage
 from ckptconv.formats.zip_archive import read_members
 from ckptconv.storage.checksums import Checked, verify
@@ -45,12 +43,6 @@ _STRUCT_CODES = {
     "b1": "<?",
 }
 
-# torch refers to a storage by a persistent id, whose last part only a legacy file has:
-#     ("storage", class, key, device, element count, None or (view's key, start, element count))
-_ID_CLASS, _ID_KEY, _ID_VIEW = 1, 2, 5
-_VIEW_START, _VIEW_COUNT = 1, 2
-_LEGACY_COUNT_BYTES = 8
-
 _MOST_PLAIN_VALUES = 20_000
 _LONGEST_PLAIN_LIST = 100
 
@@ -69,16 +61,15 @@ class Document:
         """With `json_too`, a file that is none of the binary kinds is read as JSON."""
         self.label = source.label
         self.archive_name = ""  # torch names a zip's inner folder after the file it first wrote
-        self.members: dict[str, Source] = {}  # a zip's files, by their path in that folder
+        self.members: dict[str, Source] = {}  # by their path in that folder, but for storages
         self.warnings: tuple[str, ...] = ()  # what the user should be told about the file
-        self._storages: dict[str, Source] = {}  # by torch's key
-        self._embedded_storages: dict[Record, TorchStorage] = {}
+        self.storages = Storages(self.label, _embedded_storage)
         self._arrays: dict[Record, Tensor] = {}  # so that one array under two names is a tie
-        self._maker = torch_tensors.TensorMaker(self.label, self._storage)
+        self._maker = torch_tensors.TensorMaker(self.label, self.storages.find)
         self.kind = kind_of(source)
         self.root: Any
         if self.kind == "zip":
-            self._open_zip(read_members(source))
+            self._open_zip(source)
         elif self.kind == "torch-legacy":
             self._open_legacy(source)
         elif self.kind == "pickle":
@@ -90,8 +81,9 @@ class Document:
         else:
             raise damaged(self.label, "it should be a torch file, a pickle or msgpack, and is not")
 
-    def _open_zip(self, members: Mapping[str, Source]) -> None:
+    def _open_zip(self, source: Source) -> None:
         """Open torch's zip: one folder with the object in data.pkl, and storages in data/KEY."""
+        members = read_members(source)
         pickles = [name for name in members if _without_folder(name) == "data.pkl"]
         if not pickles:
             raise UnsupportedError(
@@ -99,16 +91,21 @@ class Document:
             )
         pickle_name = pickles[0]
         self.archive_name = pickle_name.partition("/")[0]
-        self.members = {_without_folder(name): member for name, member in members.items()}
-        for name, member in self.members.items():
-            if name.startswith("data/"):
-                self._storages[name.removeprefix("data/")] = member
+        for name, member in members.items():
+            path = _without_folder(name)
+            if path.startswith("data/"):
+                self.storages.by_key[path.removeprefix("data/")] = member
+            else:
+                self.members[path] = member
         if byte_order := self.members.get("byteorder"):
             verify(byte_order)
             self._require_little_endian(byte_order.read(0, 8) == b"little")
-        verify(members[pickle_name])
-        self.root = pickle_machine.load(members[pickle_name])
-        if _was_saved_without_data(members[pickle_name], self._storages):
+        pickle = members[pickle_name]
+        del members  # to make room for the pickle's records
+        verify(pickle)
+        self.root = pickle_machine.load(pickle)
+        # Where torch was told to write no checksums, the pickle has none either.
+        if isinstance(pickle, Checked) and self.storages.lack_checksums():
             self.warnings += (
                 f"{self.label} was saved under torch.serialization.skip_data(), so its weights "
                 "are probably all zeros. Unless they were filled in afterwards, save it again.",
@@ -126,17 +123,7 @@ class Document:
         saved = pickle_machine.load_at(source, system.end)
         keys = pickle_machine.load_at(source, saved.end)
         self.root = saved.value
-
-        classes = _storage_classes(saved.persistent_ids)
-        if not _is_list_of_keys(keys.value, classes):
-            raise damaged(self.label, "its list of storages doesn't match its tensors")
-        position = keys.end
-        for key in keys.value:
-            count = int.from_bytes(source.window(position, _LEGACY_COUNT_BYTES).read(), "little")
-            position += _LEGACY_COUNT_BYTES
-            size = count * torch_tensors.element_size(classes[key], self.label)
-            self._storages[key] = source.window(position, size)
-            position += size
+        self.storages.add_legacy(source, keys.end, keys.value, saved.persistent_ids)
 
     def _require_little_endian(self, is_little: bool) -> None:
         if not is_little:
@@ -144,40 +131,6 @@ class Document:
                 f"{self.label} was saved on a big-endian machine. Load and save it with torch"
                 " first."
             )
-
-    def _storage(self, reference: Any) -> TorchStorage:
-        """The storage that a pickled tensor refers to."""
-        if isinstance(reference, Record) and class_name(reference) == "_load_from_bytes":
-            return self._embedded_storage(reference)
-        return self._storage_by_id(reference)
-
-    def _embedded_storage(self, call: Record) -> TorchStorage:
-        """The storage of a tensor in a plain pickle, which carries it as a whole legacy file."""
-        if call not in self._embedded_storages:
-            inner = Document(numpy_arrays.as_source(dig(call.args, 0), self.label))
-            self._embedded_storages[call] = inner._storage_by_id(inner.root)
-        return self._embedded_storages[call]
-
-    def _storage_by_id(self, reference: Any) -> TorchStorage:
-        is_persistent = isinstance(reference, Record) and reference.callee is PERSISTENT
-        persistent_id = reference.args[0] if is_persistent else ()
-        key = dig(persistent_id, _ID_KEY)
-        if not isinstance(key, str) or key not in self._storages:
-            raise damaged(self.label, "a tensor's data is missing from it")
-        storage_class = dig(persistent_id, _ID_CLASS)
-        view = dig(persistent_id, _ID_VIEW)
-        if view:
-            return TorchStorage(storage_class, self._storage_view(key, storage_class, view))
-        return TorchStorage(storage_class, self._storages[key])
-
-    def _storage_view(self, key: str, storage_class: Any, view: Any) -> Source:
-        """A part of the storage `key`. Before torch 1.0 a storage could be a view of another."""
-        element_size = torch_tensors.element_size(storage_class, self.label)
-        start = as_count(dig(view, _VIEW_START), self.label) * element_size
-        size = as_count(dig(view, _VIEW_COUNT), self.label) * element_size
-        window = self._storages[key].window(start, size)
-        # Equal views must be one object, for the tensors in them to be tied.
-        return self._storages.setdefault(f"{key} {start} {size}", window)
 
     @staticmethod
     def is_tensor(value: Any) -> bool:
@@ -268,29 +221,9 @@ def _without_folder(path: str) -> str:
     return path.partition("/")[2]
 
 
-def _was_saved_without_data(pickle: Source, storages: Mapping[str, Source]) -> bool:
-    """Whether a zip's pickle has a checksum and its storages have none, as skip_data() leaves it.
-
-    Where torch was told to write no checksums, the pickle has none either.
-    """
-    if not isinstance(pickle, Checked):
-        return False
-    filled = [storage for storage in storages.values() if storage.size]  # no bytes, no checksum
-    return bool(filled) and not any(isinstance(storage, Checked) for storage in filled)
-
-
-def _storage_classes(persistent_ids: list[Any]) -> dict[str, Any]:
-    """The class of each storage that a pickle refers to, by the storage's key."""
-    classes = {}
-    for persistent_id in persistent_ids:
-        key = dig(persistent_id, _ID_KEY)
-        if isinstance(key, str):
-            classes[key] = dig(persistent_id, _ID_CLASS)
-    return classes
-
-
-def _is_list_of_keys(value: Any, known: Mapping[str, Any]) -> bool:
-    return isinstance(value, list) and all(isinstance(key, str) and key in known for key in value)
+def _embedded_storage(file: Source) -> TorchStorage:
+    inner = Document(file)
+    return inner.storages.by_id(inner.root)
 
 
 def _is_mapping(value: Any) -> bool:

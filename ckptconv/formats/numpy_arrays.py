@@ -13,8 +13,9 @@ from zlib_ng import zlib_ng
 
 from ckptconv import limits
 from ckptconv.core import dtypes
+from ckptconv.core.boxes import contiguous_strides
 from ckptconv.core.tensor import Stored, Tensor, Unreadable
-from ckptconv.core.views import contiguous_strides, view
+from ckptconv.core.views import view
 from ckptconv.errors import damaged
 from ckptconv.formats.msgpack_file import ARRAY
 from ckptconv.formats.records import Global, LongText, Record, dig

@@ -96,9 +96,9 @@ class _Machine(PickleState):
             code = block[at]
             at += 1
             if code == 0x94:  # MEMOIZE
-                memo[len(memo)] = stack[-1]
-            elif code == 0x72:  # LONG_BINPUT
-                memo[UINT32(block, at)[0]] = stack[-1]
+                memo.append(stack[-1])
+            elif code == 0x72 and UINT32(block, at)[0] == len(memo):  # LONG_BINPUT, in order
+                memo.append(stack[-1])
                 at += 4
             elif code == 0x68:  # BINGET
                 push(memo[block[at]])
@@ -115,8 +115,8 @@ class _Machine(PickleState):
                 args = pop()
                 stack[-1] = call(stack[-1], args)
                 count += 2  # an object costs more than most opcodes do
-            elif code == 0x71:  # BINPUT
-                memo[block[at]] = stack[-1]
+            elif code == 0x71 and block[at] == len(memo):  # BINPUT, in order
+                memo.append(stack[-1])
                 at += 1
             elif code == 0x8C:  # SHORT_BINUNICODE
                 start = at + 1
@@ -155,7 +155,7 @@ class _Machine(PickleState):
                 cursor.position = at
                 RARE_OPCODES[code](self)
                 count += 2
-                at = cursor.position
+                at, memo = cursor.position, self.memo
                 if block is not cursor.block:  # its argument ran past the block
                     block = cursor.block
                     refill_after = -1

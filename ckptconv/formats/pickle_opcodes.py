@@ -32,6 +32,13 @@ _LARGEST_MEMO_KEY = 0xFFFFFFFF
 _NEWEST_PROTOCOL = 5
 
 
+class _SparseMemo(dict[int, Any]):
+    """The memo of a pickle whose keys don't count up from 0, as those of Python 2 may not."""
+
+    def append(self, value: Any) -> None:
+        self[len(self)] = value
+
+
 class PickleState:
     """The stack and the memo of a pickle that is being read, and the operations on them."""
 
@@ -40,7 +47,7 @@ class PickleState:
         self.label = cursor.source.label
         self.stack: list[Any] = []
         self.marks: list[int] = []  # how high the stack was at each MARK that is still open
-        self.memo: dict[int, Any] = {}
+        self.memo: list[Any] | _SparseMemo = []  # a list takes a fifth of the memory
         self.opcodes = 0  # the work done so far, in which a costly opcode counts as several
 
     def pop_to_mark(self) -> list[Any]:
@@ -142,7 +149,12 @@ class PickleState:
             self.stack[-1].state = state
 
     def memoize_as(self, key: int) -> None:
+        if isinstance(self.memo, list):
+            self.memo = _SparseMemo(enumerate(self.memo))
         self.memo[key & _LARGEST_MEMO_KEY] = self.stack[-1]
+
+    def recalled(self, key: int) -> Any:
+        return self.memo[key & _LARGEST_MEMO_KEY]
 
     def check_protocol(self) -> None:
         version = self.cursor.byte()
@@ -226,6 +238,9 @@ RARE_OPCODES: dict[int, Callable[[PickleState], object]] = {
     # The stack
     0x31: PickleState.pop_to_mark,  # POP_MARK
     0x32: lambda state: state.push(state.stack[-1]),  # DUP
+    # The memo, where a key is not the next in order
+    0x71: lambda state: state.memoize_as(state.cursor.byte()),  # BINPUT
+    0x72: lambda state: state.memoize_as(state.cursor.number(UINT32, 4)),  # LONG_BINPUT
     # Protocols 0 and 1, whose arguments are lines of text
     0x49: lambda state: state.push(_decimal(state.cursor.line())),  # INT
     0x4C: lambda state: state.push(_decimal(state.cursor.line())),  # LONG
@@ -233,7 +248,7 @@ RARE_OPCODES: dict[int, Callable[[PickleState], object]] = {
     0x53: lambda state: state.push(_unquoted(state.cursor.line())),  # STRING
     0x56: lambda state: state.push(state.cursor.line().decode("raw-unicode-escape")),  # UNICODE
     0x70: lambda state: state.memoize_as(_decimal(state.cursor.line())),  # PUT
-    0x67: lambda state: state.push(state.memo[_decimal(state.cursor.line())]),  # GET
+    0x67: lambda state: state.push(state.recalled(_decimal(state.cursor.line()))),  # GET
     0x50: lambda state: state.push(Record(PERSISTENT, (state.cursor.line().decode(),))),  # PERSID
     0x69: lambda state: state.push_old_instance(Global(*_global_in_lines(state.cursor))),  # INST
     0x6F: PickleState.push_old_instance,  # OBJ

@@ -6,7 +6,6 @@ The header maps each name to {"dtype", "shape", "data_offsets"}, and "__metadata
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckptconv import limits
@@ -33,8 +32,7 @@ CHECKED_FROM = CHECKSUM_SLOT + _CHECKSUM_DIGITS
 SOURCE_KEY = "ckptconv.source"  # JSON that says which checkpoint the file came from
 
 
-@dataclass(frozen=True)
-class SafetensorsFile:
+class SafetensorsFile(NamedTuple):
     """A file's lazy tensors, and its metadata sorted by whom it is meant for."""
 
     tensors: dict[str, Tensor]  # those with bytes of their own, in the order of the header

@@ -1,5 +1,6 @@
 """Shapes and counts, checked where they enter from a file."""
 
+from functools import lru_cache
 from typing import Any
 
 from ckptconv import limits
@@ -23,7 +24,13 @@ def as_counts(values: Any, label: str) -> tuple[int, ...]:
     if not isinstance(values, list | tuple):
         raise damaged(label, "a shape in it is not a list of sizes")
     limits.check(label, "dimensions in one tensor", len(values), limits.DIMENSIONS)
-    return tuple([as_count(value, label) for value in values])
+    return _shared(tuple([as_count(value, label) for value in values]))
+
+
+@lru_cache(maxsize=256)
+def _shared(counts: tuple[int, ...]) -> tuple[int, ...]:
+    """One object for equal tuples, since a model of many tensors has few shapes."""
+    return counts
 
 
 def as_shape(values: Any, label: str) -> Shape:

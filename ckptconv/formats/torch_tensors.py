@@ -16,8 +16,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ckptconv.core import dtypes
+from ckptconv.core.boxes import extent, is_contiguous
 from ckptconv.core.tensor import Shape, Stored, Tensor, Unreadable
-from ckptconv.core.views import Strided, extent, is_contiguous
+from ckptconv.core.views import view
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats.records import Global, Record, class_name, dig
 from ckptconv.formats.shapes import as_count, as_counts, as_shape
@@ -181,7 +182,7 @@ class TensorMaker:
             tensor = Stored(dtype, shape, source, offset * dtype.size)
         else:
             span = Stored(dtype, (extent(shape, strides),), source, offset * dtype.size)
-            tensor = Strided(span, offset=0, shape=shape, strides=strides)
+            tensor = view(span, offset=0, shape=shape, strides=strides)
         self._made[identity] = tensor
         return tensor
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from ckptconv.hf import catalogue, rules
 from ckptconv.hf.catalogue import Entry, ModelClass
@@ -23,8 +24,7 @@ def template_of(name: str) -> str:
     return LAYER_NUMBER.sub("#", name)
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     """What is expected of the tensors that have one template for a name."""
 
     fields: tuple[str, ...] | None  # each axis's formula, with its part's path if it is one field
@@ -41,8 +41,7 @@ class Slot:
         return all(size in (None, found) for size, found in zip(self.shape, shape, strict=True))
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """The whole model, or a model inside it: its class, its config, and the paths to both."""
 
     model_class: ModelClass
@@ -219,7 +218,7 @@ def _add_inner_model(
     lacking = entry.get("without")
     for template in lacking if isinstance(lacking, list) else ():
         if slot := blueprint.slots.get(prefix + template):
-            blueprint.slots[prefix + template] = replace(slot, is_required=False, is_an_extra=True)
+            blueprint.slots[prefix + template] = slot._replace(is_required=False, is_an_extra=True)
 
 
 def _stand_in(usual: ModelClass, config: Config) -> ModelClass | None:

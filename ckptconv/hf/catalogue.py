@@ -97,13 +97,14 @@ def _row(key: str) -> Any:
     if not key.isascii() or not key.isprintable():
         return None
     text = _text()
-    start = text.find(f"\n{key}\t".encode())
-    if start < 0:
+    label = f"{key}\t".encode()
+    start = 0 if text.startswith(label) else text.find(b"\n" + label) + 1
+    if not text.startswith(label, start):
         return None
-    return json.loads(text[start + len(key) + 2 : text.index(b"\n", start + 1)])
+    return json.loads(text[start + len(label) : text.index(b"\n", start)])
 
 
 @cache
 def _text() -> bytes:
     with open(FILE, "rb") as file:
-        return b"\n" + file.read()
+        return file.read()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from ckptconv.core.tensor import Tensor
 from ckptconv.hf import name_check, spelling, ties
@@ -30,8 +31,7 @@ _LEAST_SHARE = 4  # a wrapped model has at least one name in this many
 _MOST_LABELS = 1_000_000
 
 
-@dataclass(frozen=True)
-class Fit:
+class Fit(NamedTuple):
     """Some tensors taken for one class. The blueprint's config has been corrected to suit them."""
 
     blueprint: Blueprint

@@ -25,7 +25,6 @@ from ckptconv.hf import files as hf_files
 from ckptconv.hf.config import Config, config_in, config_of
 from ckptconv.hf.fitting import Fit
 from ckptconv.hf.identify import Identity, identify, mismatch
-from ckptconv.hf.peft_folder import as_adapter
 
 _CONSTANTS = without_warning("constants that transformers computes")
 _AVERAGING_COUNTER = "n_averaged"  # of torch's AveragedModel, which SWA and EMA wrap a model in
@@ -38,6 +37,8 @@ def prepare(model: Model, preparation: Preparation) -> Model:
     """The model with the names, config and other files that from_pretrained expects."""
     base = preparation.base
     if model.kind == "adapter":
+        from ckptconv.hf.peft_folder import as_adapter
+
         return as_adapter(model, base, preparation.lora_alpha)
     config = config_of(model, base)
     if config is None:

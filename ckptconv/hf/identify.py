@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
@@ -18,8 +19,7 @@ from ckptconv.hf.name_check import Problems
 _CLASSIFIERS = ("AutoModelForSequenceClassification", "AutoModelForTokenClassification")
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(NamedTuple):
     """The class that a model was found to be, and what to tell the user about that."""
 
     fit: Fit
@@ -100,6 +100,11 @@ def _fits(model: Model, tensors: Mapping[str, Tensor], blueprints: list[Blueprin
         # Another kind of classifier might fit better, and would answer otherwise.
         return [likeliest]
 
+    if _is_perfect(likeliest):  # so only a class with the same names could rival it
+        names = likeliest.blueprint.slots.keys()
+        alike = [one for one in blueprints[1:] if one.slots.keys() == names]
+        return [likeliest, *fitting.fits_by_class(tensors, alike, model.is_as_saved)]
+
     fits = fitting.fits_by_class(tensors, blueprints, model.is_as_saved)
     if not fits[0].problems.serious:
         return fits
@@ -110,6 +115,10 @@ def _is_settled(fit: Fit, model: Model) -> bool:
     """Whether a declared class fits well enough that no other needs trying."""
     if model.is_as_saved and fit.blueprint.config.is_own:
         return not fit.problems.missing and not fit.problems.misshapen
+    return _is_perfect(fit)
+
+
+def _is_perfect(fit: Fit) -> bool:
     return fit.cost == (0, 0) and not fit.respelt.changed_prefix and not fit.has_extras
 
 

@@ -14,8 +14,7 @@ Direction = Literal["load", "save"]
 _GROUP = r"\1"  # stands in a target for what the source's first group matched
 
 
-@dataclass(frozen=True)
-class Rewrite:
+class Rewrite(NamedTuple):
     """One direction of a rule. The pattern's group gN matches the rule's Nth source."""
 
     pattern: re.Pattern[str]

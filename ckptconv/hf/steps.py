@@ -7,8 +7,7 @@ the name has a * for a number, as each expert's does.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv.core import stacking
 from ckptconv.core.tensor import Tensor
@@ -21,8 +20,7 @@ class Misfit(Exception):
     """The tensors don't have the shapes that a step needs, or the step is not one that we know."""
 
 
-@dataclass(frozen=True)
-class StepContext:
+class StepContext(NamedTuple):
     """What a step may need to know beside its tensors."""
 
     config: Config

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptconv.core.left_out import LeftOut, all_of, warnings_about, without_warning
 from ckptconv.core.model import Model
@@ -25,8 +26,7 @@ class Omission:
     warning: bool  # whether a warning names it too
 
 
-@dataclass(frozen=True)
-class Account:
+class Account(NamedTuple):
     """All that was left out, and the warnings about files, which no reader has given yet."""
 
     left_out: list[Omission]

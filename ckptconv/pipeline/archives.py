@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ckptconv.formats import zip_archive
 from ckptconv.formats.sniff import kind_of
 from ckptconv.readers import detect
-from ckptconv.readers.sb3.saved_model import members_of
+from ckptconv.readers.sb3.members import members_of
 from ckptconv.runs import discover
 from ckptconv.storage.archive import ArchiveStore
 from ckptconv.storage.session import ReadSession

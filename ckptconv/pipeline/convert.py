@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from ckptconv.core.dtypes import DType
 from ckptconv.core.left_out import Reason, all_of, without_warning
 from ckptconv.core.model import Base, Model, Preparation, Provenance
 from ckptconv.core.plan import FilePlan
@@ -20,7 +21,7 @@ from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, Loaded
 from ckptconv.pipeline.output import Output, folder_names
 from ckptconv.pipeline.recipe import Layout, Recipe
 from ckptconv.storage.tree import Folder
-from ckptconv.transforms import completeness, float8, lora, names
+from ckptconv.transforms import completeness, float8, names
 from ckptconv.transforms.cast import cast
 from ckptconv.writers.formats import HF
 
@@ -133,8 +134,10 @@ def without_metadata(model: Model) -> Model:
     return replace(model, metadata={}).leaving_out(all_of(model.metadata, "entry", _NO_PLACE))
 
 
-def _merged(model: Model, recipe: Recipe, base: Base | None) -> lora.Merged:
+def _merged(model: Model, recipe: Recipe, base: Base | None) -> tuple[Model, DType | None]:
     """Merge a LoRA adapter. A glob means the merged tensors, unless it excludes an adapter."""
+    from ckptconv.transforms import lora
+
     naming = recipe.naming
     other_adapters = [glob for glob in naming.exclude if _names_an_adapter(glob, model)]
     other_tensors = [glob for glob in naming.exclude if glob not in other_adapters]
@@ -143,7 +146,7 @@ def _merged(model: Model, recipe: Recipe, base: Base | None) -> lora.Merged:
     completeness.require_readable(model)
     preparation = Preparation(base, recipe.lora_alpha, recipe.dtype)
     model, dtype = lora.merge(model, preparation, recipe.layout.format is not HF)
-    return lora.Merged(_selected(model, naming.include, other_tensors, base), dtype)
+    return _selected(model, naming.include, other_tensors, base), dtype
 
 
 def _names_an_adapter(glob: str, model: Model) -> bool:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ckptconv import limits
 from ckptconv.core.model import Checkpoint, Model, Provenance
 from ckptconv.errors import UnsupportedError, UsageError, listing
+from ckptconv.pipeline import watch
 from ckptconv.pipeline.archives import opened_if_packed
-from ckptconv.pipeline.watch.record import hide_best
 from ckptconv.readers import detect
 from ckptconv.runs import discover, trainers
 from ckptconv.runs.choose import Choice, choose
@@ -34,8 +34,7 @@ class Selected:
     value: float | None
 
 
-@dataclass(frozen=True)
-class Located:
+class Located(NamedTuple):
     """What SRC names, before any checkpoint is chosen or opened."""
 
     given: str  # as the user typed it
@@ -151,7 +150,10 @@ def identify(
 ) -> Located:
     """Where --model names a file of the folder, that is a collection of models and not a run."""
     place = discover.place_meant_by(opened_if_packed(place, session))
-    hide_best(place)
+    if isinstance(place, Folder) and watch.FILE_NAME in place.files:
+        from ckptconv.pipeline.watch.record import hide_best
+
+        hide_best(place)
     is_a_collection = isinstance(place, Folder) and model in place.files
     run = None if is_a_collection else discover.find_run(place)
     return Located(as_shown(path), place, run, session)

@@ -12,6 +12,7 @@ from ckptconv.pipeline.opening import Input, Located
 from ckptconv.pipeline.output import Output
 from ckptconv.pipeline.recipe import Layout, Naming, Recipe, layout_for
 from ckptconv.readers.deepspeed import reader as deepspeed
+from ckptconv.readers.deepspeed.tag import read as read_tag
 from ckptconv.runs import trainers
 from ckptconv.runs.choose import Choice, choose
 from ckptconv.storage.tree import Folder
@@ -34,7 +35,7 @@ def plan_as_the_script(
 ) -> Output:
     """Names stay as DeepSpeed has them, so an RLHF role's prefix is not removed."""
     tag_folder = _tag_folder(located, tag)
-    checkpoint = deepspeed.read(tag_folder, exclude_frozen)
+    checkpoint = read_tag(tag_folder, exclude_frozen)
     source = Input(
         located.given, located.place, checkpoint, located.session, located.run, folders=[tag_folder]
     )

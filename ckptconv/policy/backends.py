@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptconv.core import policy_files
 from ckptconv.core.file_set import FileSet
@@ -21,8 +20,7 @@ Options = Mapping[str, Any]  # of one back end. policy.json records them under i
 Files = Mapping[str, bytes]  # by name
 
 
-@dataclass(frozen=True)
-class Backend:
+class Backend(NamedTuple):
     """One way to run a policy. A new back end is a new row of BACKENDS."""
 
     name: str  # as policy.json has it, and as its flag and `load(backend=...)` do

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -38,8 +38,7 @@ class _Copy(NamedTuple):
     stem: str
 
 
-@dataclass(frozen=True)
-class _WeightsFile:
+class _WeightsFile(NamedTuple):
     """A file that is named as a model's weights, a shard of them or their index."""
 
     file: File

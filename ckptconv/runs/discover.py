@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ckptconv.readers import detect
-from ckptconv.runs import lightning, megatron, stable_baselines, trainers, tune
+from ckptconv.runs import megatron, trainers
 from ckptconv.runs.run import Run
 from ckptconv.storage.tree import File, Folder
 
@@ -71,4 +71,7 @@ def find_run(place: File | Folder) -> Run | None:
         return run
     if detect.find(place):
         return None
+
+    from ckptconv.runs import lightning, stable_baselines, tune
+
     return tune.find(place) or lightning.find(place) or stable_baselines.find(place)

@@ -134,8 +134,11 @@ def _tag_step(tag: Folder) -> int | None:
     """Return a tag's step: from its name if that is DeepSpeed's own, or else from its files."""
     if _DEFAULT_TAG.match(tag.name):
         return number_in(tag.name)
+
+    from ckptconv.readers.deepspeed.tag import read
+
     try:
-        load_model = deepspeed.read(tag).model_loaders["model"]
+        load_model = read(tag).model_loaders["model"]
         return load_model().step
     except CkptconvError:
         return None

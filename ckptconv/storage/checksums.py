@@ -28,7 +28,7 @@ class Checked(Source):
 
     # Equal by value, since Ray's workers send back copies.
     def __hash__(self) -> int:
-        return self.crc
+        return hash((self.crc, self.part))  # many tensors can have the same bytes
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checked) and self._identity() == other._identity()

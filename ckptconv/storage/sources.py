@@ -88,6 +88,52 @@ class Memory(Source):
             ledger.unchecked.add(self.origin)
 
 
+class Spool(Source):
+    """A temporary file, written and read at any offset. `origin` names its bytes in a message."""
+
+    def __init__(self, origin: str) -> None:
+        import tempfile
+
+        self.origin = origin
+        self.size = 0
+        self._lock = threading.Lock()
+        with self._needing_room():
+            self.file = tempfile.TemporaryFile()  # noqa: SIM115 (it is closed with its last user)
+
+    def __del__(self) -> None:
+        if hasattr(self, "file"):
+            self.file.close()
+
+    @property
+    def label(self) -> str:
+        return self.origin
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """Any thread may call this."""
+        with self._lock:
+            self.size = max(self.size, offset + len(data))
+        with self._needing_room():
+            while len(data):
+                count = system.write_at(self.file.fileno(), offset, data)
+                offset += count
+                data = data[count:]
+
+    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
+        while len(out) and (count := system.read_at(self.file.fileno(), offset, out)):
+            offset += count
+            out = out[count:]
+
+    @contextmanager
+    def _needing_room(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OutputError(
+                f"cannot unpack {self.label} into the temporary folder: {error.strerror}. "
+                "Set TMPDIR to a folder with room."
+            ) from error
+
+
 class Decoded(Source):
     """Bytes that can only be decoded in order. The first read puts them in a temporary file."""
 
@@ -96,22 +142,18 @@ class Decoded(Source):
     ) -> None:
         self.encoded, self.size, self.decode = encoded, size, decode
         self._lock = threading.Lock()
-        self._spool: IO[bytes] | None = None
+        self._spool: Spool | None = None
 
     @classmethod
     def in_full(cls, encoded: Source, decode: Callable[[Source], Iterator[bytes]]) -> Decoded:
         """Decode now, where that is the only way to learn the size."""
         decoded = cls(encoded, 0, decode)
         decoded._spool = decoded._new_spool(decode(encoded))
-        decoded.size = decoded._spool.tell()
+        decoded.size = decoded._spool.size
         return decoded
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoded, (self.encoded, self.size, self.decode)
-
-    def __del__(self) -> None:
-        if self._spool:
-            self._spool.close()
 
     @property
     def label(self) -> str:
@@ -122,7 +164,7 @@ class Decoded(Source):
         if self.size <= CHUNK and self._spool is None:
             out[:] = b"".join(self._pieces())[offset : offset + len(out)]
         else:
-            _read_spool(self._spooled(), offset, out)
+            self._spooled().read_into(offset, out, None)
         if ledger:
             ledger.unchecked.add(self.label)
 
@@ -139,36 +181,15 @@ class Decoded(Source):
         if total != self.size:
             raise damaged(self.label, "encoded data in it is not as long as it claims")
 
-    def _spooled(self) -> IO[bytes]:
+    def _spooled(self) -> Spool:
         with self._lock:
-            if self._spool is None or self._spool.closed:
+            if self._spool is None or self._spool.file.closed:
                 self._spool = self._new_spool(self._pieces())
             return self._spool
 
-    def _new_spool(self, pieces: Iterator[bytes]) -> IO[bytes]:
-        import tempfile
-
-        with self._needing_room():
-            spool = tempfile.TemporaryFile()  # noqa: SIM115 (the store closes it)
-        self.hand_to_store(spool)
+    def _new_spool(self, pieces: Iterator[bytes]) -> Spool:
+        spool = Spool(self.label)
+        self.hand_to_store(spool.file)
         for piece in pieces:
-            with self._needing_room():
-                spool.write(piece)
-                spool.flush()
+            spool.write(spool.size, memoryview(piece))
         return spool
-
-    @contextmanager
-    def _needing_room(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OutputError(
-                f"cannot unpack {self.label} into the temporary folder: {error.strerror}. "
-                "Set TMPDIR to a folder with room."
-            ) from error
-
-
-def _read_spool(spool: IO[bytes], offset: int, out: memoryview) -> None:
-    done = 0
-    while done < len(out) and (count := system.read_at(spool.fileno(), offset + done, out[done:])):
-        done += count

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptconv.core.file_set import FileSet
 from ckptconv.core.model import Model, Preparation, Provenance
@@ -14,8 +14,7 @@ from ckptconv.hf import precision
 from ckptconv.writers import hf_folder, shards
 
 
-@dataclass(frozen=True)
-class OutputFormat:
+class OutputFormat(NamedTuple):
     """All that the pipeline knows of one format. A new format is a new row of FORMATS."""
 
     name: str  # the value of --to

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
 
 from ckptconv import limits
 from ckptconv.core.plan import Checksum, FilePlan
@@ -23,6 +22,7 @@ from ckptconv.formats.safetensors_file import (
 _ALIGNMENT = 8  # of the data, and also the size of the header's length
 _IMPOSSIBLE_NAME = re.compile(r"^__metadata__$|[\ud800-\udfff]")  # half a character isn't UTF-8
 _NO_METADATA: Mapping[str, str] = MappingProxyType({})
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def plan(
@@ -36,9 +36,11 @@ def plan(
     Tied names each get a copy, since the format cannot share bytes.
     """
     # Wider dtypes go first, which aligns every tensor with no padding.
-    ordered = dict(sorted(tensors.items(), key=lambda item: item[1].dtype.size, reverse=True))
+    ordered = {
+        name: tensors[name] for name in sorted(tensors, key=lambda name: -tensors[name].dtype.size)
+    }
     ours = {CHECKSUM_KEY: "00000000", "format": "pt", SOURCE_KEY: source}
-    header = _encoded({"__metadata__": ours | dict(metadata), **_entries(ordered)})
+    header = _header(ours | dict(metadata), ordered)
     limits.check(name or "the output", "bytes of header", len(header), limits.HEADER_BYTES)
 
     start = len(header).to_bytes(_ALIGNMENT, "little") + header
@@ -47,9 +49,13 @@ def plan(
     return FilePlan(name, (start, *ordered.values()), (checksum,))
 
 
-def _entries(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
-    """What the header says of each tensor, given that they lie end to end in this order."""
-    entries = {}
+def _header(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> bytes:
+    """Compact JSON, padded with spaces, but for the two spaces that mark our checksum as live.
+
+    It is put together an entry at a time, since a dict for each tensor takes five times the memory.
+    """
+    opening = _compact({"__metadata__": metadata}).encode().removesuffix(b"}")
+    header = bytearray(CHECKSUM_PREFIX + opening.removeprefix(CHECKSUM_PREFIX.replace(b" ", b"")))
     offset = 0
     for name, tensor in tensors.items():
         if tensor.dtype.safetensors is None or _IMPOSSIBLE_NAME.search(name):
@@ -58,17 +64,12 @@ def _entries(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
                 "Write a .pt file, or leave it out with --exclude."
             )
         end = offset + tensor.nbytes
-        entries[name] = {
+        entry = {
             "dtype": tensor.dtype.safetensors,
             "shape": tensor.shape,
             "data_offsets": (offset, end),
         }
+        header += f",{_compact(name)}:{_compact(entry)}".encode()
         offset = end
-    return entries
-
-
-def _encoded(header: dict[str, Any]) -> bytes:
-    """Compact JSON, padded with spaces, but for the two spaces that mark our checksum as live."""
-    compact = json.dumps(header, separators=(",", ":")).encode()
-    marked = CHECKSUM_PREFIX + compact.removeprefix(CHECKSUM_PREFIX.replace(b" ", b""))
-    return marked + b" " * (-len(marked) % _ALIGNMENT)
+    header += b"}"
+    return bytes(header) + b" " * (-len(header) % _ALIGNMENT)

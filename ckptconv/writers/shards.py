@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ckptconv.core.file_set import FileSet
 from ckptconv.core.model import Model, Provenance
@@ -23,8 +24,7 @@ class _ShardFile:
     size: int = 0
 
 
-@dataclass(frozen=True)
-class Container:
+class Container(NamedTuple):
     """A kind of file that holds a state dict, and the names that such files have in a folder."""
 
     stem: str
@@ -88,4 +88,4 @@ def _plan_torch_file(
 
 TORCH = Container("pytorch_model", "bin", _plan_torch_file, shares_ties=True)
 SAFETENSORS = Container("model", "safetensors", safetensors_file.plan, shares_ties=False)
-DIFFUSERS = replace(SAFETENSORS, stem="diffusion_pytorch_model")
+DIFFUSERS = SAFETENSORS._replace(stem="diffusion_pytorch_model")

@@ -8,9 +8,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping
 
+from ckptconv.core.boxes import contiguous_strides
 from ckptconv.core.plan import FilePlan
 from ckptconv.core.tensor import Shape, Tensor
-from ckptconv.core.views import contiguous_strides
 from ckptconv.formats.safetensors_file import SOURCE_KEY
 from ckptconv.writers import zip_file
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ckptconv.readers.deepspeed import reader
+from ckptconv.readers.deepspeed.tag import read
 from ckptconv.storage.session import ReadSession
 from tests.support import layouts, zero
 from tests.support.cases import case
@@ -21,7 +21,7 @@ def resave(path, change, to=None):
 
 def model_in(tag):
     with ReadSession() as session:
-        return reader.read(session.locate(tag)).model_loaders["model"]()
+        return read(session.locate(tag)).model_loaders["model"]()
 
 
 @pytest.mark.parametrize("name", ["zero2-ulysses", "zero3-ulysses", "zero3-nvme"])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptconv.core import dtypes
 from ckptconv.core.tensor import Tensor, Unreadable
@@ -56,8 +56,7 @@ def layer_numbers(names: Mapping[str, Tensor]) -> set[int]:
     return {int(match["number"]) for match in map(_LAYER.fullmatch, names) if match}
 
 
-@dataclass(frozen=True)
-class MegatronWeights:
+class MegatronWeights(NamedTuple):
     """One model, under Megatron's names."""
 
     tensors: Mapping[str, Tensor]

@@ -11,10 +11,10 @@ from typing import Any
 
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats.text import dump_json, read_json
+from ckptconv.pipeline.watch import FILE_NAME
 from ckptconv.runs.run import FINAL_MODEL_PATH
 from ckptconv.storage.tree import File, Folder
 
-FILE_NAME = "watch.json"
 BEST = "best"  # the name that leads to the best export
 AFTER_ITS_STEP = 0.5  # where a final model stands, so that it outranks the checkpoint of that step
 _FORMAT_VERSION = 1

@@ -14,7 +14,8 @@ from ckptconv.errors import MissingError, damaged
 from ckptconv.pipeline.known_files import is_entry_point, is_litter, open_destination
 from ckptconv.pipeline.output import safe_name
 from ckptconv.pipeline.publish import Writing
-from ckptconv.pipeline.watch.record import BEST, FILE_NAME, Entry, Export, WatchRecord, read_record
+from ckptconv.pipeline.watch import FILE_NAME
+from ckptconv.pipeline.watch.record import BEST, Entry, Export, WatchRecord, read_record
 from ckptconv.storage.destination import ONE_FILE, Destination, Rules
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File, Folder

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv.core.left_out import TRAINING_STATE, LeftOut
 from ckptconv.core.model import Model
@@ -136,8 +135,7 @@ class ModelFile:
         return self.root["module"] is None
 
 
-@dataclass(frozen=True)
-class OptimizerFile:
+class OptimizerFile(NamedTuple):
     """One rank's share of the fp32 master weights, from its *_optim_states.pt file.
 
     Adam's moments are other members of the same zip, and are never read.

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ckptconv.core.tensor import Stored, Tensor
 from ckptconv.errors import IncompleteError, UnsupportedError
@@ -50,7 +49,7 @@ def with_swapped_vectors(
                 file = _swap_file(folder, optimizer.vector_ids[index], rank, rank_count)
                 vector = Stored(vector.dtype, (length,), file)
             vectors.append(vector)
-        restored.append(replace(optimizer, vectors=vectors))
+        restored.append(optimizer._replace(vectors=vectors))
     return restored
 
 

@@ -6,17 +6,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ckptconv.core.boxes import contiguous_strides, extent
 from ckptconv.core.tensor import Shape, Tensor
-from ckptconv.core.views import (
-    Tile,
-    concatenate,
-    contiguous_strides,
-    covers_exactly,
-    extent,
-    narrow,
-    tiled,
-    view,
-)
+from ckptconv.core.tiles import Tile, concatenate, covers_exactly, tiled
+from ckptconv.core.views import narrow, view
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.formats.records import dig, fields
 from ckptconv.formats.shapes import as_count, as_counts, as_shape

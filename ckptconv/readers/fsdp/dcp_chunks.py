@@ -8,11 +8,11 @@ In the second form, the index gives every chunk the offset at which the safetens
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptconv.core.dtypes import DType
 from ckptconv.core.tensor import Shape, Tensor
-from ckptconv.core.views import Tile
+from ckptconv.core.tiles import Tile
 from ckptconv.errors import damaged
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import dig
@@ -39,8 +39,7 @@ def tiles_in(content: SafetensorsFile, label: str) -> dict[str, Tile]:
     }
 
 
-@dataclass(frozen=True, slots=True)
-class DcpChunk:
+class DcpChunk(NamedTuple):
     """What the index says of one box of a tensor, and of where its bytes lie in a file."""
 
     name: str

@@ -18,7 +18,7 @@ from ckptconv.core import dtypes
 from ckptconv.core.dtypes import DType
 from ckptconv.core.stacking import row
 from ckptconv.core.tensor import Deferred, Shape, Stored, Tensor, Unreadable
-from ckptconv.core.views import Tile, covers_exactly, tiled
+from ckptconv.core.tiles import Tile, covers_exactly, tiled
 from ckptconv.errors import CkptconvError, IncompleteError, UnsupportedError, damaged
 from ckptconv.formats import pickle_machine
 from ckptconv.formats.records import Record, class_name, dig, fields
@@ -74,21 +74,26 @@ class DcpIndex:
     def tensor(self, flat_name: FlatName, name_in_model: str) -> Tensor:
         """Put a tensor together from its chunks, without opening them yet."""
         name = str(flat_name)
+        if special := self._without_tiles(name, name_in_model):
+            return special
+        return tiled(self._shape(name), self._covering_tiles(name, name_in_model))
+
+    def _shape(self, name: str) -> Shape:
+        return self._listed_in[name][0].shape(name)
+
+    def _without_tiles(self, name: str, name_in_model: str) -> Tensor | None:
+        """The tensor, if it is empty or cannot be read."""
         indexes = self._listed_in[name]
         shape, dtype = indexes[0].shape(name), indexes[0].dtype(name)
         if dtype.name not in dtypes.BY_NAME:
             return self._of_a_rare_dtype(name_in_model, dtype, shape)
         if any(index.shape(name) != shape or index.dtype(name) != dtype for index in indexes):
             return replicas.differing(dtype, shape, label=self.label, name=name_in_model)
-        if 0 in shape:
-            return Stored(dtype, shape, Memory(b""))
-
-        return tiled(shape, self._covering_tiles(name, name_in_model))
+        return Stored(dtype, shape, Memory(b"")) if 0 in shape else None
 
     def _covering_tiles(self, name: str, name_in_model: str) -> list[Tile]:
-        indexes = self._listed_in[name]
-        shape = indexes[0].shape(name)
-        saved = [tile for index in indexes for tile in index.tiles(name)]
+        shape = self._shape(name)
+        saved = [tile for index in self._listed_in[name] for tile in index.tiles(name)]
         tiles = replicas.one_tile_per_box(saved, label=self.label, name=name_in_model)
         if not covers_exactly(shape, tiles):
             raise self._not_covered(name, shape, tiles)
@@ -106,10 +111,10 @@ class DcpIndex:
 
     def unstacked(self, name: str, axes: int) -> dict[Shape, Tensor]:
         """What lies at each place on a tensor's first `axes`, made of its own chunks alone."""
-        whole = self.tensor(FlatName(name), name)
-        if not axes or len(whole.shape) <= axes or isinstance(whole, Unreadable) or not whole.numel:
-            return {(): whole}
-        limits.check(self.label, "tensors", math.prod(whole.shape[:axes]), limits.TENSORS)
+        shape = self._shape(name)
+        if not axes or len(shape) <= axes or self._without_tiles(name, name):
+            return {(): self.tensor(FlatName(name), name)}
+        limits.check(self.label, "tensors", math.prod(shape[:axes]), limits.TENSORS)
         by_place: dict[Shape, list[Tile]] = {}
         for origin, chunk in self._covering_tiles(name, name):
             for within in product(*map(range, chunk.shape[:axes])):
@@ -117,7 +122,7 @@ class DcpIndex:
                 by_place.setdefault(place, []).append(
                     Tile(origin[axes:], reduce(row, within, chunk))
                 )
-        return {place: tiled(whole.shape[axes:], by_place[place]) for place in sorted(by_place)}
+        return {place: tiled(shape[axes:], by_place[place]) for place in sorted(by_place)}
 
     def _of_a_rare_dtype(self, name: str, dtype: DType, shape: Shape) -> Unreadable:
         return Unreadable(

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv.core.left_out import TRAINING_STATE, LeftOut
 from ckptconv.core.model import Checkpoint, Model, single
 from ckptconv.core.tensor import Shape, Stored, Tensor
-from ckptconv.core.views import Tile, covers_exactly
+from ckptconv.core.tiles import Tile, covers_exactly
 from ckptconv.errors import UnsupportedError, damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, class_name, dig, fields
@@ -57,8 +56,7 @@ READER = Reader(
 )
 
 
-@dataclass(frozen=True)
-class _Shard:
+class _Shard(NamedTuple):
     """One rank's part of a tensor.
 
     A DTensor's shard has a `coordinate` and one tile, whose origin is yet to be worked out.

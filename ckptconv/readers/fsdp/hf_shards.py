@@ -15,7 +15,7 @@ from functools import partial
 from ckptconv.core.left_out import ANOTHER_COPY
 from ckptconv.core.model import Checkpoint, Model, single
 from ckptconv.core.tensor import Shape, Tensor
-from ckptconv.core.views import Tile, covers_exactly
+from ckptconv.core.tiles import Tile, covers_exactly
 from ckptconv.errors import IncompleteError, damaged, listing
 from ckptconv.formats.records import dig
 from ckptconv.formats.safetensors_file import SafetensorsFile, read_safetensors

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from ckptconv.core.dtypes import DType
 from ckptconv.core.tensor import Shape, Tensor, Unreadable
-from ckptconv.core.views import Tile, tiled
+from ckptconv.core.tiles import Tile, tiled
 from ckptconv.storage.ledger import Ledger
 
 _DIFFERS = (

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
@@ -52,8 +51,7 @@ class _Place(NamedTuple):
     expert: int
 
 
-@dataclass(frozen=True)
-class _Grid:
+class _Grid(NamedTuple):
     """How many ranks there were of each kind. Experts have a tensor size of their own."""
 
     tensor: int

@@ -29,7 +29,8 @@ from ckptconv.errors import IncompleteError
 from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import read_space
 from ckptconv.formats.records import class_name, dig, fields, qualified_name
-from ckptconv.readers.rllib.ctor import CTOR_FILE, Ctor
+from ckptconv.readers.rllib.ctor import Ctor
+from ckptconv.readers.rllib.files import CTOR_FILE
 from ckptconv.readers.rllib.filters import read_filter
 from ckptconv.storage.tree import File, Folder
 

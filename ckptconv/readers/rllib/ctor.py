@@ -10,9 +10,8 @@ from typing import Any
 from ckptconv.errors import IncompleteError, damaged
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import dig, fields
+from ckptconv.readers.rllib.files import CTOR_FILE
 from ckptconv.storage.tree import Folder
-
-CTOR_FILE = "class_and_ctor_args.pkl"
 
 
 class Ctor:

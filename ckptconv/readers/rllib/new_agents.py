@@ -15,12 +15,10 @@ from ckptconv.formats.portable import portable, portable_space
 from ckptconv.formats.records import dig, fields, qualified_name
 from ckptconv.readers.rllib import weights_alone
 from ckptconv.readers.rllib.connectors import ActionPipeline, ObservationPipeline
-from ckptconv.readers.rllib.ctor import CTOR_FILE, Ctor
+from ckptconv.readers.rllib.ctor import Ctor
+from ckptconv.readers.rllib.files import CTOR_FILE, MODULE_METADATA, NEW_ALGORITHM_STATE
 from ckptconv.readers.rllib.versions import major_and_minor
 from ckptconv.storage.tree import Folder
-
-ALGORITHM_STATE = ("algorithm_state.pkl", "algorithm_state.msgpack")
-MODULE_METADATA = "rl_module_metadata.json"  # Ray 2.20's form of a module's class_and_ctor_args.pkl
 
 _STOCK_MODULE = re.compile(
     r"ray\.rllib\.algorithms\..*\."
@@ -215,7 +213,7 @@ def _algorithm_config(root: Folder) -> SavedConfig:
     if CTOR_FILE in root.files:
         ctor = Ctor(root)
         return SavedConfig(CTOR_FILE, ctor.document.plain(ctor.config(), depth=1))
-    if file := root.first(*ALGORITHM_STATE):
+    if file := root.first(*NEW_ALGORITHM_STATE):
         document = Document(file)
         if config := fields(dig(document.root, "config")):
             return SavedConfig(file.name, document.plain(config, depth=1))

@@ -28,13 +28,17 @@ from ckptconv.errors import CkptconvError, IncompleteError, damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import fields
 from ckptconv.readers.reader import Reader
-from ckptconv.readers.rllib.ctor import CTOR_FILE, Ctor
-from ckptconv.readers.rllib.new_agents import ALGORITHM_STATE, MODULE_METADATA, read_agent
+from ckptconv.readers.rllib.ctor import Ctor
+from ckptconv.readers.rllib.files import (
+    CHECKPOINT_JSON,
+    CTOR_FILE,
+    MODULE_METADATA,
+    NEW_ALGORITHM_STATE,
+)
 from ckptconv.readers.rllib.versions import producer_name, version_in_json
 from ckptconv.readers.rllib.weights import read_weights, recorded_iteration
 from ckptconv.storage.tree import File, Folder
 
-_CHECKPOINT_JSON = "rllib_checkpoint.json"
 _MODULE_STATE = ("module_state.pkl", "module_state.msgpack", "module_state.pt")
 _STATE_FOLDER = "module_state_dir"  # only in Ray 2.20
 
@@ -133,7 +137,10 @@ def _root_above(folder: Folder) -> Folder | None:
         leads_here = any(holder and holder.path in possible_holders for holder in holders)
         if not leads_here:
             continue
-        if ancestor.first(_CHECKPOINT_JSON, *ALGORITHM_STATE) or "env_runner" in ancestor.folders:
+        if (
+            ancestor.first(CHECKPOINT_JSON, *NEW_ALGORITHM_STATE)
+            or "env_runner" in ancestor.folders
+        ):
             return ancestor
     return None
 
@@ -147,8 +154,8 @@ def _read(folder: Folder, modules: dict[str, Folder], is_holder: bool) -> Checkp
         )
     root = _root_above(folder)
     if root:
-        checkpoint_json = root.first(_CHECKPOINT_JSON)
-        algorithm_state = root.first(*ALGORITHM_STATE)
+        checkpoint_json = root.first(CHECKPOINT_JSON)
+        algorithm_state = root.first(*NEW_ALGORITHM_STATE)
         version = version_in_json(checkpoint_json)
         step = recorded_iteration(algorithm_state)
         lacks_root_files = checkpoint_json is None or algorithm_state is None
@@ -197,5 +204,8 @@ def _read_module(
     if not isinstance(document.root, dict):
         raise damaged(file.label, "it should hold a state dict, and does not")
     model = read_weights(document, document.root)
+
+    from ckptconv.readers.rllib.new_agents import read_agent
+
     agent = partial(read_agent, module_id, folder, root=root, version=version)
     return replace(model, step=step, agent=agent)

@@ -15,14 +15,12 @@ from ckptconv.errors import IncompleteError
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, class_name, dig, fields, qualified_name
 from ckptconv.readers.rllib import weights_alone
+from ckptconv.readers.rllib.files import CHECKPOINT_JSON, OLD_ALGORITHM_STATE, root_above
 from ckptconv.readers.rllib.filters import read_filter
 from ckptconv.readers.rllib.old_configs import find_shared_config, read_config, spec_in_the_config
 from ckptconv.readers.rllib.old_specs import agent_from_spec
 from ckptconv.readers.rllib.versions import version_in_json, version_in_tune_metadata
 from ckptconv.storage.tree import File, Folder
-
-ALGORITHM_STATE = ("algorithm_state.pkl", "algorithm_state.msgpck")  # RLlib's own spelling
-CHECKPOINT_JSON = "rllib_checkpoint.json"
 
 _SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
 _IN_A_WHOLE_CONFIG = {"clip_actions", "clip_rewards", "preprocessor_pref", "tf_session_args"}
@@ -46,13 +44,6 @@ class _PolicyConnector(NamedTuple):
 
     name: str
     options: Any
-
-
-def root_above(policy_folder: Folder) -> Folder | None:
-    """The whole checkpoint, if a policy's folder is still in its place in one."""
-    if policy_folder.parent.name == "policies":
-        return policy_folder.parent.parent
-    return None
 
 
 def from_policy_state(
@@ -125,7 +116,7 @@ def _filter_in_algorithm_state(
     filter_name: str, policy_file: File, *, policy_id: str, root: Folder | None
 ) -> list[ObservationStep]:
     """Read a filter from the algorithm's state, which has the only copy if connectors are off."""
-    state_file = root.first(*ALGORITHM_STATE) if root else None
+    state_file = root.first(*OLD_ALGORITHM_STATE) if root else None
     if state_file is None:
         raise IncompleteError(
             f"{policy_file.label} was trained with the filter {filter_name}, whose"

@@ -33,8 +33,7 @@ from ckptconv.formats.numpy_arrays import as_source
 from ckptconv.formats.records import Record, dig, fields
 from ckptconv.formats.text import read_json
 from ckptconv.readers.reader import Opener, Probe, Reader
-from ckptconv.readers.rllib import old_agents
-from ckptconv.readers.rllib.old_agents import ALGORITHM_STATE, CHECKPOINT_JSON
+from ckptconv.readers.rllib.files import CHECKPOINT_JSON, OLD_ALGORITHM_STATE, root_above
 from ckptconv.readers.rllib.versions import producer_name, version_in_json, version_in_tune_metadata
 from ckptconv.readers.rllib.weights import read_policy_state, read_weights, recorded_iteration
 from ckptconv.readers.saved_tree import distinct_name
@@ -75,7 +74,7 @@ READER = Reader(
 
 def _find_in_folder(folder: Folder) -> Callable[[], Checkpoint] | None:
     if folder.first(*_POLICY_STATE):  # it is one policy's folder
-        root = old_agents.root_above(folder)
+        root = root_above(folder)
         policy_id = folder.name if root else _DEFAULT_POLICY
         return partial(_read_folders, {policy_id: folder}, root=root, is_whole=False)
 
@@ -86,7 +85,7 @@ def _find_in_folder(folder: Folder) -> Callable[[], Checkpoint] | None:
     single_files = [file for _, file in folder.matching(SINGLE_FILE)]
     if len(single_files) == 1:
         return partial(_read_single_file, single_files[0])
-    if not single_files and folder.first(CHECKPOINT_JSON, ".is_checkpoint", *ALGORITHM_STATE):
+    if not single_files and folder.first(CHECKPOINT_JSON, ".is_checkpoint", *OLD_ALGORITHM_STATE):
         return partial(_refuse_without_weights, folder)
     return None
 
@@ -105,7 +104,7 @@ def _refuse_without_weights(folder: Folder) -> Checkpoint:
 def _read_folders(policies: dict[str, Folder], root: Folder | None, is_whole: bool) -> Checkpoint:
     """Describe policies' folders. With `is_whole`, they should be all that the checkpoint has."""
     root_json = root.first(CHECKPOINT_JSON) if root else None
-    algorithm_state = root.first(*ALGORITHM_STATE) if root else None
+    algorithm_state = root.first(*OLD_ALGORITHM_STATE) if root else None
     first_policy, *_ = policies.values()
     checkpoint_json = root_json or first_policy.first(CHECKPOINT_JSON)
     version = version_in_json(checkpoint_json)
@@ -147,6 +146,8 @@ def _read_policy(
     policy_id: str, folder: Folder, *, root: Folder | None, version: str | None, step: int | None
 ) -> Model:
     """Read the weights in a policy's folder. How it acts is read only if that is asked for."""
+    from ckptconv.readers.rllib import old_agents
+
     file = folder.first(*_POLICY_STATE)
     if file is None:
         raise IncompleteError(
@@ -198,6 +199,8 @@ def from_document(document: Document, file: File) -> Checkpoint | None:
 
 
 def _read_exported_network(document: Document, file: File) -> Checkpoint:
+    from ckptconv.readers.rllib import old_agents
+
     model = read_weights(document, document.root)
     agent = partial(old_agents.from_exported_network, document, file)
     return _checkpoint_of_one_policy(replace(model, agent=agent))
@@ -205,6 +208,8 @@ def _read_exported_network(document: Document, file: File) -> Checkpoint:
 
 def _read_lone_policy_state(document: Document, file: File) -> Checkpoint:
     """Read a policy_state.pkl that has been renamed, so that nothing around it counts."""
+    from ckptconv.readers.rllib import old_agents
+
     model = read_policy_state(document, document.root)
     agent = partial(
         old_agents.from_policy_state,
@@ -253,6 +258,8 @@ def _read_worker_policy(
     worker: Document, file: File, policy_id: Any, *, tune_metadata: File | None, step: int | None
 ) -> Model:
     """Read one policy's weights from a worker's state."""
+    from ckptconv.readers.rllib import old_agents
+
     state = dig(worker.root, "state", policy_id)
     if isinstance(state, dict) and "weights" in state:
         model = read_policy_state(worker, state)

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from ckptconv.core.agent import Agent, Observer
+if TYPE_CHECKING:
+    from ckptconv.core.agent import Agent
 
 # Settings that change how a policy acts, and that its weights don't show.
 ACTION_SCALING = frozenset({"normalize_actions", "clip_actions"})
@@ -52,6 +53,8 @@ def agent_of_weights_alone(names: Collection[str]) -> Callable[[], Agent] | None
 
 def unknown_agent(api: Literal["RLModule", "ModelV2"]) -> Agent:
     """An agent of which only the API is known, so its settings must be assumed or asked for."""
+    from ckptconv.core.agent import Agent, Observer
+
     return Agent(
         api=api,
         algorithm=None,

@@ -17,8 +17,7 @@ from ckptconv.core.left_out import NO_WEIGHTS, OF_NO_MODEL, TRAINING_STATE, Left
 from ckptconv.core.model import Checkpoint, single
 from ckptconv.formats.text import decode
 from ckptconv.readers.reader import Opener, Probe, Reader
-from ckptconv.readers.sb3.agents import read_agent
-from ckptconv.readers.sb3.saved_model import DATA, WEIGHTS, SavedModel, members_of
+from ckptconv.readers.sb3.members import DATA, WEIGHTS, members_of
 from ckptconv.readers.single_file import read_state_dict
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import File, Folder
@@ -58,6 +57,9 @@ READER = Reader(
 
 def _read(place: File | Folder, members: Mapping[str, Source]) -> Checkpoint:
     """Read the weights. How the policy acts is read later, and only if that is asked for."""
+    from ckptconv.readers.sb3.agents import read_agent
+    from ckptconv.readers.sb3.saved_model import SavedModel
+
     saved = SavedModel.read(place, members)
     version = ""
     if version_file := members.get(_VERSION):

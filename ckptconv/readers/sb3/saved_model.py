@@ -19,33 +19,14 @@ from ckptconv.formats.portable import portable
 from ckptconv.formats.records import dig, fields, qualified_name
 from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import read_json
-from ckptconv.formats.zip_archive import read_members
+from ckptconv.readers.sb3.members import DATA, members_of
 from ckptconv.storage.checksums import verify
 from ckptconv.storage.sources import Memory, Source
 from ckptconv.storage.tree import File, Folder
 
-DATA = "data"
-WEIGHTS = "policy.pth"
 _GOAL = ("desired_goal",)
 _PICKLE = ":serialized:"
-_FIRST_HEADER_BYTES = 512
 _SUFFIXES = (".zip", ".pkl", ".pt", ".pth", ".model")
-
-
-def members_of(file: File) -> dict[str, Source] | None:
-    """The members of a zip, if it is one of Stable-Baselines3's.
-
-    They may be inside one folder, as they are when somebody has zipped them again.
-    """
-    if b"/data.pkl" in file.read(0, _FIRST_HEADER_BYTES):
-        return None  # a torch file, whose long directory needn't be read twice
-    members = read_members(file)
-    prefixes = [
-        name.removesuffix(WEIGHTS) for name in members if posixpath.basename(name) == WEIGHTS
-    ]
-    if len(prefixes) != 1 or prefixes[0] + DATA not in members:
-        return None
-    return {name.removeprefix(prefixes[0]): member for name, member in members.items()}
 
 
 def stem_of(name: str) -> str:

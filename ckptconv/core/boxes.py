@@ -1,0 +1,80 @@
+"""The arithmetic of shapes, strides and boxes.
+
+A box is a rectangular part of a tensor: an origin and a size, each with a number for every axis.
+Offsets and strides count elements, not bytes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ckptconv.core.tensor import Shape, Tensor
+
+_WIDEST_INTEGER = 8  # bytes
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    """The strides of a tensor whose elements lie in C order with no gaps."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def extent(shape: Shape, strides: Shape) -> int:
+    """How many elements a view spans, from its first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def is_contiguous(shape: Shape, strides: Shape) -> bool:
+    """Whether a view's elements lie in C order with no gaps, as an empty view's always do."""
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != expected:
+            return 0 in shape
+        expected *= size
+    return True
+
+
+def replaced(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def boxes(shape: Shape, start: int, count: int) -> Iterator[tuple[Shape, Shape]]:
+    """Cut a run of elements into a few (origin, size) boxes, each contiguous in C order.
+
+    . . a a      a: the rest of a row
+    b b b b      b: whole rows
+    b b b b
+    c . . .      c: the start of a row
+    """
+    strides = contiguous_strides(shape)
+    while count:
+        origin = tuple(start // stride % size for size, stride in zip(shape, strides, strict=True))
+        # Go along the outermost axis on which the run has a whole step. The last always has one.
+        axis = 0
+        while start % strides[axis] != 0 or strides[axis] > count:
+            axis += 1
+        steps = min(count // strides[axis], shape[axis] - origin[axis])
+        yield origin, (1,) * axis + (steps, *shape[axis + 1 :])
+        start += steps * strides[axis]
+        count -= steps * strides[axis]
+
+
+def targets(
+    tensor: Tensor, start: int, out: memoryview
+) -> Iterator[tuple[Shape, Shape, memoryview]]:
+    """Split a read into boxes, each with its origin, its size and its part of `out`."""
+    for origin, size in boxes(tensor.shape, start, len(out) // tensor.dtype.size):
+        length = math.prod(size) * tensor.dtype.size
+        yield origin, size, out[:length]
+        out = out[length:]
+
+
+def opaque(buffer: Any, element_size: int) -> Any:
+    """A NumPy vector over `buffer`, which moves its elements without interpreting them."""
+    import numpy as np
+
+    kind = "u" if element_size <= _WIDEST_INTEGER else "V"
+    return np.frombuffer(buffer, f"{kind}{element_size}")

@@ -1,0 +1,174 @@
+"""One tensor from boxes of it that were saved apart."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ckptconv.core.boxes import contiguous_strides, opaque, replaced, targets
+from ckptconv.core.tensor import Joined, Segment, Shape, Tensor
+from ckptconv.storage.ledger import Ledger
+from ckptconv.storage.sources import CHUNK
+
+_MOST_CUT_AXES = 6  # no mesh has more dimensions, and a box's corners double with each
+# Runs of this many bytes are copied one by one faster than a disk, and with no NumPy to import.
+_LONG_RUN = 4096
+
+
+class Tile(NamedTuple):
+    """A tensor that is a box of a larger one, and where in the larger one it starts."""
+
+    origin: Shape
+    tensor: Tensor
+
+
+def covers_exactly(shape: Shape, tiles: Sequence[Tile]) -> bool:
+    """Whether the tiles fill `shape` with no gap and no overlap.
+
+    Give a box's corners alternating signs. Where boxes meet, their corners cancel:
+
+        +-----(-)   +-----(-)       +-----------(-)
+        |      |    |      |    =   |            |
+       (-)-----+   (-)-----+       (-)-----------+
+
+    A box is the signed sum of the orthants at its corners, and orthants are independent, so
+    the tiles add up to the whole exactly when all their corners cancel against its own.
+    """
+    for tile in tiles:
+        if len(tile.origin) != len(shape) or len(tile.tensor.shape) != len(shape):
+            return False
+    filled = [tile for tile in tiles if tile.tensor.numel]
+    if not filled:
+        return 0 in shape
+    cut_axes = _cut_axes(shape, filled)
+    if len(cut_axes) > _MOST_CUT_AXES:
+        return False
+    return _corners_cancel(shape, filled, cut_axes)
+
+
+def _corners_cancel(shape: Shape, tiles: Sequence[Tile], cut_axes: Sequence[int]) -> bool:
+    """Whether the tiles' signed corners add up to those of the whole."""
+    balance: dict[Shape, int] = {}
+    for corner, sign in _signed_corners((0,) * len(shape), shape, cut_axes):
+        balance[corner] = balance.get(corner, 0) - sign
+    for tile in tiles:
+        for corner, sign in _signed_corners(tile.origin, tile.tensor.shape, cut_axes):
+            balance[corner] = balance.get(corner, 0) + sign
+    return not any(balance.values())
+
+
+def _cut_axes(shape: Shape, tiles: Sequence[Tile]) -> list[int]:
+    """The axes along which some tile does not span the whole."""
+    return [
+        axis
+        for axis, size in enumerate(shape)
+        if any(tile.origin[axis] != 0 or tile.tensor.shape[axis] != size for tile in tiles)
+    ]
+
+
+def _signed_corners(origin: Shape, size: Shape, axes: Sequence[int]) -> list[tuple[Shape, int]]:
+    """A box's corners on the given axes, each with a sign that flips at every far side."""
+    corners: list[tuple[Shape, int]] = [((), 1)]
+    for axis in axes:
+        near, far = origin[axis], origin[axis] + size[axis]
+        doubled = []
+        for corner, sign in corners:
+            doubled.append(((*corner, near), sign))
+            doubled.append(((*corner, far), -sign))
+        corners = doubled
+    return corners
+
+
+def tiled(shape: Shape, tiles: Sequence[Tile]) -> Tensor:
+    """One tensor from tiles that cover it exactly."""
+    filled = [tile for tile in tiles if tile.tensor.numel]
+    filled.sort(key=lambda tile: tile.origin)
+    are_whole_rows = all(tile.tensor.shape[1:] == shape[1:] for tile in filled)
+    if not are_whole_rows:
+        return Tiled(shape, filled)
+    # Whole rows lie end to end, which needs no NumPy. An empty tensor still needs a tile's dtype.
+    parts = [tile.tensor for tile in filled or tiles]
+    return Segment(Joined(parts), 0, shape)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Join parts along an axis. The caller has checked their dtypes and their other axes."""
+    first_shape = parts[0].shape
+    zeros = (0,) * len(first_shape)
+    tiles = []
+    position = 0
+    for part in parts:
+        tiles.append(Tile(replaced(zeros, axis, position), part))
+        position += part.shape[axis]
+    return tiled(replaced(first_shape, axis, position), tiles)
+
+
+class Tiled(Tensor):
+    """A tensor made of tiles that cover it exactly. They are sorted by origin, and not empty."""
+
+    __slots__ = ("first_rows", "tallest", "tiles")
+
+    def __init__(self, shape: Shape, tiles: Sequence[Tile]) -> None:
+        super().__init__(tiles[0].tensor.dtype, shape)
+        self.tiles = tiles
+        self.first_rows = [tile.origin[0] for tile in tiles]
+        self.tallest = max(tile.tensor.shape[0] for tile in tiles)
+
+    @property
+    def best_read(self) -> int:
+        return 4 * CHUNK  # a read's first and last rows each cost as many calls as all the rest
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+        for origin, size, target in targets(self, start, out):
+            for tile in self._tiles_near(first_row=origin[0], rows=size[0]):
+                _copy(tile, origin, size, target, ledger)
+
+    def _tiles_near(self, first_row: int, rows: int) -> Sequence[Tile]:
+        """The tiles that may reach into some rows: all that do, and perhaps a few more."""
+        first = bisect_right(self.first_rows, first_row - self.tallest)
+        stop = bisect_left(self.first_rows, first_row + rows)
+        return self.tiles[first:stop]
+
+
+def _copy(
+    tile: Tile, origin: Shape, size: Shape, target: memoryview, ledger: Ledger | None
+) -> None:
+    """Copy the part of a tile that lies in a box into `target`, which has that box's bytes.
+
+    The box is contiguous in the whole, so the part is contiguous in the tile: one read.
+    """
+    place_in_box = []
+    start_in_tile = 0  # the number of the part's first element, built up an axis at a time
+    for axis, tile_size in enumerate(tile.tensor.shape):
+        tile_start, box_start = tile.origin[axis], origin[axis]
+        low = max(tile_start, box_start)
+        high = min(tile_start + tile_size, box_start + size[axis])
+        if low >= high:
+            return
+        place_in_box.append(range(low - box_start, high - box_start))
+        start_in_tile = start_in_tile * tile_size + (low - tile_start)
+    data = tile.tensor.read(start_in_tile, math.prod(map(len, place_in_box)), ledger)
+    _scatter(memoryview(data), place_in_box, size, target, tile.tensor.dtype.size)
+
+
+def _scatter(
+    data: memoryview, place: Sequence[range], size: Shape, target: memoryview, element_size: int
+) -> None:
+    """Do what NumPy writes as target[place] = data, where `target` is an array of this `size`."""
+    cut_axes = [axis for axis, span in enumerate(place) if len(span) < size[axis]]
+    last_cut = max(cut_axes, default=0)
+    strides = [stride * element_size for stride in contiguous_strides(size)]
+    run = len(place[last_cut]) * strides[last_cut]
+    if run < min(_LONG_RUN, len(data)):
+        array = opaque(target, element_size).reshape(size)
+        part = array[tuple(slice(span.start, span.stop) for span in place)]
+        part[...] = opaque(data, element_size).reshape(part.shape)
+        return
+
+    starts = [place[last_cut].start * strides[last_cut]]
+    for span, stride in zip(place[:last_cut], strides, strict=False):
+        starts = [start + index * stride for start in starts for index in span]
+    for start, source in zip(starts, range(0, len(data), run), strict=True):
+        target[start : start + run] = data[source : source + run]

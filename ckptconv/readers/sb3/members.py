@@ -1,0 +1,27 @@
+"""Telling Stable-Baselines3's zip from any other."""
+
+import posixpath
+
+from ckptconv.formats.zip_archive import read_members
+from ckptconv.storage.sources import Source
+from ckptconv.storage.tree import File
+
+DATA = "data"
+WEIGHTS = "policy.pth"
+_FIRST_HEADER_BYTES = 512
+
+
+def members_of(file: File) -> dict[str, Source] | None:
+    """The members of a zip, if it is one of Stable-Baselines3's.
+
+    They may be inside one folder, as they are when somebody has zipped them again.
+    """
+    if b"/data.pkl" in file.read(0, _FIRST_HEADER_BYTES):
+        return None  # a torch file, whose long directory needn't be read twice
+    members = read_members(file)
+    prefixes = [
+        name.removesuffix(WEIGHTS) for name in members if posixpath.basename(name) == WEIGHTS
+    ]
+    if len(prefixes) != 1 or prefixes[0] + DATA not in members:
+        return None
+    return {name.removeprefix(prefixes[0]): member for name, member in members.items()}
