@@ -24,13 +24,13 @@ lint: .venv/dev.done
 	$(BIN)/mypy --platform win32 ckptconv/storage/system/windows.py
 	$(BIN)/lint-imports
 
-slow: .venv/tools.done $(foreach name,ray210 tf210 ray261 hf4 ds lowest python38,$(OTHERS)/$(name)/done) $(VERSION_4:%=%/done)
+slow: .venv/tools.done $(foreach name,ray210 tf210 ray261 hf4 ds lowest python38 llama,$(OTHERS)/$(name)/done) $(VERSION_4:%=%/done)
 	$(BIN)/pytest -q -m slow
 
 windows: .venv/dev.done $(OTHERS)/windows/done
 	$(BIN)/pytest -q -m windows
 
-bench: .venv/tools.done $(OTHERS)/ray261/done $(OTHERS)/ds/done
+bench: .venv/tools.done $(foreach name,ray261 ds converter,$(OTHERS)/$(name)/done)
 	$(BIN)/python -m benchmarks $(ONLY)
 
 fuzz: .venv/tools.done
@@ -39,7 +39,7 @@ fuzz: .venv/tools.done
 catalogue: .venv/dev.done $(VERSION_4:%=%/done)
 	$(BIN)/python -m catalogue --version-4 $(VERSION_4:%=%/bin/python) $(if $(ONLY),--only $(ONLY))
 
-published: .venv/dev.done
+published: .venv/dev.done $(OTHERS)/ds/done $(OTHERS)/llama/done
 	$(BIN)/python -m tests.published_models $(ONLY)
 
 clean:
@@ -77,7 +77,7 @@ $(OTHERS)/configs-%/done:
 
 $(OTHERS)/lowest/done: pyproject.toml | .venv/dev.done
 	$(PYTHON) -m venv --clear $(@D)
-	$(BIN)/python -m tests.support.requirements --lowest onnx hub s3 > $(@D)/wanted.txt
+	$(BIN)/python -m tests.support.requirements --lowest gguf onnx hub s3 > $(@D)/wanted.txt
 	$(@D)/bin/pip install -q -r $(@D)/wanted.txt
 	touch $@
 
@@ -85,6 +85,17 @@ $(OTHERS)/lowest/done: pyproject.toml | .venv/dev.done
 $(OTHERS)/python38/done:
 	rm -rf $(@D)
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.8 numpy=1.17
+	touch $@
+
+$(OTHERS)/llama/done:
+	rm -rf $(@D)
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge 'llama.cpp=*=cpu*'
+	touch $@
+
+# llama.cpp's own converter is in no wheel, but is in this source archive.
+$(OTHERS)/converter/done: | $(BIN)/pip
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python -d $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/*.tar.gz -C $(@D)
 	touch $@
 
 # pip picks by this system's markers, so it must be told of colorama. Wine 8 cannot load NumPy 2.

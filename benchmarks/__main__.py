@@ -16,6 +16,7 @@ GROUPS = {
     "cp": speed.against_cp,
     "experts": speed.experts,
     "megatron": speed.megatron,
+    "gguf": speed.to_gguf,
     "speed": speed.conversions,
     "startup": speed.startup,
     "memory": scale.memory,

@@ -4,9 +4,11 @@ Large ones are mostly zeros, in memory that is never touched, so building them t
 """
 
 import csv
+import itertools
 import json
 import math
 import os
+import string
 import sys
 from pathlib import Path
 
@@ -101,17 +103,21 @@ def column_shards(folder, layers):
     destroy_process_group()
 
 
+def llama_config(layers, words=VOCAB):
+    import transformers
+
+    return transformers.LlamaConfig(
+        vocab_size=words, hidden_size=WIDTH, intermediate_size=INNER, num_hidden_layers=layers,
+        num_attention_heads=16, num_key_value_heads=4, architectures=["LlamaForCausalLM"],
+    )  # fmt: skip
+
+
 def lora(folder, layers):
     """The config for a base, and an adapter of rank 16 on every projection."""
     import peft
-    import transformers
     from safetensors.torch import save_file
 
-    config = transformers.LlamaConfig(
-        vocab_size=VOCAB, hidden_size=WIDTH, intermediate_size=INNER, num_hidden_layers=layers,
-        num_attention_heads=16, num_key_value_heads=4, architectures=["LlamaForCausalLM"],
-    )  # fmt: skip
-    config.save_pretrained(f"{folder}/base")
+    llama_config(layers).save_pretrained(f"{folder}/base")
     peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*_proj").save_pretrained(
         f"{folder}/adapter"
     )
@@ -122,6 +128,43 @@ def lora(folder, layers):
             factors[f"{stem}.lora_A.weight"] = torch.randn(16, shape[1]) * 0.02
             factors[f"{stem}.lora_B.weight"] = torch.randn(shape[0], 16) * 0.02
     save_file(factors, f"{folder}/adapter/adapter_model.safetensors")
+
+
+def tokenizer(folder, letters):
+    """Each word of up to four of so many letters. 13 give Llama 2's size, and 22 nearly Gemma's."""
+    from sentencepiece import sentencepiece_model_pb2 as schema
+
+    alphabet = "\u2581" + string.ascii_lowercase[: letters - 1]
+    words = ["".join(word) for n in range(1, 5) for word in itertools.product(alphabet, repeat=n)]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    model = schema.ModelProto()
+    kinds = itertools.chain([2, 3, 3], [6] * 256, itertools.repeat(1))
+    for number, (piece, kind) in enumerate(zip(pieces, kinds, strict=False)):
+        model.pieces.add(piece=piece, score=-number, type=kind)
+    model.trainer_spec.model_type = model.trainer_spec.BPE
+    model.trainer_spec.byte_fallback = True
+    Path(folder, "tokenizer.model").write_bytes(model.SerializeToString())
+
+    merges = [[word[:cut], word[cut:]] for word in words for cut in range(1, len(word))]
+    ids = {piece: number for number, piece in enumerate(pieces)}
+    saved = {
+        "pre_tokenizer": {"type": "Metaspace", "replacement": alphabet[0], "split": False},
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": ids, "merges": merges},
+    }
+    Path(folder, "tokenizer.json").write_text(json.dumps(saved, indent=2))
+
+
+def language_model(folder, layers, letters):
+    """A Llama's folder, with a tokenizer of so many `letters`."""
+    words = max(VOCAB, letters**4 * 11 // 10)
+    llama_config(layers, words).save_pretrained(folder)
+    tokenizer(folder, letters)
+    tensors = weights(layers)
+    if words > VOCAB:
+        tensors |= {
+            name: blank(words, WIDTH) for name in ("model.embed_tokens.weight", "lm_head.weight")
+        }
+    torch.save(tensors, f"{folder}/weights.pt")
 
 
 def fused_experts(folder, layers):

@@ -70,6 +70,10 @@ def _tensors(path):
     import torch
     from safetensors.torch import load_file
 
+    if path.endswith(".gguf"):
+        import gguf
+
+        return {one.name: torch.tensor(one.data) for one in gguf.GGUFReader(path).tensors}
     files = (
         [file for file in Path(path).iterdir() if file.suffix in (".safetensors", ".bin")]
         if Path(path).is_dir()

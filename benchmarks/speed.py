@@ -17,7 +17,7 @@ from benchmarks.measure import (
     show_ratio,
 )
 from tests.support import cases
-from tests.support.environments import python_of
+from tests.support.environments import OTHERS, python_of
 
 
 def race(work, ours, peer, tolerance=0):
@@ -77,6 +77,20 @@ def megatron():
     build("megatron_run", "large", 80)
     large = cost(convert("large/iter_0000010", "out", "--base", "large/base")[0])
     show("the same at 10 GB", f"{large.megabytes:4.0f} MB")
+
+
+def to_gguf():
+    build("language_model", "model", 16, 13)
+    cost(convert("model/weights.pt", "model/model.safetensors")[0])
+    remove("model/weights.pt")
+    ours = convert("model", "ours.gguf", "--dtype", "q8_0")
+    (converter,) = OTHERS.glob("converter/*/vendor/llama.cpp/convert_hf_to_gguf.py")
+    theirs = [sys.executable, converter, "model", "--outtype", "q8_0", "--outfile", "theirs.gguf"]
+    race("to q8_0, against convert_hf_to_gguf.py", ours, (theirs, "theirs.gguf"))
+    remove("model")
+    build("language_model", "large", 170, 22)
+    large = cost(convert("large/weights.pt", "ours.gguf", "--dtype", "q8_0", "--base", "large")[0])
+    show("10 GB, with 246,000 tokens", f"{large.megabytes:4.0f} MB")
 
 
 def conversions():

@@ -4,8 +4,10 @@ Each output must give what the live model gives. It downloads over 1 GB, so no t
 """
 
 import contextlib
+import json
 import sys
 import tempfile
+from pathlib import Path
 
 import peft
 import torch
@@ -13,6 +15,8 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import ckptconv
+from tests.support.environments import RECIPES, offline, python_of
+from tests.support.gguf_files import greedy_text
 
 # Each model, with the tasks that it is trained for: the one that it was published for, and another.
 TASKS = {
@@ -22,6 +26,7 @@ TASKS = {
 }
 PEFT_TASKS = {"SequenceClassification": "SEQ_CLS", "Seq2SeqLM": "SEQ_2_SEQ_LM"}
 ALPHA = 12
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def outputs(model, tokenizer):
@@ -71,17 +76,32 @@ def check_task(base, task):
     check("lora.pt", model, auto, base=base, merge_lora=True, lora_alpha=ALPHA)
 
 
+def check_in_llama_cpp(base):
+    """After a step under ZeRO-3, llama.cpp says what the live model says."""
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    recipe = [RECIPES / "zero_chat_step.py", base, "."]
+    offline(python_of("ds"), *launch, *recipe, env={"DS_ACCELERATOR": "cpu"})
+    said = json.loads(Path("said.json").read_text())
+    ckptconv.convert("run", "out.gguf", base=base, dtype="float32", strict=True)
+    assert ckptconv.diff("run", "out.gguf").equal
+    assert not ckptconv.diff(base, "out.gguf", atol=1e-5).equal
+    assert greedy_text("out.gguf", said["prompt"], len(said["ids"])) == said["text"]
+    print(f"  llama.cpp says {said['text']!r} too")
+
+
 def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name in sys.argv[1:] or TASKS:
-        base = snapshot_download(
-            name, allow_patterns=["*.json", "*.txt", "*.model", "*.safetensors"]
-        )
-        for task in TASKS[name]:
+    for name in sys.argv[1:] or [*TASKS, CHAT_MODEL]:
+        files = ["*.json", "*.txt", "*.model", "*.safetensors"]
+        base = snapshot_download(name, allow_patterns=files)
+        for task in TASKS.get(name, ["GGUF"]):
             print(name, task, flush=True)
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-                check_task(base, task)
+                if name == CHAT_MODEL:
+                    check_in_llama_cpp(base)
+                else:
+                    check_task(base, task)
 
 
 if __name__ == "__main__":

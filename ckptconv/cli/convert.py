@@ -7,7 +7,9 @@ from ckptconv.cli.summary import OutputRun
 from ckptconv.commands.convert import convert
 from ckptconv.pipeline.recipe import DEFAULT_SHARD_SIZE
 
-_Dst = Annotated[str, options.argument("DST", "a .pt or .safetensors file, or else a folder")]
+_Dst = Annotated[
+    str, options.argument("DST", "a .pt, .safetensors or .gguf file, or else a folder")
+]
 _Ray = Annotated[
     str | None,
     options.option(
@@ -47,12 +49,13 @@ def run(
     as_json: options.JsonOption = False,
     quiet: options.QuietOption = False,
 ) -> None:
-    """Write weights as .pt, safetensors or a Hugging Face folder.
+    """Write weights as .pt, safetensors, GGUF or a Hugging Face folder.
 
     Examples:
       ckptconv convert checkpoint_000010 weights.pt
       ckptconv convert zero_run model --base org/name --dtype bfloat16
       ckptconv convert adapter merged --base org/name --merge-lora
+      ckptconv convert zero_run model.gguf --base org/name --dtype q8_0
     """
     output_run = OutputRun(as_json, quiet, strict)
     output_run.prepare_upload(dst, push, revision, public)

@@ -72,7 +72,7 @@ ModeOption = Annotated[
 ToOption = Annotated[
     str | None,
     option(
-        "--to", "pt|safetensors|hf", CHANGING, "a folder's layout: bare shards, or hf (the default)"
+        "--to", "LAYOUT", CHANGING, "what a folder holds: pt, safetensors, gguf or hf (the default)"
     ),
 ]
 IncludeOption = Annotated[
@@ -96,7 +96,7 @@ DtypeOption = Annotated[
         "--dtype",
         "DTYPE",
         CHANGING,
-        "cast floating tensors to float32, bfloat16, float16 or float64",
+        "cast to float32, bfloat16, float16, float64 or, in GGUF, q8_0",
     ),
 ]
 BaseOption = Annotated[

@@ -120,12 +120,13 @@ def run(
         code=code,
     )
     extracts = extract_policy or policy is not None or not extraction.is_default
+    layout = layout_for("", to, max_shard_size)
     recipe = Recipe(
-        layout=layout_for("", to, max_shard_size),
+        layout=layout,
         naming=Naming(
             as_globs(include), as_globs(exclude), options.as_pairs("--rename", rename), unwrap
         ),
-        dtype=parse_dtype(dtype),
+        dtype=parse_dtype(dtype, layout.format.dtypes),
         base=base,
         merge_lora=merge_lora,
         lora_alpha=lora_alpha,

@@ -45,15 +45,16 @@ def convert(
     ray: str | None = None,
     progress: Progress | None = None,
 ) -> OutputReport:
-    """Write a checkpoint's weights as a torch file, safetensors or a Hugging Face folder.
+    """Write a checkpoint's weights as a torch file, safetensors, GGUF or a Hugging Face folder.
 
     The arguments are the flags of `ckptconv convert`. `progress` is called with the bytes done
     and the bytes in all, from several threads but never at once.
     """
+    layout = layout_for(dst, to, max_shard_size)
     recipe = Recipe(
-        layout=layout_for(dst, to, max_shard_size),
+        layout=layout,
         naming=Naming(as_globs(include), as_globs(exclude), rename or {}, unwrap),
-        dtype=parse_dtype(dtype),
+        dtype=parse_dtype(dtype, layout.format.dtypes),
         base=base,
         merge_lora=merge_lora,
         lora_alpha=lora_alpha,

@@ -164,7 +164,7 @@ def load_state_dict(
 
 def _to_torch(data: bytearray, tensor: Tensor) -> Any:
     torch = extras.require("torch", "torch", "a torch tensor")
-    dtype = getattr(torch, tensor.dtype.name)
+    dtype = torch.float32 if tensor.dtype.is_quantized else getattr(torch, tensor.dtype.name)
     if not data:  # frombuffer refuses an empty buffer
         return torch.empty(tensor.shape, dtype=dtype)
     return torch.frombuffer(data, dtype=dtype).reshape(tensor.shape)

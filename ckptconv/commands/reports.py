@@ -53,7 +53,7 @@ class OutputReport(Report):
     source: str
     destination: str
     format: str  # the source's
-    layout: str  # pt, safetensors, hf or policy
+    layout: str  # pt, safetensors, gguf, hf or policy
     dry_run: bool
     selected: Selected | None
     models: dict[str, WrittenModel]

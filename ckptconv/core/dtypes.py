@@ -15,7 +15,12 @@ class DType:
 
     @property
     def is_floating(self) -> bool:
-        return "float" in self.name
+        return "float" in self.name or self.is_quantized
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it is stored in blocks, and read as float32."""
+        return self.numpy == "f4" and self.name != "float32"
 
     def __str__(self) -> str:
         return self.name
@@ -55,6 +60,7 @@ BFLOAT16 = BY_NAME["bfloat16"]
 INT64 = BY_NAME["int64"]
 UINT8 = BY_NAME["uint8"]
 BOOL = BY_NAME["bool"]
+OF_A_CAST = (FLOAT32, BFLOAT16, FLOAT16, FLOAT64)
 
 _LONGEST_NAME = 40
 
@@ -62,3 +68,11 @@ _LONGEST_NAME = 40
 def unsupported(name: str, size: int = 1) -> DType:
     """The dtype of a tensor that can be listed but not read. Its name may come from a file."""
     return DType(name[:_LONGEST_NAME], size, safetensors=None, storage=None, numpy=None)
+
+
+def quantized(name: str) -> DType:
+    """One of llama.cpp's block types. Its size and NumPy type are those that it is read in."""
+    return DType(name, FLOAT32.size, safetensors=None, storage=None, numpy=FLOAT32.numpy)
+
+
+Q8_0 = quantized("q8_0")

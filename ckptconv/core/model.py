@@ -33,6 +33,7 @@ class Model:
     step: int | None = None
     assets: Mapping[str, Source] = field(default_factory=dict)  # config and tokenizer, by file name
     metadata: Mapping[str, str] = field(default_factory=dict)  # its author's, from safetensors
+    gguf_fields: Mapping[str, Any] | None = None  # where it is in llama.cpp's form
     kind: ModelKind = "plain"
     architecture: str | None = None  # its class in transformers, where no config has to say so
     is_as_saved: bool = False  # its names are those that save_pretrained gave it, and all of them

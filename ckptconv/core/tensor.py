@@ -42,6 +42,11 @@ class Tensor(ABC):
         return self.numel * self.dtype.size
 
     @property
+    def bytes_on_disk(self) -> int:
+        """Fewer than `nbytes` only where it is quantized."""
+        return self.nbytes
+
+    @property
     def best_read(self) -> int:
         """How many bytes to ask for at a time."""
         return CHUNK

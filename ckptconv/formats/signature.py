@@ -5,10 +5,14 @@ from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.zip_archive import read_members
 from ckptconv.storage.sources import Source
 
+_FIRST_FIELDS_BYTES = 128
+
 
 def was_written_by_ckptconv(file: Source) -> bool:
-    """Our safetensors start with our checksum, and our torch files record their source."""
+    """Our safetensors start with our checksum, and our other files record their source."""
     kind = kind_of(file)
     if kind == "safetensors":
         return file.read(0, CHECKSUM_SLOT).endswith(CHECKSUM_PREFIX)
+    if kind == "gguf":
+        return SOURCE_KEY.encode() in file.read(0, _FIRST_FIELDS_BYTES)
     return kind == "zip" and f"archive/{SOURCE_KEY}" in read_members(file)

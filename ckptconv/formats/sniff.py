@@ -3,9 +3,10 @@
 from typing import Literal
 
 from ckptconv.errors import DamagedError
+from ckptconv.formats import gguf
 from ckptconv.storage.sources import Source
 
-Kind = Literal["zip", "torch-legacy", "pickle", "safetensors", "msgpack", "other"]
+Kind = Literal["zip", "torch-legacy", "pickle", "safetensors", "msgpack", "gguf", "other"]
 
 _HEAD_BYTES = 512
 _ZIP_MAGIC = b"PK\3\4"
@@ -31,6 +32,8 @@ def kind_of(source: Source) -> Kind:
     is_cut_off_zip = _ZIP_MAGIC.startswith(head)
     if head.startswith(_ZIP_MAGIC) or is_cut_off_zip:
         return "zip"
+    if head.startswith(gguf.MAGIC):
+        return "gguf"
     if _is_safetensors(head):
         return "safetensors"
     if head[:2] in _PICKLE_STARTS:

@@ -83,7 +83,7 @@ def _checked_and_renamed(
         return _checked_without_the_catalogue(model, config, preparation.base), config
 
     fit = identity.fit
-    model = _unwrapped(model, fit.wrapper).warned(*identity.warnings)
+    model = unwrapped(model, fit.wrapper).warned(*identity.warnings)
     if identity.stays_as_published:
         return _without_restored_ties(model, config), config
     model = model.noted(*fit.corrections, *filter(None, [identity.note]))
@@ -92,12 +92,12 @@ def _checked_and_renamed(
         config = fit.blueprint.config.updated(declaration)
         return _without_restored_ties(model, config), config
 
-    model, config = ties.without_tied(_with_loaded_names(model, fit), fit.blueprint)
+    model, config = ties.without_tied(with_loaded_names(model, fit), fit.blueprint)
     model = _with_saved_names(model, identity, preparation)
     return _with_ignored_layers(model, identity, preparation.base), config.updated(declaration)
 
 
-def _unwrapped(model: Model, wrapper: str) -> Model:
+def unwrapped(model: Model, wrapper: str) -> Model:
     if not wrapper:
         return model
     outside = [name for name in model.tensors if not name.startswith(wrapper)]
@@ -105,7 +105,7 @@ def _unwrapped(model: Model, wrapper: str) -> Model:
     return model.noted(f"removed {wrapper} from the names")
 
 
-def _with_loaded_names(model: Model, fit: Fit) -> Model:
+def with_loaded_names(model: Model, fit: Fit) -> Model:
     """The model as the class would hold it, less what save_pretrained never writes."""
     blueprint = fit.blueprint
     model = model.regrouped(fit.respelt.new_by_old_name).with_tensors(fit.tensors)
@@ -195,7 +195,7 @@ def _checked_without_the_catalogue(model: Model, config: Config, base: Base | No
     for wrapper in fitting.wrappers_in(model.tensors):
         is_only_wrapped = all(wrapper + name in model.tensors for name in of_the_base)
         if is_only_wrapped and not any(name in model.tensors for name in of_the_base):
-            model = _unwrapped(model, wrapper)
+            model = unwrapped(model, wrapper)
             break
     own = quantization.without_float8_scales(model.tensors)
     problems = name_check.between(own, base_views.with_prefix_to_match(of_the_base, own))

@@ -86,6 +86,12 @@ def owners(blueprint: Blueprint) -> dict[str, str]:
     return {tie.name: tie.owner for tie in ties_of(blueprint)}
 
 
+def intact(tensors: Mapping[str, Tensor], blueprint: Blueprint) -> list[str]:
+    """The tied names whose values are still their owners'."""
+    ties = [tie for tie in ties_of(blueprint) if tie.name in tensors and tie.owner in tensors]
+    return [tie.name for tie in ties if _are_equal(tensors[tie.name], tensors[tie.owner])]
+
+
 def without_tied(model: Model, blueprint: Blueprint) -> tuple[Model, Config]:
     """Leave out the tied names. Where a tie's two sides were trained apart, undo it in the config.
 
@@ -104,10 +110,8 @@ def without_tied(model: Model, blueprint: Blueprint) -> tuple[Model, Config]:
             untied_parts.add(tie.part.config_prefix)
             model = model.noted(f"{tie.name} differs from {tie.owner}, so the config unties them")
 
-    intact = [
-        tie for tie in ties if tie not in broken and tie.part.config_prefix not in untied_parts
-    ]
-    names = [tie.name for tie in intact] + _shared_layers(model, blueprint, config)
+    kept = [tie for tie in ties if tie not in broken and tie.part.config_prefix not in untied_parts]
+    names = [tie.name for tie in kept] + _shared_layers(model, blueprint, config)
     return model.without(names, TIED), config
 
 

@@ -52,7 +52,8 @@ def _checked(name: str, file: Source) -> Source:
             return file
     text = read_text(file)
     parse_json(text, file.label)
-    return Memory(text.encode())  # without a byte-order mark, which transformers rejects
+    # This drops a byte-order mark, which transformers rejects.
+    return Memory(text.encode(), name=file.label)
 
 
 def special_token(files: Mapping[str, Source], role: str) -> str | None:

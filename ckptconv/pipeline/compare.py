@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
@@ -49,6 +50,14 @@ class Comparison:
     differences: list[Difference]  # worst first
 
 
+class _Chosen(NamedTuple):
+    """The one model of a side, and the warnings that choosing it gave."""
+
+    name: str
+    model: Model
+    warnings: list[str]
+
+
 def open_both(a: PathLike, b: PathLike, choice: Choice, session: ReadSession) -> list[Input]:
     """`choice` applies to whichever is a run."""
     both = [locate_input(path, session) for path in (a, b)]
@@ -65,7 +74,9 @@ def sides_of(sources: list[Input], wanted: str | None) -> list[Side]:
     both_have_several = all(len(source.checkpoint.model_loaders) > 1 for source in sources)
     if both_have_several and wanted is None:
         return [_every_model(source) for source in sources]
-    sides = [_one_model(source, wanted) for source in sources]
+    chosen = [_one_model(source, wanted) for source in sources]
+    models = _comparable(*(one.model for one in chosen))
+    sides = list(map(_side, sources, chosen, models))
     if wanted is not None and not any(
         wanted in source.checkpoint.model_loaders for source in sources
     ):
@@ -86,7 +97,7 @@ def _every_model(source: Input) -> Side:
     return Side(tensors, warnings + account.warnings, account.left_out, _policies(models))
 
 
-def _one_model(source: Input, wanted: str | None) -> Side:
+def _one_model(source: Input, wanted: str | None) -> _Chosen:
     has_a_choice = len(source.checkpoint.model_loaders) > 1
     models, warnings = source.load_with_weights(wanted if has_a_choice else None)
     if len(models) > 1:
@@ -94,9 +105,22 @@ def _one_model(source: Input, wanted: str | None) -> Side:
             f"{source.label} holds several models ({listing(models, MOST_NAMES_OFFERED)}). "
             "Choose one with --model."
         )
-    (model,) = models.values()
-    account = account_for(source, models)
-    warnings += [*model.warnings, *account.warnings]
+    ((name, model),) = models.items()
+    return _Chosen(name, model, warnings)
+
+
+def _comparable(a: Model, b: Model) -> tuple[Model, Model]:
+    """A checkpoint that is compared with a GGUF file takes that file's names."""
+    if (a.gguf_fields is None) == (b.gguf_fields is None):
+        return a, b
+    from ckptconv.hf.gguf.pairing import paired  # this needs the extra, as reading the file did
+
+    return paired(a, b) if a.gguf_fields is None else paired(b, a)[::-1]
+
+
+def _side(source: Input, chosen: _Chosen, model: Model) -> Side:
+    account = account_for(source, {chosen.name: model})
+    warnings = [*chosen.warnings, *model.warnings, *account.warnings]
     return Side(dict(model.tensors), warnings, account.left_out, _policies({"": model}))
 
 

@@ -106,6 +106,11 @@ def transformed(model: Model, recipe: Recipe, base: Base | None, source: Input) 
     """The model as it will be written. Its tensors are still only described."""
     naming, format = recipe.naming, recipe.layout.format
     dtype = recipe.dtype
+    if model.gguf_fields is not None:
+        raise UnsupportedError(
+            f"{model.label} is GGUF, which can be inspected and compared, but not converted. "
+            "Convert the checkpoint that it was made from."
+        )
     if model.fit_to_base:
         model = model.fit_to_base(model, base)
     if recipe.merge_lora:
@@ -126,6 +131,8 @@ def transformed(model: Model, recipe: Recipe, base: Base | None, source: Input) 
     if dtype and any(map(quantization.is_float8, model.tensors.values())):
         model = float8.dequantized(model, config_of(model, base))
     model = format.prepare(model, Preparation(base, recipe.lora_alpha, dtype))
+    if format.store:
+        return format.store(model, dtype)
     return cast(model, dtype) if dtype else model
 
 
@@ -145,7 +152,7 @@ def _merged(model: Model, recipe: Recipe, base: Base | None) -> tuple[Model, DTy
     model = _unwrapped_if_needed(model, recipe, base)
     completeness.require_readable(model)
     preparation = Preparation(base, recipe.lora_alpha, recipe.dtype)
-    model, dtype = lora.merge(model, preparation, recipe.layout.format is not HF)
+    model, dtype = lora.merge(model, preparation, not recipe.layout.format.knows_transformers)
     return _selected(model, naming.include, other_tensors, base), dtype
 
 
@@ -174,7 +181,8 @@ def _unwrapped_if_needed(model: Model, recipe: Recipe, base: Base | None) -> Mod
     if not wrappers:
         return model
     has_a_config = base is not None and hf_files.has_model_type(base.assets)
-    is_for_transformers = recipe.layout.format is HF and (model.is_language_model or has_a_config)
+    is_of_transformers = model.is_language_model or has_a_config
+    is_for_transformers = recipe.layout.format.knows_transformers and is_of_transformers
     if recipe.naming.unwrap or recipe.merge_lora or is_for_transformers:
         return with_its_kind(model.renamed(names.unwrapped)).noted(
             f"removed {wrappers} from the names"

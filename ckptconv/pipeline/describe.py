@@ -92,8 +92,7 @@ def describe(
         warnings += assessment.warnings + _warnings(name, model, source)
         extract_commands = extract_commands or assessment.commands
 
-    convert = ["ckptconv", "convert", source.given, *_convert_words(source, models), *choice.flags]
-    commands = [*extract_commands, system.command_line(convert)]
+    commands = [*extract_commands, system.command_line(_next_command(source, models, choice))]
     account = account_for(source, models)
     warnings += account.warnings
     return Description(infos, list(dict.fromkeys(warnings)), commands, account.left_out)
@@ -115,7 +114,7 @@ def _model_info(
     return ModelInfo(
         step=model.step,
         parameters=model.parameters,
-        bytes=sum(tensor.nbytes for tensor in first_names),
+        bytes=sum(tensor.bytes_on_disk for tensor in first_names),
         dtypes=model.dtypes,
         policy=policy,
         tensors=tensors,
@@ -196,6 +195,12 @@ def _not_extractable(agent: Agent | None, why: Exception) -> PolicyInfo:
         extractable=False,
         reason=reason,
     )
+
+
+def _next_command(source: Input, models: Mapping[str, Model], choice: Choice) -> list[str]:
+    if any(model.gguf_fields is not None for model in models.values()):
+        return ["ckptconv", "diff", "CHECKPOINT", source.given]
+    return ["ckptconv", "convert", source.given, *_convert_words(source, models), *choice.flags]
 
 
 def _convert_words(source: Input, models: Mapping[str, Model]) -> list[str]:

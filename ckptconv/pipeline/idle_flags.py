@@ -24,7 +24,9 @@ def of_the_recipe(recipe: Recipe, models: Collection[Model]) -> Iterator[str]:
             yield no_effect("--lora-alpha", "nothing is merged, and no adapter's config is written")
 
     if recipe.layout.max_shard_size != Layout.max_shard_size:
-        if recipe.layout.is_one_file:
+        if not recipe.layout.format.has_shards:
+            yield no_effect("--max-shard-size", "GGUF is one file, which llama-gguf-split can cut")
+        elif recipe.layout.is_one_file:
             yield no_effect(
                 "--max-shard-size", "the output is one file; name a folder to get shards"
             )

@@ -17,7 +17,7 @@ DEFAULT_SHARD_SIZE = "5GB"
 
 # A destination with one of these suffixes is a mistake, and not the name of a folder.
 _OTHER_TOOLS_SUFFIX = re.compile(
-    r"\.(onnx|gguf|ggml|h5|hdf5|keras|pb|tflite|npz|npy|pkl|pickle|msgpack|mlmodel|engine|pt2"
+    r"\.(onnx|ggml|h5|hdf5|keras|pb|tflite|npz|npy|pkl|pickle|msgpack|mlmodel|engine|pt2"
     r"|zip|tar|gz|json)"
 )
 _SIZE = re.compile(r"(?P<number>[0-9]{1,18}(\.[0-9]+)?) *((?P<unit>[kmgt])(?P<binary>i)?)?b?")
@@ -99,7 +99,7 @@ def layout_for(dst: PathLike, to: str | None, max_shard_size: str | int) -> Layo
 
 
 def _not_written(name: str, suffix: str) -> UsageError:
-    advice = "Name a .pt or .safetensors file, or a folder."
+    advice = "Name a .pt, .safetensors or .gguf file, or a folder."
     if suffix == ".onnx":
         advice = f"For a policy, use `extract-policy --onnx`. {advice}"
     return UsageError(f"{name}: ckptconv doesn't write {suffix} files. {advice}")

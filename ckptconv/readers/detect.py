@@ -93,8 +93,8 @@ def _read_file(file: File) -> Checkpoint:
     opener = layouts.by_content(file)
     if opener is None:
         raise UnsupportedError(
-            f"{file.label} is not a checkpoint: it is not a torch file, a pickle, safetensors or "
-            "RLlib's msgpack. If it is compressed, unpack it first."
+            f"{file.label} is not a checkpoint: it is not a torch file, a pickle, safetensors, "
+            "GGUF or RLlib's msgpack. If it is compressed, unpack it first."
         )
     checkpoint = opener()
     if not checkpoint.model_loaders:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckptconv.readers import huggingface, policy_folder, single_file
+from ckptconv.readers import gguf_file, huggingface, policy_folder, single_file
 from ckptconv.readers.deepspeed import reader as deepspeed
 from ckptconv.readers.fsdp import dcp, dtensor, hf_shards
 from ckptconv.readers.megatron import reader as megatron
@@ -23,6 +23,7 @@ READERS = (
     dcp.READER,
     huggingface.READER,
     hf_shards.READER,
+    gguf_file.READER,
     single_file.READER,
 )
 

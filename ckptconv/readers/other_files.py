@@ -32,7 +32,7 @@ _OF_THE_POLICY = without_warning("made from the policy")
 
 WEIGHTS_NAME = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|pth\.tar)", re.DOTALL)
 _OTHER_TOOLS_NAME = re.compile(
-    r".*\.(onnx|gguf|h5|hdf5|keras|pb|tflite|npz|npy|ot|pt2|msgpack|joblib|distcp|tar|tgz)"
+    r".*\.(onnx|h5|hdf5|keras|pb|tflite|npz|npy|ot|pt2|msgpack|joblib|distcp|tar|tgz)"
     r"|.*\.(pt|pth|bin|ckpt|safetensors|pkl|tar)\.(gz|xz|bz2|zst)",
     re.DOTALL,
 )

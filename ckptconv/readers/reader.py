@@ -25,8 +25,8 @@ class Probe:
 
     @cached_property
     def document(self) -> Document | None:
-        """The saved object, unless the file is safetensors or of no known kind."""
-        if self.container in ("safetensors", "other"):
+        """The saved object, unless the file is safetensors, GGUF or of no known kind."""
+        if self.container in ("safetensors", "gguf", "other"):
             return None
         return Document(self.file)
 

@@ -89,7 +89,7 @@ class LightningSave:
             if file is None:
                 return None
             with file.glance():
-                if kind_of(file) in ("safetensors", "other"):
+                if kind_of(file) in ("safetensors", "gguf", "other"):
                     return TrainerRecord()
                 return self._record_in(Document(file))
         except CkptconvError:

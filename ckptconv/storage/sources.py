@@ -72,15 +72,18 @@ class Window(Source):
 class Memory(Source):
     """Bytes that are already in memory."""
 
-    __slots__ = ("data", "origin", "size")
+    __slots__ = ("data", "name", "origin", "size")
 
-    def __init__(self, data: bytes, origin: str = "") -> None:
-        """`origin` is the file that the bytes came from, if it has no checksum for them."""
-        self.data, self.size, self.origin = data, len(data), origin
+    def __init__(self, data: bytes, origin: str = "", name: str = "data in memory") -> None:
+        """`origin` is the file that the bytes came from, if it has no checksum for them.
+
+        `name` stands for other bytes in messages.
+        """
+        self.data, self.size, self.origin, self.name = data, len(data), origin, name
 
     @property
     def label(self) -> str:
-        return self.origin or "data in memory"
+        return self.origin or self.name
 
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
         out[:] = memoryview(self.data)[offset : offset + len(out)]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptconv.core import dtypes, stacking, views
+from ckptconv.core.arithmetic import Cast
 from ckptconv.core.model import Model, Preparation
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UsageError, damaged
@@ -18,7 +19,6 @@ from ckptconv.hf.peft_folder import without_its_wrapper
 from ckptconv.hf.peft_settings import LoraSettings, settings_of, unsupported_variant
 from ckptconv.hf.peft_targets import Target, Targets
 from ckptconv.transforms import dora
-from ckptconv.transforms.cast import Cast
 from ckptconv.transforms.lora_base import Unmerged, unmerged_weights
 from ckptconv.transforms.lora_sum import LoraSum
 

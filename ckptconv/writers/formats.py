@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ckptconv.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, OF_A_CAST, Q8_0, DType
 from ckptconv.core.file_set import FileSet
 from ckptconv.core.model import Model, Preparation, Provenance
 from ckptconv.core.plan import FilePlan
 from ckptconv.hf import files as hf_files
 from ckptconv.hf import folder as hf_folder_rules
 from ckptconv.hf import precision
-from ckptconv.writers import hf_folder, shards
+from ckptconv.writers import gguf, hf_folder, shards
 
 
 class OutputFormat(NamedTuple):
@@ -19,15 +20,19 @@ class OutputFormat(NamedTuple):
 
     name: str  # the value of --to
     files: FileSet
-    plan_folder: Callable[
-        [Model, Provenance, int], list[FilePlan]
-    ]  # given the most bytes in a shard
+    # Its last argument is the most bytes in a shard.
+    plan_folder: Callable[[Model, Provenance, int], list[FilePlan]]
     # A destination with one of these suffixes is written as one file, by `plan_file`.
     suffixes: tuple[str, ...] = ()
     plan_file: Callable[[Model, Provenance], FilePlan] | None = None
     keeps_metadata: bool = True
+    has_shards: bool = True
+    knows_transformers: bool = False  # so it takes the names that a model has in memory there
     # Makes the model into what this format's loader expects. Any cast comes after it.
     prepare: Callable[[Model, Preparation], Model] = precision.mark_what_is_kept
+    dtypes: tuple[DType, ...] = OF_A_CAST  # the values of --dtype
+    # Takes the place of the cast, where the format has its own rules for which tensor gets what.
+    store: Callable[[Model, DType | None], Model] | None = None
 
 
 PT = OutputFormat(
@@ -53,6 +58,20 @@ HF = OutputFormat(
         is_a_companion=lambda name: name == hf_files.MODEL_CARD or hf_files.is_asset(name),
     ),
     plan_folder=hf_folder.plan,
+    knows_transformers=True,
     prepare=hf_folder_rules.prepare,
 )
-FORMATS = {row.name: row for row in (PT, SAFETENSORS, HF)}
+GGUF = OutputFormat(
+    name="gguf",
+    files=gguf.FILES,
+    plan_folder=gguf.plan_folder,
+    suffixes=(".gguf",),
+    plan_file=gguf.plan_file,
+    keeps_metadata=False,
+    has_shards=False,
+    knows_transformers=True,
+    prepare=gguf.prepare,
+    dtypes=(FLOAT32, BFLOAT16, FLOAT16, Q8_0),
+    store=gguf.store,
+)
+FORMATS = {row.name: row for row in (PT, SAFETENSORS, HF, GGUF)}

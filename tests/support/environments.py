@@ -1,4 +1,4 @@
-"""Other Pythons for the slow tests. `make slow` builds them."""
+"""Other Pythons and programs for the slow tests. `make slow` builds them."""
 
 import os
 import subprocess
@@ -7,14 +7,17 @@ from pathlib import Path
 from tests.support.cases import ROOT
 
 RECIPES = ROOT / "fixtures" / "recipes"
+OTHERS = Path(os.environ.get("CKPTCONV_ENVS", ROOT / ".venv" / "others"))
 
 
-def python_of(name):
-    python = (
-        Path(os.environ.get("CKPTCONV_ENVS", ROOT / ".venv" / "others")) / name / "bin" / "python"
-    )
-    assert python.exists(), f"{python} is missing: run `make slow`"
-    return python
+def program_of(environment, name):
+    program = OTHERS / environment / "bin" / name
+    assert program.exists(), f"{program} is missing: run `make slow`"
+    return program
+
+
+def python_of(environment):
+    return program_of(environment, "python")
 
 
 def offline(*command, **options):

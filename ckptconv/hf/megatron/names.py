@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ckptconv.core import dtypes
+from ckptconv.core.arithmetic import PlusOne
 from ckptconv.core.tensor import Tensor, Unreadable
 from ckptconv.errors import UnsupportedError, damaged
 from ckptconv.hf.megatron import pieces
@@ -143,4 +144,4 @@ class MegatronWeights(NamedTuple):
             return tensor
         if tensor.dtype not in _NORM_DTYPES:
             raise damaged(self.label, f"{name} is of {tensor.dtype}, which no norm is")
-        return pieces.PlusOne(tensor)
+        return PlusOne(tensor)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from ckptconv.core import dtypes, stacking
+from ckptconv.core import stacking
 from ckptconv.core.tensor import Tensor
-from ckptconv.storage.ledger import Ledger
 
 
 def queries_keys_values(fused: Tensor, query_rows: int, groups: int) -> list[Tensor]:
@@ -27,20 +26,3 @@ def halves(fused: Tensor) -> list[Tensor]:
     """The gate's rows, and those of the layer that it gates."""
     rows = fused.shape[0] // 2
     return [stacking.sliced(fused, 0, first, rows) for first in (0, rows)]
-
-
-class PlusOne(Tensor):
-    """Another tensor with 1 added to each element, rounded to its dtype as torch would."""
-
-    __slots__ = ("base",)
-
-    def __init__(self, base: Tensor) -> None:
-        super().__init__(base.dtype, base.shape)
-        self.base = base
-
-    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
-        from ckptconv.core.arrays import bfloat16_bits, values
-
-        self.base.read_into(start, out, ledger)
-        sums = values(out, self.dtype) + 1
-        out[:] = (bfloat16_bits(sums) if self.dtype == dtypes.BFLOAT16 else sums).tobytes()

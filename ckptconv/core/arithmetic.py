@@ -1,0 +1,98 @@
+"""Tensors that are computed from another, element by element and bit for bit as torch would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptconv.core import dtypes
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import UnsupportedError
+from ckptconv.storage.ledger import Ledger
+
+# The least magnitude that rounds to infinity.
+_OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119}
+_BLOCK = 1 << 17  # elements: the wide copy stays in the processor's cache
+
+
+class Cast(Tensor):
+    """Another tensor in another floating dtype. `label` names it if a value overflows."""
+
+    __slots__ = ("base", "label")
+
+    def __init__(self, base: Tensor, dtype: dtypes.DType, label: str) -> None:
+        super().__init__(dtype, base.shape)
+        self.base, self.label = base, label
+
+    @property
+    def best_read(self) -> int:
+        return self.base.best_read
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+        import numpy as np
+
+        from ckptconv.core.arrays import values
+
+        size, count = self.dtype.size, len(out) // self.dtype.size
+        wide = np.empty(count * self.base.dtype.size, np.uint8)
+        self.base.read_into(start, wide.data, ledger)
+        blocks = wide.reshape(count, -1)
+        for first in range(0, count, _BLOCK):
+            block = values(blocks[first : first + _BLOCK], self.base.dtype)
+            out[first * size : (first + block.size) * size] = self._converted(block)
+
+    def _converted(self, block: Any) -> Any:
+        import numkong
+        import numpy as np
+
+        from ckptconv.core.arrays import bfloat16_bits
+
+        name: Any = self.dtype.name
+        if name not in _OVERFLOWS_AT:
+            return self._with_numpy(block, name).view(np.uint8).data
+        block = self._with_numpy(block, "float32")  # torch, too, narrows float64 in two steps
+        limit = _OVERFLOWS_AT[name]
+        if -limit < block.min() and block.max() < limit:  # false for NaN, which numkong can lose
+            return memoryview(numkong.astype(block, name)).cast("B")
+        finite = block[np.isfinite(block)]
+        if (abs(finite) >= limit).any():
+            raise self._overflow(block)
+        narrow = bfloat16_bits(block) if name == "bfloat16" else self._with_numpy(block, name)
+        return narrow.view(np.uint8).data
+
+    def _with_numpy(self, block: Any, name: str) -> Any:
+        import numpy as np
+
+        if block.dtype == name:
+            return block
+        with np.errstate(all="ignore"):
+            result = block.astype(name)
+        if result.itemsize < block.itemsize and (np.isinf(result) & np.isfinite(block)).any():
+            raise self._overflow(block)
+        return result
+
+    def _overflow(self, block: Any) -> UnsupportedError:
+        import numpy as np
+
+        largest = abs(block[np.isfinite(block)]).max()
+        wider = "bfloat16 or float32" if self.dtype == dtypes.FLOAT16 else "a wider one"
+        return UnsupportedError(
+            f"{self.label} holds {largest:.6g}, which overflows {self.dtype}. "
+            f"For --dtype, use {wider}."
+        )
+
+
+class PlusOne(Tensor):
+    """Another tensor with 1 added to each element, rounded to its dtype as torch would."""
+
+    __slots__ = ("base",)
+
+    def __init__(self, base: Tensor) -> None:
+        super().__init__(base.dtype, base.shape)
+        self.base = base
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+        from ckptconv.core.arrays import bfloat16_bits, values
+
+        self.base.read_into(start, out, ledger)
+        sums = values(out, self.dtype) + 1
+        out[:] = (bfloat16_bits(sums) if self.dtype == dtypes.BFLOAT16 else sums).tobytes()

@@ -1,0 +1,123 @@
+"""Quantized tensors. llama.cpp cuts each row into blocks, and gives each block a scale."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+
+from ckptconv.core import dtypes
+from ckptconv.core.arrays import values
+from ckptconv.core.tensor import Shape, Tensor
+from ckptconv.errors import UnsupportedError
+from ckptconv.storage.ledger import Ledger
+
+PLAIN_DTYPES = {
+    TensorType.F64: dtypes.FLOAT64,
+    TensorType.F32: dtypes.FLOAT32,
+    TensorType.F16: dtypes.FLOAT16,
+    TensorType.BF16: dtypes.BFLOAT16,
+    TensorType.I64: dtypes.INT64,
+    TensorType.I32: dtypes.BY_NAME["int32"],
+    TensorType.I16: dtypes.BY_NAME["int16"],
+    TensorType.I8: dtypes.BY_NAME["int8"],
+}
+Q8_WIDTH = 32  # elements in a block
+
+_Q8_BLOCK = np.dtype([("scale", "<f2"), ("codes", "i1", Q8_WIDTH)])
+_LARGEST_CODE = np.float32(127)
+_AT_A_TIME = 1 << 16  # elements, whose copies then stay in the processor's cache
+_BLOCK_STARTS = np.arange(0, _AT_A_TIME, Q8_WIDTH)
+_SIGN = np.uint32(1 << 31)
+# Adding this and truncating is C's roundf. With 0.5 itself, the float below 0.5 would round up.
+_NEARLY_HALF = np.nextafter(np.float32(0.5), np.float32(0)).view(np.uint32)
+
+
+def block_dtype(tensor_type: TensorType) -> dtypes.DType:
+    """The dtype whose one element is a whole block."""
+    _, size = gguf.GGML_QUANT_SIZES[tensor_type]
+    return dtypes.unsupported(f"block of {tensor_type.name}", size)
+
+
+class BlockQuantized(Tensor):
+    """The float32 values that a vector of `blocks` stands for."""
+
+    __slots__ = ("blocks", "tensor_type")
+
+    def __init__(self, tensor_type: TensorType, shape: Shape, blocks: Tensor) -> None:
+        super().__init__(dtypes.quantized(tensor_type.name.lower()), shape)
+        self.tensor_type = tensor_type
+        self.blocks = blocks
+
+    @property
+    def bytes_on_disk(self) -> int:
+        return self.blocks.nbytes
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+        target = np.frombuffer(out, np.float32)
+        width, _ = gguf.GGML_QUANT_SIZES[self.tensor_type]
+        first, skipped = divmod(start, width)
+        count = (skipped + target.size + width - 1) // width
+        data = np.frombuffer(self.blocks.read(first, count, ledger), np.uint8)
+        with np.errstate(all="ignore"):  # a damaged scale is for --check to report
+            numbers = gguf.quants.dequantize(data, self.tensor_type)
+        target[:] = numbers[skipped : skipped + target.size]
+
+
+def can_dequantize(tensor_type: TensorType) -> bool:
+    try:
+        gguf.quants.dequantize(np.zeros(block_dtype(tensor_type).size, np.uint8), tensor_type)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def as_q8_0(tensor: Tensor, label: str) -> BlockQuantized:
+    """The tensor's rows are whole blocks. `label` names it if it cannot be quantized."""
+    return BlockQuantized(TensorType.Q8_0, tensor.shape, _Q8Blocks(tensor, label))
+
+
+class _Q8Blocks(Tensor):
+    """Another tensor's blocks, bit for bit as llama.cpp makes them."""
+
+    __slots__ = ("base", "label")
+
+    def __init__(self, base: Tensor, label: str) -> None:
+        super().__init__(block_dtype(TensorType.Q8_0), (base.numel // Q8_WIDTH,))
+        self.base = base
+        self.label = label
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+        blocks = np.frombuffer(out, _Q8_BLOCK)
+        data = np.empty((blocks.size, Q8_WIDTH * self.base.dtype.size), np.uint8)
+        self.base.read_into(start * Q8_WIDTH, data.reshape(-1).data, ledger)
+        step = _AT_A_TIME // Q8_WIDTH
+        with np.errstate(all="ignore"):
+            for first in range(0, blocks.size, step):
+                numbers = values(data[first : first + step], self.base.dtype)
+                _quantize(numbers.astype(np.float32, copy=False), blocks[first : first + step])
+        if not np.isfinite(blocks["scale"]).all():
+            raise UnsupportedError(
+                f"{self.label} holds NaN, infinity or a value over 8 million, which q8_0 cannot. "
+                "`ckptconv inspect --check` says which; --dtype bfloat16 holds them all."
+            )
+
+
+def _quantize(numbers: Any, blocks: Any) -> None:
+    """Fill `blocks` from a float32 vector, which is overwritten."""
+    bits = numbers.view(np.uint32)
+    scratch = bits & ~_SIGN  # magnitudes, which compare as integers do, and faster
+    largest = np.maximum.reduceat(scratch, _BLOCK_STARTS[: blocks.size]).view(np.float32)
+    scales = largest / _LARGEST_CODE
+    inverses = 1 / scales
+    inverses[np.isinf(inverses)] = 0
+    rows = numbers.reshape(-1, Q8_WIDTH)
+    rows *= inverses[:, None]
+
+    np.bitwise_and(bits, _SIGN, out=scratch)
+    scratch |= _NEARLY_HALF
+    numbers += scratch.view(np.float32)
+    blocks["scale"] = scales
+    blocks["codes"] = numbers.astype(np.int8).reshape(rows.shape)

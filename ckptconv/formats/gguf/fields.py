@@ -1,0 +1,75 @@
+"""The typed values in a GGUF header, and their bytes."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+
+from gguf import GGUFValueType as ValueType
+
+UINT32 = struct.Struct("<I")
+UINT64 = struct.Struct("<Q")
+NUMBERS = {
+    ValueType.UINT8: struct.Struct("<B"),
+    ValueType.INT8: struct.Struct("<b"),
+    ValueType.UINT16: struct.Struct("<H"),
+    ValueType.INT16: struct.Struct("<h"),
+    ValueType.UINT32: UINT32,
+    ValueType.INT32: struct.Struct("<i"),
+    ValueType.UINT64: UINT64,
+    ValueType.INT64: struct.Struct("<q"),
+    ValueType.FLOAT32: struct.Struct("<f"),
+    ValueType.FLOAT64: struct.Struct("<d"),
+    ValueType.BOOL: struct.Struct("<?"),
+}
+_TYPE_OF = {bool: ValueType.BOOL, int: ValueType.UINT32, float: ValueType.FLOAT32}
+
+
+class TextList:
+    """A list of strings, held as the file has it. A list of str takes five times the memory."""
+
+    def __init__(self, texts: Iterable[str] = ()) -> None:
+        self.count = 0
+        self.data = bytearray()
+        for text in texts:
+            self.append(text)
+
+    def append(self, text: str) -> None:
+        self.data += encoded_text(text)
+        self.count += 1
+
+    def __iter__(self) -> Iterator[str]:
+        end = 0
+        while end < len(self.data):
+            start = end + UINT64.size
+            end = start + UINT64.unpack_from(self.data, end)[0]
+            yield self.data[start:end].decode()
+
+
+FieldValue = bool | int | float | str | TextList | Sequence[int] | Sequence[float]
+
+
+def encoded_text(text: str) -> bytes:
+    data = text.encode(errors="replace")  # JSON can hold half a character
+    return UINT64.pack(len(data)) + data
+
+
+def encoded_field(key: str, value: FieldValue) -> bytes:
+    """An int is written as a uint32, or in a list as an int32, and a float as a float32."""
+    return encoded_text(key) + _typed(value)
+
+
+def _typed(value: FieldValue) -> bytes:
+    if isinstance(value, str):
+        return UINT32.pack(ValueType.STRING) + encoded_text(value)
+    if isinstance(value, int | float):
+        value_type = _TYPE_OF[type(value)]
+        return UINT32.pack(value_type) + NUMBERS[value_type].pack(value)
+    if isinstance(value, TextList):
+        return _array_head(ValueType.STRING, value.count) + value.data
+    item_type = ValueType.FLOAT32 if isinstance(value[0], float) else ValueType.INT32
+    return _array_head(item_type, len(value)) + b"".join(map(NUMBERS[item_type].pack, value))
+
+
+def _array_head(item_type: ValueType, count: int) -> bytes:
+    return UINT32.pack(ValueType.ARRAY) + UINT32.pack(item_type) + UINT64.pack(count)

@@ -1,0 +1,171 @@
+"""Reading a GGUF file's header. The tensors' bytes stay on disk."""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+from typing import Any, NamedTuple
+
+import gguf
+from gguf import GGMLQuantizationType as TensorType
+from gguf import GGUFValueType as ValueType
+
+from ckptconv import limits
+from ckptconv.core.tensor import Shape, Stored, Tensor, Unreadable
+from ckptconv.errors import UnsupportedError, damaged
+from ckptconv.formats.gguf import ALIGNMENT, MAGIC, VERSION, blocks
+from ckptconv.formats.gguf.fields import NUMBERS, UINT32, UINT64
+from ckptconv.formats.safetensors_file import CHECKSUM_KEY
+from ckptconv.formats.shapes import as_shape
+from ckptconv.formats.source_file import SourceFile
+from ckptconv.storage.checksums import Checked
+from ckptconv.storage.sources import CHUNK, Source
+
+_VERSIONS = (2, VERSION)  # which differ only in that the later may be big-endian
+_MOST_FIELDS = 100_000
+_MOST_TEXTS = 5_000_000  # in all of a header's lists: tokens and merges
+_TENSOR_TYPES = {int(one): one for one in TensorType}
+
+
+class GgufFile(NamedTuple):
+    """A file's lazy tensors, and its fields but for the lists."""
+
+    tensors: dict[str, Tensor]
+    fields: dict[str, Any]
+
+
+class _TensorEntry(NamedTuple):
+    """What the header says of one tensor. Its offset counts from the end of the padded header."""
+
+    name: str
+    shape: Shape
+    tensor_type: TensorType
+    offset: int
+
+
+def read_gguf(source: Source) -> GgufFile:
+    label = source.label
+    header = _HeaderCursor(source)
+    header.take(len(MAGIC))
+    if header.number(UINT32) not in _VERSIONS:
+        raise UnsupportedError(
+            f"{label} is big-endian GGUF, or of a version other than 2 and 3. "
+            "Make it again from its checkpoint."
+        )
+    tensor_count, field_count = header.number(UINT64), header.number(UINT64)
+    limits.check(label, "tensors", tensor_count, limits.TENSORS)
+    limits.check(label, "fields", field_count, _MOST_FIELDS)
+    pairs = [(header.name(), header.value()) for _ in range(field_count)]
+    entries = [header.tensor_entry() for _ in range(tensor_count)]
+
+    fields = {key: value for key, value in pairs if value is not None}
+    alignment = fields.get(gguf.Keys.General.ALIGNMENT, ALIGNMENT)
+    if type(alignment) is not int or alignment < 1:
+        raise damaged(label, "its alignment is not a positive number")
+    start = min(header.position + -header.position % alignment, source.size)
+    data: Source = source.window(start, source.size - start)
+    # llama-quantize copies our checksum, and then adds its own fields. So only a last one counts.
+    if pairs and pairs[-1][0] == CHECKSUM_KEY and type(pairs[-1][1]) is int:
+        data = Checked(data, fields[CHECKSUM_KEY], "its content")
+    return GgufFile(_tensors(entries, data, alignment), fields)
+
+
+def _tensors(entries: list[_TensorEntry], data: Source, alignment: int) -> dict[str, Tensor]:
+    """The tensors lie in the header's order, each padded to the alignment."""
+    tensors: dict[str, Tensor] = {}
+    position = 0
+    for entry in entries:
+        width, block_bytes = gguf.GGML_QUANT_SIZES[entry.tensor_type]
+        size = math.prod(entry.shape) // width * block_bytes
+        has_whole_blocks = math.prod(entry.shape[-1:]) % width == 0
+        if entry.offset != position or entry.name in tensors or not has_whole_blocks:
+            raise damaged(data.label, f"the entry of {entry.name} doesn't match its neighbours")
+        if position + size > data.size:
+            raise damaged(data.label, f"it is cut off before the end of {entry.name}")
+        tensors[entry.name] = _tensor(entry, data, size)
+        position += size + -size % alignment
+    if position < data.size:
+        raise damaged(data.label, "there are bytes after its last tensor")
+    return tensors
+
+
+def _tensor(entry: _TensorEntry, data: Source, size: int) -> Tensor:
+    name, shape, tensor_type, offset = entry
+    if tensor_type in blocks.PLAIN_DTYPES:
+        return Stored(blocks.PLAIN_DTYPES[tensor_type], shape, data, offset)
+    block = blocks.block_dtype(tensor_type)
+    stored = Stored(block, (size // block.size,), data, offset)
+    tensor = blocks.BlockQuantized(tensor_type, shape, stored)
+    if blocks.can_dequantize(tensor_type):
+        return tensor
+    why = f"of the type {tensor.dtype}, which the gguf package cannot decode"
+    return Unreadable(tensor.dtype, shape, label=data.label, name=name, why=why, stored_bytes=size)
+
+
+class _HeaderCursor:
+    """Takes one value after another from the start of a file."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._label = source.label
+        self._file = io.BufferedReader(SourceFile(source), CHUNK // 4)
+        self._end = min(source.size, limits.HEADER_BYTES)
+        self._texts = 0
+        self.position = 0
+
+    def take(self, size: int) -> bytes:
+        self.position += size
+        if self.position <= self._end:
+            return self._file.read(size)
+        if self.position > self._source.size:
+            raise damaged(self._label, "it is cut off, or a length in its header is wrong")
+        raise limits.past_limit(self._label, "bytes of header", limits.HEADER_BYTES)
+
+    def number(self, form: struct.Struct) -> Any:
+        return form.unpack(self.take(form.size))[0]
+
+    def text(self) -> str:
+        return self.take(self.number(UINT64)).decode(errors="replace")
+
+    def name(self) -> str:
+        name = self.text()
+        limits.check(self._label, "characters in a name", len(name), limits.NAME_LENGTH)
+        return name
+
+    def value(self) -> Any:
+        """A field's value. A list is passed over, and gives None."""
+        value_type = self.number(UINT32)
+        if value_type == ValueType.STRING:
+            return self.text()
+        if value_type != ValueType.ARRAY:
+            return self.number(self._form_of(value_type))
+
+        item_type, count = self.number(UINT32), self.number(UINT64)
+        if item_type != ValueType.STRING:
+            self.take(count * self._form_of(item_type).size)
+            return None
+        self._texts += count
+        limits.check(self._label, "tokens and merges", self._texts, _MOST_TEXTS)
+        for _ in range(count):
+            self.take(self.number(UINT64))
+        return None
+
+    def _form_of(self, value_type: int) -> struct.Struct:
+        if value_type not in NUMBERS:
+            raise damaged(self._label, "a field in its header is of no known type")
+        return NUMBERS[value_type]
+
+    def tensor_entry(self) -> _TensorEntry:
+        name = self.name()
+        axes = self.number(UINT32)
+        limits.check(self._label, "dimensions in one tensor", axes, limits.DIMENSIONS)
+        fastest_first = [self.number(UINT64) for _ in range(axes)]
+        shape = as_shape(fastest_first[::-1], self._label)
+        type_number = self.number(UINT32)
+        if type_number not in _TENSOR_TYPES:
+            raise UnsupportedError(
+                f"{self._label}: {name} is of the type {type_number}, which the gguf package "
+                "doesn't know. Upgrade that package."
+            )
+        return _TensorEntry(name, shape, _TENSOR_TYPES[type_number], self.number(UINT64))

@@ -1,0 +1,1 @@
+"""A language model of transformers' as llama.cpp wants it: its names, settings and tokenizer."""

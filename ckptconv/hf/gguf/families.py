@@ -1,0 +1,158 @@
+"""The families that are written as GGUF, and what llama.cpp takes for granted about each.
+
+tests/gguf/test_families.py holds these tables against transformers' own configs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckptconv.errors import UnsupportedError
+from ckptconv.hf.config import Config
+
+
+class GgufFamily(NamedTuple):
+    """One model type of transformers'."""
+
+    architecture: str  # as llama.cpp calls it
+    defaults: Mapping[str, Any]  # of the options that are read, for a config that omits them
+    assumed: Mapping[str, tuple[Any, ...]]  # options that GGUF has no field for: what they may be
+    rope_types: tuple[str, ...] = ("default", "linear", "yarn")
+
+
+_SILU = ("silu", "swish")
+# llama.cpp has only the tanh form, which is within 0.0005 of the exact one.
+_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
+_UNSET = (None, False)
+
+_LLAMA = {
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "hidden_act": "silu",
+}
+_MISTRAL = _LLAMA | {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
+_QWEN = _LLAMA | {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+}
+_GEMMA = {
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "rms_norm_eps": 1e-6,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+}
+_OF_LLAMA = {"hidden_act": _SILU}
+_OF_GEMMA = {"hidden_activation": _GELU, "use_bidirectional_attention": _UNSET}
+_ROPE_OF_LLAMA = ("default", "linear", "yarn", "llama3")
+
+FAMILIES = {
+    "llama": GgufFamily("llama", _LLAMA, _OF_LLAMA, _ROPE_OF_LLAMA),
+    "mistral": GgufFamily("llama", _MISTRAL | {"sliding_window": 4096}, _OF_LLAMA, _ROPE_OF_LLAMA),
+    "mixtral": GgufFamily(
+        "llama",
+        defaults=_MISTRAL
+        | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
+        | {"num_experts_per_tok": 2},
+        assumed=_OF_LLAMA,
+    ),
+    "qwen2": GgufFamily("qwen2", _QWEN | {"max_window_layers": 28}, _OF_LLAMA),
+    "qwen3": GgufFamily("qwen3", _QWEN | {"max_window_layers": 28, "head_dim": 128}, _OF_LLAMA),
+    "qwen3_moe": GgufFamily(
+        "qwen3moe",
+        defaults=_QWEN
+        | {"num_hidden_layers": 24, "num_key_value_heads": 4, "num_experts_per_tok": 8}
+        | {"norm_topk_prob": False, "decoder_sparse_step": 1},
+        assumed=_OF_LLAMA
+        | {"norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": (None, [])},
+    ),
+    "gemma2": GgufFamily(
+        "gemma2",
+        defaults=_GEMMA
+        | {"max_position_embeddings": 8192, "rope_theta": 10_000.0}
+        | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+        assumed=_OF_GEMMA,
+        rope_types=("default", "linear"),
+    ),
+    "gemma3_text": GgufFamily(
+        "gemma3",
+        defaults=_GEMMA
+        | {"max_position_embeddings": 131_072, "sliding_window_pattern": 6}
+        | {"rope_theta": 1e6, "rope_local_base_freq": 10_000.0, "final_logit_softcapping": None},
+        assumed=_OF_GEMMA | {"attn_logit_softcapping": (None,)},
+        rope_types=("default", "linear"),
+    ),
+    "gpt2": GgufFamily(
+        "gpt2",
+        defaults={
+            "num_hidden_layers": 12,
+            "num_attention_heads": 12,
+            "max_position_embeddings": 1024,
+            "layer_norm_epsilon": 1e-5,
+            "activation_function": "gelu_new",
+            "scale_attn_weights": True,
+        },
+        assumed={
+            "activation_function": _GELU,
+            "scale_attn_weights": (True,),
+            "scale_attn_by_inverse_layer_idx": _UNSET,
+            "add_cross_attention": _UNSET,
+        },
+        rope_types=(),
+    ),
+    "gpt_neox": GgufFamily(
+        "gptneox",
+        defaults={
+            "num_hidden_layers": 44,
+            "num_attention_heads": 64,
+            "max_position_embeddings": 2048,
+            "layer_norm_eps": 1e-5,
+            "hidden_act": "gelu",
+            "use_parallel_residual": True,
+            "attention_bias": True,
+            "rotary_emb_base": 10_000.0,
+            "rotary_pct": 0.25,
+        },
+        assumed={"hidden_act": _GELU, "attention_bias": (True,)},
+        rope_types=("default", "linear"),
+    ),
+}
+# transformers honours these in a config of any type.
+ASSUMED_OF_ALL: Mapping[str, tuple[Any, ...]] = {
+    "is_causal": (None, True),
+    "per_layer_config": (None, {}),
+}
+_WITH_A_TEXT_PART = "gemma3"
+
+
+def text_config(config: Config, label: str) -> Config:
+    """The config of the language model. Raises unless that is of one of the families."""
+    text = config.text if config.model_type == _WITH_A_TEXT_PART else config
+    if text.model_type not in FAMILIES:
+        raise not_for_gguf(
+            label,
+            f"its type is {config.model_type[:60]}, and not Llama, Mistral, Mixtral, Qwen 2 or 3, "
+            "Gemma 2 or 3, GPT-2 or GPT-NeoX",
+        )
+    custom_code = config.values.get("auto_map")
+    if isinstance(custom_code, dict) and any(name.startswith("AutoModel") for name in custom_code):
+        raise not_for_gguf(label, "its config names custom code in auto_map")
+    return text
+
+
+def not_for_gguf(label: str, why: str, advice: str = "") -> UnsupportedError:
+    advice = advice or (
+        "Convert it to a folder instead, and give that to llama.cpp's convert_hf_to_gguf.py."
+    )
+    return UnsupportedError(f"{label} cannot be written as GGUF, since {why}. {advice}")

@@ -1,0 +1,201 @@
+"""transformers' tensors under llama.cpp's names, and in its order of rows.
+
+Both the names in memory and those on disk are understood, so that `diff` needs no config.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import gguf
+from gguf import MODEL_TENSOR as Role
+
+from ckptconv.core import dtypes, stacking
+from ckptconv.core.arithmetic import Cast, PlusOne
+from ckptconv.core.tensor import Tensor
+
+
+class Heads(NamedTuple):
+    """How many heads the attention has."""
+
+    of_queries: int
+    of_keys: int
+
+
+class _Naming(NamedTuple):
+    """The role of each module of one architecture, and the roles that may have a bias."""
+
+    roles: Mapping[str, Role]
+    with_bias: Collection[Role] = ()
+
+
+_DECODER = {
+    "embed_tokens": Role.TOKEN_EMBD,
+    "norm": Role.OUTPUT_NORM,
+    "lm_head": Role.OUTPUT,
+    "#.input_layernorm": Role.ATTN_NORM,
+    "#.self_attn.q_proj": Role.ATTN_Q,
+    "#.self_attn.k_proj": Role.ATTN_K,
+    "#.self_attn.v_proj": Role.ATTN_V,
+    "#.self_attn.o_proj": Role.ATTN_OUT,
+    "#.post_attention_layernorm": Role.FFN_NORM,
+    "#.mlp.gate_proj": Role.FFN_GATE,
+    "#.mlp.up_proj": Role.FFN_UP,
+    "#.mlp.down_proj": Role.FFN_DOWN,
+}
+_HEAD_NORMS = {"#.self_attn.q_norm": Role.ATTN_Q_NORM, "#.self_attn.k_norm": Role.ATTN_K_NORM}
+_ROUTER = {"#.mlp.gate": Role.FFN_GATE_INP, "#.block_sparse_moe.gate": Role.FFN_GATE_INP}
+_GEMMA = _DECODER | {
+    "#.post_attention_layernorm": Role.ATTN_POST_NORM,
+    "#.pre_feedforward_layernorm": Role.FFN_PRE_NORM,
+    "#.post_feedforward_layernorm": Role.FFN_POST_NORM,
+}
+_GPT2 = {
+    "wte": Role.TOKEN_EMBD,
+    "wpe": Role.POS_EMBD,
+    "ln_f": Role.OUTPUT_NORM,
+    "lm_head": Role.OUTPUT,
+    "#.ln_1": Role.ATTN_NORM,
+    "#.attn.c_attn": Role.ATTN_QKV,
+    "#.attn.c_proj": Role.ATTN_OUT,
+    "#.ln_2": Role.FFN_NORM,
+    "#.mlp.c_fc": Role.FFN_UP,
+    "#.mlp.c_proj": Role.FFN_DOWN,
+}
+_NEOX = {
+    "embed_in": Role.TOKEN_EMBD,
+    "final_layer_norm": Role.OUTPUT_NORM,
+    "embed_out": Role.OUTPUT,
+    "lm_head": Role.OUTPUT,
+    "#.input_layernorm": Role.ATTN_NORM,
+    "#.attention.query_key_value": Role.ATTN_QKV,
+    "#.attention.dense": Role.ATTN_OUT,
+    "#.post_attention_layernorm": Role.FFN_NORM,
+    "#.mlp.dense_h_to_4h": Role.FFN_UP,
+    "#.mlp.dense_4h_to_h": Role.FFN_DOWN,
+}
+_QKV = {Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V}
+_LAYERS_OF_GPT = {Role.ATTN_QKV, Role.ATTN_OUT, Role.FFN_UP, Role.FFN_DOWN}
+_BIASED_IN_GPT = _LAYERS_OF_GPT | {Role.ATTN_NORM, Role.FFN_NORM, Role.OUTPUT_NORM}
+_BIASED_IN_LLAMA = _QKV | {Role.ATTN_OUT, Role.FFN_GATE, Role.FFN_UP, Role.FFN_DOWN}
+NAMINGS = {
+    "llama": _Naming(_DECODER | _ROUTER, _BIASED_IN_LLAMA),
+    "qwen2": _Naming(_DECODER, _QKV),
+    "qwen3": _Naming(_DECODER | _HEAD_NORMS),
+    "qwen3moe": _Naming(_DECODER | _HEAD_NORMS | _ROUTER),
+    "gemma2": _Naming(_GEMMA),
+    "gemma3": _Naming(_GEMMA | _HEAD_NORMS),
+    "gpt2": _Naming(_GPT2, _BIASED_IN_GPT),
+    "gptneox": _Naming(_NEOX, _BIASED_IN_GPT),
+}
+_OF_AN_EXPERT = {
+    "gate_proj": Role.FFN_GATE_EXP,
+    "up_proj": Role.FFN_UP_EXP,
+    "down_proj": Role.FFN_DOWN_EXP,
+    "w1": Role.FFN_GATE_EXP,
+    "w3": Role.FFN_UP_EXP,
+    "w2": Role.FFN_DOWN_EXP,
+}
+_IN_FLOAT32 = (Role.FFN_GATE_INP, Role.POS_EMBD)  # and so is every vector
+
+_NAME = re.compile(
+    r"((module|_orig_mod|pretrained_model|model|language_model|transformer|gpt_neox)\.)*"
+    r"((layers|h)\.(?P<layer>[0-9]{1,6})\.)?(?P<module>.*?)(\.(?P<kind>weight|bias))?"
+)
+_EXPERTS = re.compile(r"(mlp|block_sparse_moe)\.experts\.((?P<number>[0-9]{1,6})\.)?(?P<part>\w+)")
+
+
+def name_of(role: Role, layer: int = 0, kind: str = "weight") -> str:
+    return f"{gguf.TENSOR_NAMES[role].format(bid=layer)}.{kind}"
+
+
+EMBEDDING = name_of(Role.TOKEN_EMBD)
+OUTPUT = name_of(Role.OUTPUT)
+ROPE_DIVISORS = name_of(Role.ROPE_FREQS)
+
+
+def needs_float32(name: str, tensor: Tensor) -> bool:
+    """Whether llama.cpp can compute with this tensor, which has its name, only in float32."""
+    layer = re.sub(r"\.[0-9]+\.", ".0.", name)
+    return len(tensor.shape) < 2 or layer in map(name_of, _IN_FLOAT32)
+
+
+def translated(
+    tensors: Mapping[str, Tensor], architecture: str, heads: Heads, label: str
+) -> dict[str, dict[str, Tensor]]:
+    """For each name that llama.cpp has a place for, the tensors that hold its values there."""
+    naming = NAMINGS[architecture]
+    made: dict[str, dict[str, Tensor]] = {}
+    experts: dict[str, dict[int, str]] = {}  # for each stack, the old name of each of its experts
+    for old_name, tensor in tensors.items():
+        parts = _NAME.fullmatch(old_name)
+        if not parts or not tensor.dtype.is_floating:
+            continue
+        layer, module, kind = int(parts["layer"] or 0), parts["module"], parts["kind"]
+        role = naming.roles.get(f"#.{module}" if parts["layer"] else module)
+        expert = _EXPERTS.fullmatch(module) if parts["layer"] and kind != "bias" else None
+        if role and (kind == "weight" or (kind and role in naming.with_bias)):
+            name = name_of(role, layer, kind)
+            tensor = _rearranged(tensor, role, architecture, heads)
+            made[old_name] = {name: _widened(name, tensor, architecture, label)}
+        elif expert and expert["number"] and expert["part"] in _OF_AN_EXPERT:
+            stack = name_of(_OF_AN_EXPERT[expert["part"]], layer)
+            experts.setdefault(stack, {})[int(expert["number"])] = old_name
+        elif expert and (unfused := dict(_unfused(expert["part"], tensor, layer))):
+            made[old_name] = unfused
+    for stack, old_names in experts.items():
+        made |= _stacked(stack, old_names, tensors)
+    return made
+
+
+def _widened(name: str, tensor: Tensor, architecture: str, label: str) -> Tensor:
+    if needs_float32(name, tensor) and tensor.dtype != dtypes.FLOAT32:
+        tensor = Cast(tensor, dtypes.FLOAT32, f"{label}: {name}")
+    is_stored_less_one = architecture.startswith("gemma") and name.endswith("norm.weight")
+    return PlusOne(tensor) if is_stored_less_one else tensor
+
+
+def _rearranged(tensor: Tensor, role: Role, architecture: str, heads: Heads) -> Tensor:
+    """A tensor whose shape doesn't suit its role is left as it is, for the caller to notice."""
+    if architecture == "gpt2" and role in _LAYERS_OF_GPT and len(tensor.shape) == 2:
+        return stacking.transposed(tensor, 0, 1)
+    rows = tensor.shape[0] if tensor.shape and tensor.numel else None
+    count = heads.of_keys if role == Role.ATTN_K else heads.of_queries
+    if rows and architecture == "llama" and role in (Role.ATTN_Q, Role.ATTN_K):
+        # transformers rotates a head's first half with its second, and llama.cpp its neighbours.
+        return tensor if rows % (2 * count) else stacking.regridded(tensor, 0, count, rows=2)
+    if rows and architecture == "gptneox" and role == Role.ATTN_QKV:
+        return tensor if rows % (3 * count) else _sorted_by_part(tensor, count)
+    return tensor
+
+
+def _sorted_by_part(fused: Tensor, heads: int) -> Tensor:
+    """From q k v | q k v, head by head, to q q | k k | v v."""
+    by_head = stacking.reshaped(fused, (heads, 3, fused.numel // (3 * heads)))
+    parts = [stacking.sliced(by_head, axis=1, first=part, length=1) for part in range(3)]
+    return stacking.reshaped(stacking.concatenated(parts, axis=0), fused.shape)
+
+
+def _unfused(part: str, tensor: Tensor, layer: int) -> Iterator[tuple[str, Tensor]]:
+    """Version 5 holds a layer's experts in two tensors, one of them for both gate and up."""
+    if len(tensor.shape) != 3:
+        return
+    if part == "down_proj":
+        yield name_of(Role.FFN_DOWN_EXP, layer), tensor
+    elif part == "gate_up_proj" and tensor.shape[1] % 2 == 0:
+        half = tensor.shape[1] // 2
+        yield name_of(Role.FFN_GATE_EXP, layer), stacking.sliced(tensor, 1, 0, half)
+        yield name_of(Role.FFN_UP_EXP, layer), stacking.sliced(tensor, 1, half, half)
+
+
+def _stacked(
+    name: str, old_names: Mapping[int, str], tensors: Mapping[str, Tensor]
+) -> dict[str, dict[str, Tensor]]:
+    experts = [tensors[old_names[number]] for number in sorted(old_names)]
+    are_alike = len({(expert.dtype, expert.shape) for expert in experts}) == 1
+    if not are_alike or max(old_names) >= len(old_names):
+        return {}
+    stack = {name: stacking.stacked(experts)}
+    return dict.fromkeys(old_names.values(), stack)

@@ -1,0 +1,59 @@
+"""Making a checkpoint comparable with a GGUF file that may have been made from it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gguf import Keys
+
+from ckptconv.core import stacking
+from ckptconv.core.left_out import without_warning
+from ckptconv.core.model import Model
+from ckptconv.core.tensor import Tensor
+from ckptconv.errors import UnsupportedError
+from ckptconv.hf import name_check
+from ckptconv.hf.gguf import names
+
+_CONSTANTS = without_warning("constants that follow from the config")
+
+
+def paired(checkpoint: Model, file: Model) -> tuple[Model, Model]:
+    """The checkpoint under the file's names and order of rows, and the file with its ties."""
+    architecture, heads = _layout_of(file)
+    constants = filter(name_check.CONSTANT.fullmatch, checkpoint.tensors)
+    checkpoint = checkpoint.without(constants, _CONSTANTS)
+    made = names.translated(checkpoint.tensors, architecture, heads, checkpoint.label)
+    checkpoint = _with_an_output_layer(checkpoint.regrouped(made))
+    file = _with_an_output_layer(file.without({names.ROPE_DIVISORS} & {*file.tensors}, _CONSTANTS))
+    if checkpoint.fit_to_base:  # so only a config knew which rows of the vocabulary are padding
+        checkpoint = checkpoint.with_tensors(_without_padding(checkpoint, file))
+    return checkpoint, file
+
+
+def _layout_of(file: Model) -> tuple[str, names.Heads]:
+    fields = file.gguf_fields or {}
+    architecture = str(fields.get(Keys.General.ARCHITECTURE))
+    queries: Any = fields.get(Keys.Attention.HEAD_COUNT.format(arch=architecture))
+    keys: Any = fields.get(Keys.Attention.HEAD_COUNT_KV.format(arch=architecture), queries)
+    has_heads = all(type(count) is int and count > 0 for count in (queries, keys))
+    if architecture not in names.NAMINGS or not has_heads:
+        raise UnsupportedError(
+            f"{file.label} is of the architecture {architecture[:60]}, whose tensors cannot be "
+            "paired with a checkpoint's. Compare it with another GGUF file."
+        )
+    return architecture, names.Heads(queries, keys)
+
+
+def _with_an_output_layer(model: Model) -> Model:
+    if names.OUTPUT in model.tensors or names.EMBEDDING not in model.tensors:
+        return model
+    return model.with_tensors({names.OUTPUT: model.tensors[names.EMBEDDING]})
+
+
+def _without_padding(checkpoint: Model, file: Model) -> dict[str, Tensor]:
+    cut = {}
+    for name in {names.EMBEDDING, names.OUTPUT} & checkpoint.tensors.keys() & file.tensors.keys():
+        padded, words = checkpoint.tensors[name], file.tensors[name].shape[:1]
+        if () < words < padded.shape[:1]:
+            cut[name] = stacking.sliced(padded, 0, 0, words[0])
+    return cut

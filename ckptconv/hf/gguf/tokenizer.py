@@ -1,0 +1,206 @@
+"""The fields of a model's tokenizer: its vocabulary, its special tokens and its chat templates."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gguf import Keys, TokenType
+
+from ckptconv.core.model import Base, Model
+from ckptconv.errors import UsageError, listing
+from ckptconv.formats.gguf.fields import FieldValue, TextList
+from ckptconv.formats.records import dig, fields
+from ckptconv.formats.text import read_json, read_text
+from ckptconv.hf import tokenizer as hf_tokenizer
+from ckptconv.hf.config import Config
+from ckptconv.hf.gguf import slow_tokenizers, tokenizer_json
+from ckptconv.hf.gguf.vocabulary import PIECES, Vocabulary, is_an_id, not_reproducible
+from ckptconv.storage.sources import Source
+
+_GENERATION = "generation_config.json"
+_ROLES = ("bos", "eos", "unk", "pad")
+_END_KEYS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
+_EVERY_END_KEY = "tokenizer.ggml.eos_token_ids"  # which only Ollama reads
+_DEFAULT_TEMPLATE = "default"
+# The special tokens of the classes that may be saved with no settings at all.
+_USUAL_TOKENS = {
+    "gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+}
+
+
+class TokenizerFields(NamedTuple):
+    """The fields, and what to tell the user about them."""
+
+    fields: dict[str, FieldValue]
+    warnings: list[str]
+    notes: tuple[str, ...]
+
+
+def fields_of(model: Model, config: Config, base: Base | None, rows: int) -> TokenizerFields:
+    """For a model whose embedding has so many rows."""
+    files = hf_tokenizer.files_for(model, base)
+    settings = _USUAL_TOKENS.get(config.model_type, {}) | _json(files, "special_tokens_map.json")
+    settings |= _json(files, "tokenizer_config.json")
+    vocabulary = _vocabulary(files, settings, config, model.label)
+    special = _special_ids(vocabulary, settings, config)
+    special = {role: number for role, number in special.items() if number < rows}
+    if "unk" in special and vocabulary.splitting.kind == PIECES:
+        vocabulary.types[special["unk"]] = TokenType.UNKNOWN
+    stops = [special.get("eos"), *_ends_of_generation(model, config, base)]
+    ends = [number for number in dict.fromkeys(stops) if is_an_id(number) and number < rows]
+
+    found = vocabulary.fields(rows)
+    found |= _special_fields(vocabulary, special, ends, rows)
+    found |= _template_fields(_chat_templates(files, settings))
+    return TokenizerFields(found, vocabulary.warnings, vocabulary.splitting.remarks)
+
+
+def _json(files: Mapping[str, Source], name: str) -> dict[str, Any]:
+    return read_json(files[name]) if name in files else {}
+
+
+def _vocabulary(
+    files: Mapping[str, Source], settings: Mapping[str, Any], config: Config, label: str
+) -> Vocabulary:
+    """As transformers does, this prefers a tokenizer.json."""
+    if "tokenizer.json" in files:
+        vocabulary = tokenizer_json.read(files["tokenizer.json"])
+        vocabulary.add(e for e in _added(files, settings) if e["id"] not in vocabulary.added)
+        if settings.get("add_bos_token") not in (None, vocabulary.first is not None):
+            vocabulary.warnings.append(
+                f"{vocabulary.label} disagrees with add_bos_token in tokenizer_config.json, and is "
+                "followed, as in transformers 5."
+            )
+        return vocabulary
+
+    if "tokenizer.model" in files:
+        vocabulary = slow_tokenizers.of_sentencepiece(files["tokenizer.model"], settings)
+    elif files.keys() >= {"vocab.json", "merges.txt"}:
+        vocabulary = slow_tokenizers.of_vocabulary_and_merges(
+            files["vocab.json"], files["merges.txt"], settings, config.model_type
+        )
+    else:
+        raise UsageError(
+            f"{label} has no tokenizer.json or tokenizer.model, and GGUF holds the tokenizer too. "
+            "Pass --base with the folder or Hub id of the model that training started from."
+        )
+    vocabulary.add(_added(files, settings))
+    _take_special_tokens(vocabulary, settings, config)
+    return vocabulary
+
+
+def _added(files: Mapping[str, Source], settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The added tokens that version 4 lists outside tokenizer.json."""
+    by_id = fields(settings.get("added_tokens_decoder"))
+    if by_id:
+        return [fields(entry) | {"id": _as_int(key)} for key, entry in by_id.items()]
+    by_text = _json(files, "added_tokens.json")
+    return [{"id": _as_int(number), "content": text} for text, number in by_text.items()]
+
+
+def _as_int(value: Any) -> int | None:
+    text = str(value)
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 10 else None
+
+
+def _take_special_tokens(
+    vocabulary: Vocabulary, settings: Mapping[str, Any], config: Config
+) -> None:
+    """Without a tokenizer.json, only the settings say which tokens are special, and are added."""
+    special = _special_ids(vocabulary, settings, config)
+    texts = {number: text for text, number in vocabulary.ids.items() if number in special.values()}
+    vocabulary.add({"id": n, "content": text, "special": True} for n, text in texts.items())
+    if settings.get("add_bos_token", vocabulary.splitting.kind == PIECES):
+        vocabulary.first = special.get("bos")
+    if settings.get("add_eos_token"):
+        vocabulary.last = special.get("eos")
+
+
+def _special_ids(
+    vocabulary: Vocabulary, settings: Mapping[str, Any], config: Config
+) -> dict[str, int]:
+    """The id for each role: the tokenizer's own, or else the config's."""
+    ids = {}
+    for role in _ROLES:
+        token = settings.get(f"{role}_token")
+        text = token.get("content") if isinstance(token, dict) else token
+        number = vocabulary.ids.get(text) if isinstance(text, str) else None
+        if number is None:
+            number = config.text.values.get(f"{role}_token_id")
+        if is_an_id(number):
+            ids[role] = number
+    return ids
+
+
+def _ends_of_generation(model: Model, config: Config, base: Base | None) -> list[int]:
+    """The tokens at which transformers' generate() stops."""
+    assets = model.assets if _GENERATION in model.assets or not base else base.assets
+    sources = (_json(assets, _GENERATION), config.values, config.text.values)
+    stated = [settings.get("eos_token_id") for settings in sources]
+    ends = next((value for value in stated if value is not None), None)
+    return list(filter(is_an_id, ends if isinstance(ends, list) else [ends]))
+
+
+def _special_fields(
+    vocabulary: Vocabulary, special: Mapping[str, int], ends: list[int], rows: int
+) -> dict[str, FieldValue]:
+    """llama.cpp can add only its start token before a text, and only its first end token after."""
+    first, last = vocabulary.first, vocabulary.last
+    if max(first or 0, last or 0) >= rows:
+        raise not_reproducible(vocabulary.label, "adding a token that the model has no row for")
+    if last is not None:
+        ends = list(dict.fromkeys([last, *ends]))
+    ids = {
+        Keys.Tokenizer.BOS_ID: special.get("bos") if first is None else first,
+        Keys.Tokenizer.UNK_ID: special.get("unk"),
+        Keys.Tokenizer.PAD_ID: special.get("pad"),
+        **dict(zip(_END_KEYS, ends, strict=False)),
+    }
+    if not ends:
+        vocabulary.warnings.append(
+            f"{vocabulary.label} has no end token, so llama.cpp will stop at one of its own choice."
+        )
+    if more := ends[len(_END_KEYS) :]:
+        vocabulary.warnings.append(
+            f"{vocabulary.label}: llama.cpp takes three end tokens, and may not stop at the ids "
+            f"{listing(more)}."
+        )
+    return {
+        **{key: number for key, number in ids.items() if number is not None},
+        **({_EVERY_END_KEY: ends} if len(ends) > 1 else {}),
+        Keys.Tokenizer.ADD_BOS: first is not None,
+        Keys.Tokenizer.ADD_EOS: last is not None,
+    }
+
+
+def _chat_templates(files: Mapping[str, Source], settings: Mapping[str, Any]) -> dict[str, str]:
+    """Each template by its name. Files of their own win over the settings, as in transformers."""
+    templates = {}
+    for path, file in files.items():
+        if path == "chat_template.jinja":
+            templates[_DEFAULT_TEMPLATE] = read_text(file)
+        elif path.endswith(".jinja") and posixpath.dirname(path):
+            templates[posixpath.basename(path).removesuffix(".jinja")] = read_text(file)
+    if templates:
+        return templates
+    stated = settings.get("chat_template") or _json(files, "chat_template.json").get(
+        "chat_template"
+    )
+    if isinstance(stated, list):
+        stated = {str(dig(entry, "name")): dig(entry, "template") for entry in stated}
+    by_name = stated if isinstance(stated, dict) else {_DEFAULT_TEMPLATE: stated}
+    return {name: text for name, text in by_name.items() if isinstance(text, str)}
+
+
+def _template_fields(templates: Mapping[str, str]) -> dict[str, FieldValue]:
+    found: dict[str, FieldValue] = {}
+    if _DEFAULT_TEMPLATE in templates:
+        found[Keys.Tokenizer.CHAT_TEMPLATE] = templates[_DEFAULT_TEMPLATE]
+    others = sorted(templates.keys() - {_DEFAULT_TEMPLATE})
+    for name in others:
+        found[Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)] = templates[name]
+    if others:
+        found[Keys.Tokenizer.CHAT_TEMPLATES] = TextList(others)
+    return found

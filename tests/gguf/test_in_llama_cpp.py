@@ -1,0 +1,146 @@
+"""Real llama.cpp gives the live tokenizer's tokens, and the live model's logits."""
+
+import json
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import torch
+import transformers
+
+import ckptconv
+from tests.support import language_models as lm
+from tests.support.cases import ROOT
+from tests.support.gguf_files import (
+    edit_json,
+    greedy_text,
+    last_logits_in_llama_cpp,
+    llama_cpp,
+    tensors_of,
+    tokens_in_llama_cpp,
+)
+from tests.support.models import logits
+
+pytestmark = pytest.mark.slow
+
+LONG = " ".join(lm.prose(4, seed=1))  # far past the windows and the original lengths below
+TEXTS = [lm.SAMPLE, *lm.prose(3, seed=2), "tabs\tand   spaces \n", "x1000000y"]
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+OF_GEMMA3 = {
+    "full_attention": LINEAR,
+    "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+}
+OPTIONS = [
+    *((model_type, {}) for model_type in lm.USUAL_TOKENIZER),
+    ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    ("llama", {"rope_parameters": LINEAR, "attention_bias": True, "mlp_bias": True}),
+    ("llama", {"rope_parameters": YARN, "head_dim": 32, "rms_norm_eps": 0.01}),
+    ("mistral", {"sliding_window": 512, "head_dim": 8}),
+    ("mixtral", {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    ("mixtral", {"head_dim": 16, "rope_parameters": YARN}),
+    ("qwen2", {"rope_parameters": YARN, "tie_word_embeddings": True, "vocab_size": 448}),
+    ("qwen3", {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 8}),
+    ("qwen3_moe", {"rope_parameters": LINEAR, "tie_word_embeddings": True}),
+    ("gemma2", {"sliding_window": 9, "attn_logit_softcapping": 1.0, "num_hidden_layers": 3}),
+    ("gemma2", {"rope_parameters": LINEAR, "final_logit_softcapping": 2.0}),
+    ("gemma2", {"num_hidden_layers": 46, "query_pre_attn_scalar": 16}),
+    ("gemma3_text", {"num_hidden_layers": 7, "sliding_window": 9, "rope_parameters": OF_GEMMA3}),
+    ("gemma3_text", {"tie_word_embeddings": False, "final_logit_softcapping": 2.0}),
+    ("gemma3_text", {"num_hidden_layers": 62, "query_pre_attn_scalar": 16}),
+    ("gpt2", {"n_inner": 96, "tie_word_embeddings": False, "layer_norm_epsilon": 0.01}),
+    ("gpt_neox", {"use_parallel_residual": False, "tie_word_embeddings": True}),
+    ("gpt_neox", {"rope_parameters": LINEAR | {"partial_rotary_factor": 0.5}}),
+]
+
+
+def error_of(path, model, tokenizer):
+    """The largest error in the last logits, as a share of their spread."""
+    wanted = logits(model, torch.tensor([tokenizer.encode(LONG)]))[0, -1].numpy()
+    return abs(last_logits_in_llama_cpp(path, LONG) - wanted).max() / wanted.std()
+
+
+@pytest.mark.parametrize(("model_type", "options"), OPTIONS)
+def test_the_logits_are_the_live_models(model_type, options):
+    model, tokenizer = lm.saved(model_type, **options)
+    assert ckptconv.convert("model", "out.gguf").warnings == []
+    assert error_of("out.gguf", model, tokenizer) < 0.03
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "q8_0"])
+def test_in_fewer_bits(dtype):
+    model, tokenizer = lm.saved("qwen3", intermediate_size=40)  # whose rows are not whole blocks
+    ckptconv.convert("model", "out.gguf", dtype=dtype)
+    assert error_of("out.gguf", model, tokenizer) < 0.25
+
+
+def test_q8_0_has_the_bytes_that_llama_quantize_gives():
+    lm.saved("mixtral")
+    ckptconv.convert("model", "float.gguf")
+    ckptconv.convert("model", "ours.gguf", dtype="q8_0")
+    llama_cpp("quantize", "--pure", "float.gguf", "theirs.gguf", "Q8_0")
+    ours, theirs = (
+        {name: tensor.data.tobytes() for name, tensor in tensors_of(path).items()}
+        for path in ("ours.gguf", "theirs.gguf")
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K_M", "BF16"])
+def test_what_llama_quantize_makes_of_it_is_sound_and_near_its_checkpoint(kind):
+    lm.saved("llama", hidden_size=256)
+    ckptconv.convert("model", "float.gguf", dtype="float16")
+    llama_cpp("quantize", "float.gguf", "small.gguf", kind)
+    assert ckptconv.inspect("small.gguf", check=True).check.problems == []
+    assert ckptconv.diff("model", "small.gguf", atol=0.1).equal
+    assert not ckptconv.diff("model", "small.gguf", atol=1e-5).equal
+
+
+@pytest.mark.parametrize(
+    "kind", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "llama", "gemma"]
+)
+def test_an_extended_tokenizer_gives_the_same_tokens(kind):
+    tokenizer = lm.save_tokenizer("model", kind)
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|turn|>"]})
+    tokenizer.save_pretrained("model")
+    lm.small("llama", tokenizer).save_pretrained("model")
+    ckptconv.convert("model", "out.gguf")
+    added = "so<think><|turn|>" if kind == "llama" else "so<think>far <|turn|>\nand on"
+    for text in [*TEXTS, added]:
+        assert tokens_in_llama_cpp("out.gguf", text) == tokenizer.encode(text)
+
+
+def test_a_sentencepiece_model_alone():
+    lm.saved("mistral")
+    Path("model/tokenizer.json").unlink()
+    Path("model/tokenizer.model").write_bytes(lm.sentencepiece_model())
+    ckptconv.convert("model", "out.gguf")
+    live = sentencepiece.SentencePieceProcessor(model_file="model/tokenizer.model")
+    for text in [*TEXTS, "  two spaces first"]:
+        assert tokens_in_llama_cpp("out.gguf", text) == live.encode(text, add_bos=True)
+
+
+@pytest.mark.parametrize(("model_type", "name"), [("gpt2", "GPT2"), ("qwen2", "Qwen2")])
+def test_a_vocabulary_and_merges_alone(model_type, name):
+    _, tokenizer = lm.saved(model_type, vocab_size=lm.WORDS + 1)
+    Path("model/tokenizer.json").unlink()
+    tokenizer.backend_tokenizer.model.save("model")
+    added = {
+        n: {"content": t.content, "special": True}
+        for n, t in tokenizer.added_tokens_decoder.items()
+    }
+    settings = {"tokenizer_class": f"{name}Tokenizer", "added_tokens_decoder": added}
+    edit_json("model/tokenizer_config.json", **settings)
+    ckptconv.convert("model", "out.gguf")
+    live = transformers.AutoTokenizer.from_pretrained("model")
+    for text in [*TEXTS, "a<|stop|>b"]:
+        assert tokens_in_llama_cpp("out.gguf", text) == live.encode(text)
+
+
+def test_a_real_zero_run_says_what_the_live_model_said():
+    chat = ROOT / "fixtures" / "chat"
+    said = json.loads((chat / "said.json").read_text())
+    ckptconv.convert(chat / "run", "out.gguf", base=chat / "base")
+    assert greedy_text("out.gguf", said["prompt"], len(said["ids"])) == said["text"]

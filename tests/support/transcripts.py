@@ -1,0 +1,85 @@
+"""python -m tests.support.transcripts [PAGE ...] writes today's output into the docs' examples.
+
+A `console` block has commands, each after "$ ", and their output. A line of "..." stands for any
+lines, and times may differ. A page's blocks run in order, in one folder that has fixtures/.
+"""
+
+import contextlib
+import importlib
+import io
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from ckptconv.cli.main import run
+from tests.support.cases import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(
+    r"(?<!<!-- illustration -->\n)^```(console|python)\n(.*?)^```", re.DOTALL | re.MULTILINE
+)
+_COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n", re.MULTILINE)
+_TIME = re.compile(r"[0-9.]+ s\b|\d\d:\d\d:\d\d")
+
+
+def output_of(command):
+    """What a pipe would get of both streams."""
+    command = command.replace("\\\n", "")
+    if not command.startswith("ckptconv ") or "|" in command:
+        done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        return done.stdout.decode()
+    printed = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        run(shlex.split(command)[1:])
+    return printed.buffer.getvalue().decode()
+
+
+def agrees(shown, output):
+    parts = re.split(r"(?m)^\.\.\.\n", _TIME.sub("TIME", shown))
+    has_an_unshown_error = "error:" in output and "error:" not in shown
+    pattern = "(?s:.*)".join(map(re.escape, parts))
+    return bool(re.fullmatch(pattern, _TIME.sub("TIME", output))) and not has_an_unshown_error
+
+
+def _transcript(text):
+    _, *parts = _COMMAND.split(text)
+    lines = []
+    for command, shown in zip(parts[::2], parts[1::2], strict=True):
+        output = output_of(command)
+        lines += [f"$ {command}\n", shown if agrees(shown, output) else output]
+    return "".join(lines)
+
+
+def as_of_today(page):
+    """The page's text, with each output that is no longer true replaced. Its Python is run too."""
+    namespace = {}
+
+    def ran(block):
+        language, text = block.groups()
+        if language == "console":
+            return f"```console\n{_transcript(text)}```"
+        importlib.invalidate_caches()
+        exec(text, namespace)
+        return block[0]
+
+    for name in ("fixtures", "examples"):
+        Path(name).symlink_to(ROOT / name)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    with mock.patch.dict(os.environ, PATH=path), mock.patch("sys.path", [os.getcwd(), *sys.path]):
+        text = BLOCK.sub(ran, page.read_text())
+    for name in list(sys.modules):  # the policy folders that the page imported
+        if Path(name.partition(".")[0], "policy.py").exists():
+            del sys.modules[name]
+    return text
+
+
+if __name__ == "__main__":
+    for page in [Path(name).absolute() for name in sys.argv[1:]] or PAGES:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            page.write_text(as_of_today(page))
