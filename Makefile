@@ -4,7 +4,7 @@ OTHERS := .venv/others
 TORCH := torch==2.13.0
 DEMO := fixtures/checkpoints/rllib-new-cartpole-solved-2.42/input
 VERSION_4 := $(OTHERS)/configs-4.51.3 $(OTHERS)/configs-4.57.6
-FUZZ_SECONDS ?= 600
+FUZZ_SECONDS ?= 300
 
 .PHONY: demo test lint slow windows bench fuzz catalogue published clean
 

@@ -14,6 +14,7 @@ from tests.support.cases import ROOT
 
 GROUPS = {
     "cp": speed.against_cp,
+    "transposed": speed.transposed,
     "experts": speed.experts,
     "megatron": speed.megatron,
     "gguf": speed.to_gguf,

@@ -71,6 +71,10 @@ def torch_file(path, layers):
     torch.save(weights(layers), path)
 
 
+def transposed(path, rows):
+    torch.save({"weight": torch.randn(rows, WIDTH).t()}, path)
+
+
 def many_tensors(path, count):
     torch.save(
         {f"layer{index}.weight": torch.full((16,), float(index)) for index in range(count)}, path

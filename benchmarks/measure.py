@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tests.support.environments import RECIPES
 
 OURS = Path(sys.executable).with_name("ckptconv")
-REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
+REPEATS = int(os.environ.get("BENCH_REPEATS", 9))
 
 
 class Cost(NamedTuple):

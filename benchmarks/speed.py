@@ -22,7 +22,7 @@ from tests.support.environments import OTHERS, python_of
 
 def race(work, ours, peer, tolerance=0):
     """Each side is (command, output)."""
-    show_ratio(work, *medians(ours, peer, repeats=min(3, REPEATS)))
+    show_ratio(work, *medians(ours, peer))
     cost(ours[0])  # whose output was removed for the peer's last run
     cost(script("peers", "agree", ours[1], peer[1], tolerance))
     remove(ours[1], peer[1])
@@ -49,31 +49,53 @@ def deepspeed(module, *flags):
     )
 
 
+def beside_cp(work, ours, file):
+    """`file` has as many bytes as we read."""
+    copy = ["cp", "--reflink=never", file, "copy"], "copy"
+    show_ratio(work, *medians(ours, copy, repeats=2 * REPEATS - 1))
+    remove("copy")
+
+
 def against_cp():
+    build("torch_file", "plain.bin", 16)
     for stage in (2, 3):
-        remove("zero", "plain.safetensors")
         build("zero_run", "zero", stage)
-        cost(convert("zero", "plain.safetensors")[0])
-        ours = convert("zero", "ours.safetensors")
-        copy = ["cp", "--reflink=never", "plain.safetensors", "copy"]
-        show_ratio(f"ZeRO-{stage} to fp32", *medians(ours, (copy, "copy"), repeats=3 * REPEATS))
-        synced = (ours[0][:-1], ours[1]), (["sh", "-c", " ".join(copy) + " && sync"], "copy")
-        show_ratio(f"ZeRO-{stage} to fp32, both synced", *medians(*synced))
+        beside_cp(f"ZeRO-{stage} to fp32", convert("zero", "ours.safetensors"), "plain.bin")
+        remove("zero")
+    beside_cp(".bin to safetensors", convert("plain.bin", "ours.safetensors"), "plain.bin")
+    ours = [OURS, "convert", "plain.bin", "ours.safetensors"], "ours.safetensors"
+    copy = ["sh", "-c", "cp --reflink=never plain.bin copy && sync"], "copy"
+    show_ratio("the same, both synced", *medians(ours, copy))
+    remove("copy")
+
+    build("lora", ".", 16)
+    cost(convert("plain.bin", "base/model.safetensors")[0])
+    beside_cp("safetensors to .bin", convert("base/model.safetensors", "ours.bin"), "plain.bin")
+    beside_cp(
+        "LoRA merge", convert("adapter", "ours", "--base", "base", "--merge-lora"), "plain.bin"
+    )
+    remove("base")
+    build("column_shards", "dcp", 16)
+    beside_cp("DCP with column shards to .pt", convert("dcp", "ours.pt"), "plain.bin")
+
+
+def transposed():
+    for rows in (128_000, 256_000):
+        build("transposed", "in.pt", rows)
+        work = f"one transposed tensor of {rows * 4096 / 1e9:.1f} GB"
+        beside_cp(work, convert("in.pt", "ours.safetensors"), "in.pt")
 
 
 def experts():
     build("fused_experts", ".", 8)
-    ours = convert("fused.pt", "split", "--base", "base")
-    copy = ["cp", "--reflink=never", "fused.pt", "copy"]
-    show_ratio("splitting fused experts", *medians(ours, (copy, "copy"), repeats=3 * REPEATS))
+    beside_cp("splitting fused experts", convert("fused.pt", "out", "--base", "base"), "fused.pt")
 
 
 def megatron():
     build("megatron_run", "small", 8)
     ours = convert("small/iter_0000010", "out", "--base", "small/base")
-    copy = ["cp", "--reflink=never", "small/iter_0000010/__0_0.distcp", "copy"]
-    show_ratio("Megatron's torch_dist", *medians(ours, (copy, "copy"), repeats=3 * REPEATS))
-    remove("small", "out", "copy")
+    beside_cp("Megatron's torch_dist", ours, "small/iter_0000010/__0_0.distcp")
+    remove("small")
     build("megatron_run", "large", 80)
     large = cost(convert("large/iter_0000010", "out", "--base", "large/base")[0])
     show("the same at 10 GB", f"{large.megabytes:4.0f} MB")
@@ -94,18 +116,12 @@ def to_gguf():
 
 
 def conversions():
-    for stage in (2, 3):
-        remove("zero")
-        build("zero_run", "zero", stage)
-        ours = convert("zero", "ours.safetensors")
-        race(f"ZeRO-{stage} to fp32, against zero_to_fp32.py", ours, deepspeed("zero_to_fp32"))
-    for dtype in ("bf16", "fp16"):
-        ours = convert("zero", "ours.safetensors", "--dtype", dtype)
-        race(
-            f"ZeRO-3 to {dtype}, against zero_to_torch.py",
-            ours,
-            deepspeed("zero_to_torch", "--dtype", dtype),
-        )
+    build("zero_run", "zero", 3)
+    ours = convert("zero", "ours.safetensors")
+    race("ZeRO-3 to fp32, against zero_to_fp32.py", ours, deepspeed("zero_to_fp32"))
+    ours = convert("zero", "ours.safetensors", "--dtype", "bf16")
+    theirs = deepspeed("zero_to_torch", "--dtype", "bf16")
+    race("ZeRO-3 to bf16, against zero_to_torch.py", ours, theirs)
     evict("zero")
     cold, size = (
         cost(convert("zero", "ours.safetensors")[0]),

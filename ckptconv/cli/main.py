@@ -160,7 +160,9 @@ def _app(imported: Collection[str]) -> typer.Typer:
 def _without_a_command(
     context: typer.Context, version: _Version = False, shell: _Completion = None
 ) -> None:
-    """Free a trained model from the framework that trained it.
+    """Free a trained model from the framework that trained it: RLlib and Tune,
+    Stable-Baselines3, DeepSpeed, FSDP, Megatron, Lightning, transformers, PEFT,
+    TRL, OpenRLHF or verl.
 
     Start with:
       ckptconv inspect CHECKPOINT

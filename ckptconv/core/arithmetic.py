@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 from ckptconv.core import dtypes
@@ -12,6 +13,16 @@ from ckptconv.storage.ledger import Ledger
 # The least magnitude that rounds to infinity.
 _OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119}
 _BLOCK = 1 << 17  # elements: the wide copy stays in the processor's cache
+
+
+@cache
+def _numkong() -> Any:
+    """It narrows many times faster than NumPy, and is installed only where it has a wheel."""
+    try:
+        import numkong
+    except ImportError:
+        return None
+    return numkong
 
 
 class Cast(Tensor):
@@ -41,7 +52,6 @@ class Cast(Tensor):
             out[first * size : (first + block.size) * size] = self._converted(block)
 
     def _converted(self, block: Any) -> Any:
-        import numkong
         import numpy as np
 
         from ckptconv.core.arrays import bfloat16_bits
@@ -51,7 +61,10 @@ class Cast(Tensor):
             return self._with_numpy(block, name).view(np.uint8).data
         block = self._with_numpy(block, "float32")  # torch, too, narrows float64 in two steps
         limit = _OVERFLOWS_AT[name]
-        if -limit < block.min() and block.max() < limit:  # false for NaN, which numkong can lose
+        is_in_range = (
+            -limit < block.min() and block.max() < limit
+        )  # not NaN, which numkong can lose
+        if is_in_range and (numkong := _numkong()):
             return memoryview(numkong.astype(block, name)).cast("B")
         finite = block[np.isfinite(block)]
         if (abs(finite) >= limit).any():

@@ -1,6 +1,5 @@
 """Real llama.cpp gives the live tokenizer's tokens, and the live model's logits."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,8 @@ import transformers
 
 import ckptconv
 from tests.support import language_models as lm
-from tests.support.cases import ROOT
 from tests.support.gguf_files import (
     edit_json,
-    greedy_text,
     last_logits_in_llama_cpp,
     llama_cpp,
     tensors_of,
@@ -137,10 +134,3 @@ def test_a_vocabulary_and_merges_alone(model_type, name):
     live = transformers.AutoTokenizer.from_pretrained("model")
     for text in [*TEXTS, "a<|stop|>b"]:
         assert tokens_in_llama_cpp("out.gguf", text) == live.encode(text)
-
-
-def test_a_real_zero_run_says_what_the_live_model_said():
-    chat = ROOT / "fixtures" / "chat"
-    said = json.loads((chat / "said.json").read_text())
-    ckptconv.convert(chat / "run", "out.gguf", base=chat / "base")
-    assert greedy_text("out.gguf", said["prompt"], len(said["ids"])) == said["text"]

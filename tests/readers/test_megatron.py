@@ -158,6 +158,13 @@ def test_one_ranks_file_is_never_the_model(cli, copy_of):
     assert "lacks mp_rank_01_001" in cli("convert", "input/iter_0000010", "out.pt", exits=5).err
 
 
+def test_swapped_tensor_ranks_are_refused(cli, copy_of):
+    save = copy_of(PER_RANK) / "iter_0000010"
+    for old, new in (("00", "x"), ("01", "00"), ("x", "01")):
+        (save / f"mp_rank_{old}_001").rename(save / f"mp_rank_{new}_001")
+    assert "another tensor rank" in cli("convert", save, "out.pt", exits=4).err
+
+
 def test_swapped_stages_are_refused(cli, copy_of):
     save = copy_of(PER_RANK) / "iter_0000010"
     for rank in ("mp_rank_00", "mp_rank_01"):

@@ -13,5 +13,5 @@ if __name__ == "__main__":
     for extra in set(sys.argv[1:]) - {"--lowest"}:
         wanted += project["optional-dependencies"][extra]
     if "--lowest" in sys.argv:
-        wanted = [re.sub(r">=([^,]+).*", r"==\1", requirement) for requirement in wanted]
+        wanted = [re.sub(r">=([^,;]+)[^;]*", r"==\1", requirement) for requirement in wanted]
     print("\n".join(wanted))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ckptconv
+from ckptconv.core import arithmetic
 from tests.support.cases import case
 
 TARGETS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -77,3 +78,13 @@ def test_integers_are_untouched_and_the_config_follows(cli):
     config = json.loads(Path("out/config.json").read_text())
     assert config["dtype"] == config["torch_dtype"] == "float16"
     cli("convert", "out.pt", "other.pt", "--dtype", "int8", exits=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_numpy_casts_alike_where_numkong_has_no_wheel(monkeypatch, dtype):
+    monkeypatch.setattr(arithmetic, "_numkong", lambda: None)
+    weights = torch.randn(5000, generator=torch.Generator().manual_seed(0)) * torch.logspace(
+        -9, 3, 5000
+    )
+    torch.save({"w": weights}, "in.pt")
+    assert torch.equal(ckptconv.load_state_dict("in.pt", dtype=dtype)["w"], weights.to(dtype))

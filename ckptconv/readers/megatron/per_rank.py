@@ -154,6 +154,17 @@ def _lacking(label: str, names: Sequence[str]) -> IncompleteError:
     )
 
 
+def _require_their_places(documents: Mapping[_Place, Document], grid: _Grid) -> None:
+    """Megatron counts tensor ranks fastest. Some launchers leave every `rank` at 0."""
+    recorded = {place: dig(one.root, "args", "rank") for place, one in documents.items()}
+    if not all(type(rank) is int for rank in recorded.values()) or not any(recorded.values()):
+        return
+    for place, rank in recorded.items():
+        if rank % grid.tensor != place.tensor:
+            cause = "it was saved by another tensor rank than its folder is named for"
+            raise damaged(documents[place].label, cause)
+
+
 def _joined(documents: Mapping[_Place, Document], grid: _Grid) -> MegatronSave:
     """Layers run through the first chunk of every stage, then the second of every stage."""
     for what, read in (
@@ -161,6 +172,7 @@ def _joined(documents: Mapping[_Place, Document], grid: _Grid) -> MegatronSave:
         ("parallel layout", lambda one: (_grid_of(one), _chunk_keys(one))),
     ):
         ranks.require_agreement(what, {one.label: read(one) for one in documents.values()})
+    _require_their_places(documents, grid)
     first = next(iter(documents.values()))
     save = MegatronSave(arguments=arguments_in(first, first.root), step=step_in(first.root))
     chunk_keys = _chunk_keys(first)
