@@ -3,10 +3,12 @@
 import os
 import pty
 import subprocess
+from pathlib import Path
 
 import pytest
 import s3fs
 
+from tests.support import language_models as lm
 from tests.support.cases import ROOT, assert_plays, case, contents, runtime_of
 from tests.support.environments import python_of
 from tests.support.hub import TOKEN, Hub
@@ -40,6 +42,16 @@ def test_a_policy(name):
     lowest("extract-policy", case(name).source, "policy", "--onnx")
     (answer,) = case(name).models.values()
     assert_plays(runtime_of("policy").load(backend="onnx"), answer["episodes"])
+
+
+def test_gguf(cli):
+    lm.saved("mistral")
+    for _ in range(2):  # from tokenizer.json, and then from tokenizer.model
+        lowest("convert", "model", "theirs.gguf", "--dtype", "q8_0", "--force")
+        cli("convert", "model", "ours.gguf", "--dtype", "q8_0", "--force")
+        assert contents("theirs.gguf") == contents("ours.gguf")
+        Path("model/tokenizer.json").unlink(missing_ok=True)
+        Path("model/tokenizer.model").write_bytes(lm.sentencepiece_model())
 
 
 def test_a_terminal():

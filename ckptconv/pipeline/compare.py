@@ -111,11 +111,15 @@ def _one_model(source: Input, wanted: str | None) -> _Chosen:
 
 def _comparable(a: Model, b: Model) -> tuple[Model, Model]:
     """A checkpoint that is compared with a GGUF file takes that file's names."""
-    if (a.gguf_fields is None) == (b.gguf_fields is None):
+    if a.gguf_fields is None and b.gguf_fields is None:
         return a, b
-    from ckptconv.hf.gguf.pairing import paired  # this needs the extra, as reading the file did
+    from ckptconv.hf.gguf import pairing  # this needs the extra, as reading the file did
 
-    return paired(a, b) if a.gguf_fields is None else paired(b, a)[::-1]
+    if a.gguf_fields is None:
+        return pairing.paired(a, b)
+    if b.gguf_fields is None:
+        return pairing.paired(b, a)[::-1]
+    return a.warned(*pairing.warnings_of_fields(a, b)), b
 
 
 def _side(source: Input, chosen: _Chosen, model: Model) -> Side:

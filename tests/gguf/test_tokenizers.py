@@ -83,6 +83,29 @@ def test_tokens_without_a_row(cli):
     assert "only 300 rows" in cli("convert", "model", "other.gguf", exits=3).err
 
 
+def test_settings_that_change_what_the_tokenizers_file_says(cli):
+    lm.saved("llama", kind="smollm")
+    edit_json("model/tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert "transformers 5 has GPT2Tokenizer's own steps" in cli("convert", "model", "a.gguf").out
+    edit_json("model/generation_config.json", eos_token_id=999)
+    assert "end ids 999" in cli("convert", "model", "b.gguf").err
+    edit_json("model/tokenizer_config.json", add_prefix_space=True)
+    assert "add_prefix_space" in cli("convert", "model", "c.gguf", exits=3).err
+
+
+def test_a_word_that_was_added_to_a_legacy_llama_tokenizer_gets_a_warning():
+    _, live = lm.saved("mistral", vocab_size=lm.WORDS + 1)
+    live.add_tokens(["foobar"])
+    live.save_pretrained("model")
+    converted()
+    steps = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    edit_json(TOKENIZER, pre_tokenizer=None, normalizer={"type": "Sequence", "normalizers": steps})
+    assert converted(warnings=1)["add_space_prefix"]
+
+
 def with_model(**changes):
     return lambda saved: {"model": saved["model"] | changes}
 

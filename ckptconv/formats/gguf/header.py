@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import gguf
 from gguf import GGMLQuantizationType as TensorType
 from gguf import GGUFValueType as ValueType
+from zlib_ng.zlib_ng import crc32
 
 from ckptconv import limits
 from ckptconv.core.tensor import Shape, Stored, Tensor, Unreadable
@@ -28,8 +29,15 @@ _MOST_TEXTS = 5_000_000  # in all of a header's lists: tokens and merges
 _TENSOR_TYPES = {int(one): one for one in TensorType}
 
 
+class ListDigest(NamedTuple):
+    """Enough of a field's list, such as the tokens, to compare it with another."""
+
+    length: int
+    crc: int
+
+
 class GgufFile(NamedTuple):
-    """A file's lazy tensors, and its fields but for the lists."""
+    """A file's lazy tensors, and its fields."""
 
     tensors: dict[str, Tensor]
     fields: dict[str, Any]
@@ -59,7 +67,7 @@ def read_gguf(source: Source) -> GgufFile:
     pairs = [(header.name(), header.value()) for _ in range(field_count)]
     entries = [header.tensor_entry() for _ in range(tensor_count)]
 
-    fields = {key: value for key, value in pairs if value is not None}
+    fields = dict(pairs)
     alignment = fields.get(gguf.Keys.General.ALIGNMENT, ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise damaged(label, "its alignment is not a positive number")
@@ -134,7 +142,7 @@ class _HeaderCursor:
         return name
 
     def value(self) -> Any:
-        """A field's value. A list is passed over, and gives None."""
+        """A field's value."""
         value_type = self.number(UINT32)
         if value_type == ValueType.STRING:
             return self.text()
@@ -143,13 +151,14 @@ class _HeaderCursor:
 
         item_type, count = self.number(UINT32), self.number(UINT64)
         if item_type != ValueType.STRING:
-            self.take(count * self._form_of(item_type).size)
-            return None
+            return ListDigest(count, crc32(self.take(count * self._form_of(item_type).size)))
         self._texts += count
         limits.check(self._label, "tokens and merges", self._texts, _MOST_TEXTS)
+        crc = 0
         for _ in range(count):
-            self.take(self.number(UINT64))
-        return None
+            length = self.take(UINT64.size)
+            crc = crc32(length + self.take(UINT64.unpack(length)[0]), crc)
+        return ListDigest(count, crc)
 
     def _form_of(self, value_type: int) -> struct.Struct:
         if value_type not in NUMBERS:

@@ -72,7 +72,7 @@ def _as_loaded(model: Model, config: Config, preparation: Preparation) -> Model:
     identity = identify(model, config, preparation.base)
     if identity is None or _GENERATES.isdisjoint(identity.fit.blueprint.model_class.auto):
         name = identity.fit.blueprint.name if identity else config.architecture
-        raise not_for_gguf(model.label, f"it is a {name[:60]}", _ONLY_THE_ACTOR)
+        raise not_for_gguf(model.label, f"its tensors are those of a {name[:60]}", _ONLY_THE_ACTOR)
     fit = identity.fit
     if identity.stays_as_published:
         why = f"it doesn't match its own config ({fit.problems})"

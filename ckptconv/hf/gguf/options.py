@@ -39,17 +39,22 @@ class ModelOptions(NamedTuple):
 
     def as_whole_number(self, name: str, value: Any) -> int:
         if type(value) is not int or not 0 < value <= _LARGEST_COUNT:
-            raise self.refusal(name, value, "a positive whole number")
+            raise self.malformed(name, value, "a positive whole number")
         return value
 
     def as_number(self, name: str, value: Any) -> float:
         if type(value) not in (int, float) or not 0 < value < _LARGEST_NUMBER:
-            raise self.refusal(name, value, "a positive number")
+            raise self.malformed(name, value, "a positive number")
         return float(value)
 
     def require(self, name: str, value: Any, allowed: Collection[Any]) -> None:
         if value not in allowed:
             raise self.refusal(name, value, " or ".join(map(_shown, allowed)))
+
+    def malformed(self, name: str, value: Any, needed: str) -> UnsupportedError:
+        why = f"its config has {name} = {_shown(value)}, where llama.cpp needs {needed}"
+        advice = "Correct the config or, if that is meant, convert the model to a folder."
+        return not_for_gguf(self.label, why, advice)
 
     def refusal(self, name: str, value: Any, needed: str) -> UnsupportedError:
         why = f"its config has {name} = {_shown(value)}, where llama.cpp would assume {needed}"

@@ -10,16 +10,21 @@ from ckptconv.core import stacking
 from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
-from ckptconv.errors import UnsupportedError
+from ckptconv.errors import UnsupportedError, damaged, listing
 from ckptconv.hf import name_check
 from ckptconv.hf.gguf import names
 
 _CONSTANTS = without_warning("constants that follow from the config")
+_ABOUT_THE_FILE = ("general.", "ckptconv.", "quantize.", "split.")
 
 
 def paired(checkpoint: Model, file: Model) -> tuple[Model, Model]:
     """The checkpoint under the file's names and order of rows, and the file with its ties."""
     architecture, heads = _layout_of(file)
+    if checkpoint.kind == "adapter":
+        checkpoint = checkpoint.warned(
+            f"{checkpoint.label} is an adapter. Convert it with --merge-lora, and compare that."
+        )
     constants = filter(name_check.CONSTANT.fullmatch, checkpoint.tensors)
     checkpoint = checkpoint.without(constants, _CONSTANTS)
     made = names.translated(checkpoint.tensors, architecture, heads, checkpoint.label)
@@ -30,17 +35,29 @@ def paired(checkpoint: Model, file: Model) -> tuple[Model, Model]:
     return checkpoint, file
 
 
+def warnings_of_fields(a: Model, b: Model) -> list[str]:
+    """Two files with the same tensors run differently if their settings or tokenizers differ."""
+    ours, theirs = a.gguf_fields or {}, b.gguf_fields or {}
+    keys = [key for key in {**ours, **theirs} if not key.startswith(_ABOUT_THE_FILE)]
+    differing = [key for key in keys if ours.get(key) != theirs.get(key)]
+    if not differing:
+        return []
+    return [f"{a.label} and {b.label} differ in more than their tensors: {listing(differing)}."]
+
+
 def _layout_of(file: Model) -> tuple[str, names.Heads]:
     fields = file.gguf_fields or {}
     architecture = str(fields.get(Keys.General.ARCHITECTURE))
     queries: Any = fields.get(Keys.Attention.HEAD_COUNT.format(arch=architecture))
     keys: Any = fields.get(Keys.Attention.HEAD_COUNT_KV.format(arch=architecture), queries)
     has_heads = all(type(count) is int and count > 0 for count in (queries, keys))
-    if architecture not in names.NAMINGS or not has_heads:
+    if architecture not in names.NAMINGS:
         raise UnsupportedError(
             f"{file.label} is of the architecture {architecture[:60]}, whose tensors cannot be "
             "paired with a checkpoint's. Compare it with another GGUF file."
         )
+    if not has_heads:
+        raise damaged(file.label, "its header lacks the number of attention heads")
     return architecture, names.Heads(queries, keys)
 
 

@@ -76,7 +76,7 @@ def _of_the_full_layers(options: ModelOptions) -> tuple[dict[str, Any], dict[str
 
 def _as_dict(options: ModelOptions, name: str, value: Any) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
-        raise options.refusal(name, value, "an object")
+        raise options.malformed(name, value, "an object")
     return value or {}
 
 

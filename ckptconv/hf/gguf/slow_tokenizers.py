@@ -11,7 +11,6 @@ from ckptconv import extras, limits
 from ckptconv.errors import damaged
 from ckptconv.formats.gguf.fields import TextList
 from ckptconv.formats.text import read_json, read_text
-from ckptconv.hf.gguf.splitting import OF_COMPOSING
 from ckptconv.hf.gguf.vocabulary import (
     BYTE_LEVEL,
     PIECES,
@@ -26,9 +25,7 @@ from ckptconv.storage.sources import Source
 # Such files don't say how text is cut into words. That is in the code of the tokenizer's class.
 _SPLITTING_OF_A_CLASS = {
     "GPT2Tokenizer": Splitting(BYTE_LEVEL, "gpt-2"),
-    "Qwen2Tokenizer": Splitting(
-        BYTE_LEVEL, "qwen2", composes_accents=True, remarks=(OF_COMPOSING,)
-    ),
+    "Qwen2Tokenizer": Splitting(BYTE_LEVEL, "qwen2", composes_accents=True),
 }
 _CLASS_OF_A_TYPE = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
 
@@ -81,8 +78,6 @@ def of_vocabulary_and_merges(
     splitting = _SPLITTING_OF_A_CLASS.get(class_name.removesuffix("Fast"))
     if splitting is None:
         raise not_reproducible(label, f"the class {class_name[:40]} without its tokenizer.json")
-    if settings.get("add_prefix_space"):
-        raise not_reproducible(label, "its add_prefix_space")
     ids = read_json(ids_file)
     if not all(map(is_an_id, ids.values())):
         raise damaged(label, "a token's id in it is not a small whole number")

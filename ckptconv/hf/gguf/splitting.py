@@ -43,11 +43,6 @@ _COMPOSE = {"type": "NFC"}
 _PREPEND_A_SPACE = {"type": "Prepend", "prepend": SPACE}
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 
-OF_COMPOSING = "the tokenizer composes accents (NFC), which older builds of llama.cpp skip"
-_OF_THE_FIRST_SPACE = (
-    "llama.cpp puts a space before any text, even after a special token, as SentencePiece does"
-)
-
 
 def splitting_of(tokenizer: Mapping[str, Any], label: str) -> Splitting:
     model = tokenizer["model"]
@@ -95,8 +90,7 @@ def _of_bytes(
     if name is None:
         merging = " with ignore_merges" if skips_merging else ""
         raise not_reproducible(label, f"its pre-tokenizer ({_types_of(cutters)}{merging})")
-    remarks = (OF_COMPOSING,) if normalizers else ()
-    return Splitting(BYTE_LEVEL, name, composes_accents=bool(normalizers), remarks=remarks)
+    return Splitting(BYTE_LEVEL, name, composes_accents=bool(normalizers))
 
 
 def _pattern_of(step: Step) -> str:
@@ -117,13 +111,14 @@ def _of_pieces(normalizers: list[Step], cutters: list[Step], label: str) -> Spli
         (step,) = cutters
         if step.get("prepend_scheme") == "never" or step.get("add_prefix_space") is False:
             return Splitting(PIECES)
-        return Splitting(PIECES, adds_a_space=True, remarks=(_OF_THE_FIRST_SPACE,))
+        return Splitting(PIECES, adds_a_space=True)
     if normalizers not in ([_REPLACE_SPACES], [_PREPEND_A_SPACE, _REPLACE_SPACES]):
         steps = _types_of(normalizers + cutters)
         raise not_reproducible(label, f"its way of preparing text ({steps})")
     if not all(map(_cuts_at_spaces, cutters)):  # of which the normalizer has left none
         raise not_reproducible(label, f"its pre-tokenizer ({_types_of(cutters)})")
-    return Splitting(PIECES, adds_a_space=_PREPEND_A_SPACE in normalizers)
+    prepends = _PREPEND_A_SPACE in normalizers
+    return Splitting(PIECES, adds_a_space=prepends, spaces_added_tokens=prepends)
 
 
 def _only_marks_spaces(step: Step) -> bool:

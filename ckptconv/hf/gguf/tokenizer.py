@@ -16,13 +16,18 @@ from ckptconv.formats.text import read_json, read_text
 from ckptconv.hf import tokenizer as hf_tokenizer
 from ckptconv.hf.config import Config
 from ckptconv.hf.gguf import slow_tokenizers, tokenizer_json
-from ckptconv.hf.gguf.vocabulary import PIECES, Vocabulary, is_an_id, not_reproducible
+from ckptconv.hf.gguf.vocabulary import BYTE_LEVEL, PIECES, Vocabulary, is_an_id, not_reproducible
 from ckptconv.storage.sources import Source
 
 _GENERATION = "generation_config.json"
 _ROLES = ("bos", "eos", "unk", "pad")
 _END_KEYS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
 _EVERY_END_KEY = "tokenizer.ggml.eos_token_ids"  # which only Ollama reads
+_CUT_BY_THE_CLASS = {
+    "GPT2Tokenizer": "gpt-2",
+    "GPTNeoXTokenizer": "gpt-2",
+    "Qwen2Tokenizer": "qwen2",
+}
 _DEFAULT_TEMPLATE = "default"
 # The special tokens of the classes that may be saved with no settings at all.
 _USUAL_TOKENS = {
@@ -35,7 +40,7 @@ class TokenizerFields(NamedTuple):
 
     fields: dict[str, FieldValue]
     warnings: list[str]
-    notes: tuple[str, ...]
+    notes: list[str]
 
 
 def fields_of(model: Model, config: Config, base: Base | None, rows: int) -> TokenizerFields:
@@ -44,17 +49,46 @@ def fields_of(model: Model, config: Config, base: Base | None, rows: int) -> Tok
     settings = _USUAL_TOKENS.get(config.model_type, {}) | _json(files, "special_tokens_map.json")
     settings |= _json(files, "tokenizer_config.json")
     vocabulary = _vocabulary(files, settings, config, model.label)
+    if vocabulary.splitting.kind == BYTE_LEVEL and settings.get("add_prefix_space"):
+        raise not_reproducible(vocabulary.label, "the add_prefix_space in tokenizer_config.json")
     special = _special_ids(vocabulary, settings, config)
     special = {role: number for role, number in special.items() if number < rows}
     if "unk" in special and vocabulary.splitting.kind == PIECES:
         vocabulary.types[special["unk"]] = TokenType.UNKNOWN
-    stops = [special.get("eos"), *_ends_of_generation(model, config, base)]
-    ends = [number for number in dict.fromkeys(stops) if is_an_id(number) and number < rows]
+    ends = _end_tokens(
+        vocabulary, [special.get("eos"), *_ends_of_generation(model, config, base)], rows
+    )
 
     found = vocabulary.fields(rows)
     found |= _special_fields(vocabulary, special, ends, rows)
     found |= _template_fields(_chat_templates(files, settings))
-    return TokenizerFields(found, vocabulary.warnings, vocabulary.splitting.remarks)
+    notes = vocabulary.splitting.remarks + _notes_of_version_5(vocabulary, settings)
+    return TokenizerFields(found, vocabulary.warnings, notes)
+
+
+def _end_tokens(vocabulary: Vocabulary, stated: list[int | None], rows: int) -> list[int]:
+    ends = [number for number in dict.fromkeys(stated) if number is not None]
+    if beyond := [number for number in ends if number >= rows]:
+        vocabulary.warnings.append(
+            f"{vocabulary.label} lacks the end ids {listing(beyond)}, which are left out."
+        )
+    return [number for number in ends if number < rows]
+
+
+def _notes_of_version_5(vocabulary: Vocabulary, settings: Mapping[str, Any]) -> list[str]:
+    """Version 5 gives some classes their own steps, whatever tokenizer.json says."""
+    class_name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    splitting = vocabulary.splitting
+    if class_name == "LlamaTokenizer":
+        wants_a_space = settings.get("add_prefix_space") is not False
+        agrees = splitting.kind == PIECES and splitting.adds_a_space == wants_a_space
+    else:
+        agrees = _CUT_BY_THE_CLASS.get(class_name) in (None, splitting.pre_tokenizer)
+    if agrees:
+        return []
+    return [
+        f"the tokenizer's files are followed, where transformers 5 has {class_name}'s own steps"
+    ]
 
 
 def _json(files: Mapping[str, Source], name: str) -> dict[str, Any]:

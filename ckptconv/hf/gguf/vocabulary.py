@@ -28,7 +28,16 @@ class Splitting(NamedTuple):
     pre_tokenizer: str = "default"  # llama.cpp's name for the way it is cut into words
     adds_a_space: bool = False
     composes_accents: bool = False
-    remarks: tuple[str, ...] = ()  # where llama.cpp differs, for every model of the kind
+    spaces_added_tokens: bool = False  # its normalizer puts that space before them too
+
+    @property
+    def remarks(self) -> list[str]:
+        """Where llama.cpp differs, for every model with such a tokenizer."""
+        if self.composes_accents:
+            return ["the tokenizer composes accents (NFC), which older builds of llama.cpp skip"]
+        if self.adds_a_space:
+            return ["llama.cpp puts a space before any text, as SentencePiece does"]
+        return []
 
 
 @dataclass
@@ -53,7 +62,8 @@ class Vocabulary:
         for text in [text for text, number in self.ids.items() if number in texts]:
             del self.ids[text]
         self.ids.update((text, number) for number, text in texts.items())
-        if odd := [entry["content"] for entry in entries if any(map(entry.get, _STRIPPING))]:
+        options = (*_STRIPPING, "normalized") if self.splitting.spaces_added_tokens else _STRIPPING
+        if odd := [entry["content"] for entry in entries if any(map(entry.get, options))]:
             self.warnings.append(
                 f"{self.label}: {listing(odd, 3)} should take the spaces beside them or stand only "
                 "as whole words, which llama.cpp won't heed."
