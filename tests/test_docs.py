@@ -1,40 +1,30 @@
-"""The examples in the README and docs/ run, page by page, and their links lead somewhere."""
+"""The examples in the README and docs/ are true, and their links lead somewhere."""
 
-import importlib
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+import tomllib
 
 from ckptconv.policy.lowering.settings import KEYS
 from tests.support.cases import ROOT
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLE = re.compile(
-    r"(?<!<!-- illustration -->\n)^```(sh|python)\n(.*?)^```", re.DOTALL | re.MULTILINE
-)
+from tests.support.transcripts import BLOCK, PAGES, as_of_today
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda page: page.name
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda page: page.name
 )
-def test_examples_run(page, monkeypatch):
-    Path("fixtures").symlink_to(ROOT / "fixtures")
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    monkeypatch.setattr(sys, "path", [str(Path.cwd()), *sys.path])
-    namespace = {}
-    for language, code in EXAMPLE.findall(page.read_text()):
-        if language == "sh":
-            subprocess.run(["sh", "-ec", code], check=True)
-        else:
-            importlib.invalidate_caches()
-            exec(code, namespace)
-    for name in list(sys.modules):  # the policy folders that the page imported
-        if Path(name.partition(".")[0], "policy.py").exists():
-            del sys.modules[name]
+def test_examples_run_and_show_their_real_output(page):
+    """`python -m tests.support.transcripts` brings the pages up to date."""
+    assert as_of_today(page) == page.read_text()
+
+
+def test_every_dependency_has_its_job_in_the_table():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = {key: v for key, v in project["optional-dependencies"].items() if key != "dev"}
+    requirements = [*project["dependencies"], *(one for some in extras.values() for one in some)]
+    names = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements} | set(extras)
+    text = (ROOT / "docs" / "installing.md").read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

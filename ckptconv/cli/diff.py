@@ -1,5 +1,6 @@
 """`ckptconv diff`."""
 
+import math
 from typing import Annotated
 
 from ckptconv.cli import options, terminal
@@ -87,7 +88,9 @@ def _show(report: DiffReport) -> None:
     if report.equal:
         verdict = f": {plural(report.compared, 'tensor')}"
         if report.max_abs:
-            verdict += f", within {report.max_abs:.3g} absolute and {report.max_rel:.3g} relative"
+            verdict += f", within {report.max_abs:.3g} absolute"
+        if report.max_abs and math.isfinite(report.max_rel):  # it isn't, beside a zero
+            verdict += f" and {report.max_rel:.3g} relative"
         terminal.say(Styled("Equal", "green"), verdict)
         return
 

@@ -25,7 +25,7 @@ from ckptconv.version import __version__
 # Each is a module here, whose function `run` has the flags as its parameters.
 COMMANDS = {
     "inspect": "say what a checkpoint or run is, and what to do with it",
-    "convert": "write weights as .pt, safetensors, GGUF or a Hugging Face folder",
+    "convert": "write .pt, safetensors, GGUF or a Hugging Face folder",
     "extract-policy": "write a policy that acts without its framework",
     "evaluate": "play a policy, or check it against recorded steps",
     "diff": "compare two checkpoints, or what two policies do",

@@ -100,7 +100,13 @@ def left_out_in_words(left_out: Iterable[Omission], several_models: bool) -> lis
         if several_models and one.model:
             name = f"{one.model}: {name}"
         names_by_reason.setdefault(one.reason, []).append(name)
-    return [f"{listing(names, _MOST_LEFT_OUT)} ({why})" for why, names in names_by_reason.items()]
+    return [f"{_a_few_of(names)} ({why})" for why, names in names_by_reason.items()]
+
+
+def _a_few_of(names: list[str]) -> str:
+    """Files in several folders can have one name, which is shown once and counted each time."""
+    shown = list(dict.fromkeys(names))[:_MOST_LEFT_OUT]
+    return listing(shown + names[len(shown) :], most=len(shown))
 
 
 def _show(report: OutputReport, seconds: float) -> None:

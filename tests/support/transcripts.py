@@ -1,7 +1,7 @@
 """python -m tests.support.transcripts [PAGE ...] writes today's output into the docs' examples.
 
 A `console` block has commands, each after "$ ", and their output. A line of "..." stands for any
-lines, and times may differ. A page's blocks run in order, in one folder that has fixtures/.
+lines, and times and total sizes may differ. A page's blocks run in order, in one folder.
 """
 
 import contextlib
@@ -18,21 +18,41 @@ from unittest import mock
 
 from ckptconv.cli.main import run
 from tests.support.cases import ROOT
+from tests.support.hub import TOKEN, Hub
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(
     r"(?<!<!-- illustration -->\n)^```(console|python)\n(.*?)^```", re.DOTALL | re.MULTILINE
 )
 _COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n", re.MULTILINE)
-_TIME = re.compile(r"[0-9.]+ s\b|\d\d:\d\d:\d\d")
+_TIME = re.compile(r"\([0-9.]+ k?B in [0-9.]+ s\)|\d\d:\d\d:\d\d")
+
+
+@contextlib.contextmanager
+def a_local_hub():
+    """Commands that upload reach the tests' own server, which the page shows as the Hub."""
+    server = Hub()
+    settings = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HOME": os.path.abspath("hub")}
+    settings |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
+    with server, mock.patch.dict(os.environ, settings):
+        yield server.url
+        server.shutdown()
+
+
+def _in_a_shell(command):
+    done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    return done.stdout.decode()
 
 
 def output_of(command):
     """What a pipe would get of both streams."""
     command = command.replace("\\\n", "")
+    if "push " in command:
+        with a_local_hub() as url:
+            output = _in_a_shell(command).replace(url, "https://huggingface.co")
+        return re.sub("(?<=/commit/)[0-9a-f]+", "...", output)
     if not command.startswith("ckptconv ") or "|" in command:
-        done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        return done.stdout.decode()
+        return _in_a_shell(command)
     printed = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
         run(shlex.split(command)[1:])
@@ -70,7 +90,10 @@ def as_of_today(page):
     for name in ("fixtures", "examples"):
         Path(name).symlink_to(ROOT / name)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    with mock.patch.dict(os.environ, PATH=path), mock.patch("sys.path", [os.getcwd(), *sys.path]):
+    with (
+        mock.patch.dict(os.environ, PATH=path, PYTHONUNBUFFERED="1"),
+        mock.patch("sys.path", [os.getcwd(), *sys.path]),
+    ):
         text = BLOCK.sub(ran, page.read_text())
     for name in list(sys.modules):  # the policy folders that the page imported
         if Path(name.partition(".")[0], "policy.py").exists():
