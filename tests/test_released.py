@@ -10,6 +10,7 @@ import pytest
 import ckptconv
 from ckptconv.policy.runtime import policy
 from tests.policy.test_refusals import Sine
+from tests.support import release as pinned
 from tests.support import surface
 from tests.support.cases import ROOT, assert_plays, case, runtime_of
 
@@ -38,7 +39,7 @@ def test_every_json_key_is_documented():
 @pytest.mark.parametrize("backend", ["numpy", "torch", "onnx"])
 def test_a_released_policy_folder_acts_with_its_own_runtime_and_with_todays(release, backend):
     folder = shutil.copytree(release / "policy", "policy")
-    episodes = case("rllib-new-ppo-lstm-prev-2.42").models["default_policy"]["episodes"]
+    episodes = case(pinned.POLICY).models["default_policy"]["episodes"]
     for runtime in (runtime_of(folder), policy):
         assert_plays(runtime.load(folder, backend=backend), episodes)
     assert ckptconv.inspect(folder, check=True).check.checksums.verified
@@ -46,21 +47,8 @@ def test_a_released_policy_folder_acts_with_its_own_runtime_and_with_todays(rele
 
 @each_release
 def test_a_released_watch_destination_is_carried_on(cli, release):
-    shutil.copytree(release / "watch", "out")
-    command = [
-        "watch",
-        case("tune-pbt-2.10").source,
-        "out",
-        "--once",
-        "--interval",
-        0.01,
-        "--extract-policy",
-        "--best",
-        "episode_reward_mean",
-        "--mode",
-        "max",
-        "--json",
-    ]
+    shutil.copytree(release / "watch", "out", symlinks=True)
+    command = ["watch", pinned.the_watched_run(), "out", *pinned.WATCH_FLAGS.split(), "--json"]
     assert cli(*command, "--keep", 2).json["exported"] == []
     assert cli(*command).json["pruned"] == ["dc709_00001-step-6"]
     assert [
@@ -70,6 +58,20 @@ def test_a_released_watch_destination_is_carried_on(cli, release):
         policy.load("out/dc709_00001-step-8"),
         case("tune-pbt-2.10").models["default_policy"]["episodes"],
     )
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
+def test_the_formats_that_came_after_the_first_release_open(release):
+    for name, model in case(pinned.TEAM).models.items():
+        assert_plays(policy.load(release / "team", policy_id=name), model["episodes"])
+    (custom,) = case(pinned.CUSTOM).models.values()
+    assert_plays(policy.load(release / "custom"), custom["episodes"])
+    assert ckptconv.inspect(release / "model.gguf", check=True).check.checksums.verified
+    assert ckptconv.diff(pinned.CHAT, release / "model.gguf", atol=0.005).equal
+
+
+def test_this_version_is_pinned():
+    assert RELEASES[-1].name == ckptconv.__version__
 
 
 @pytest.mark.parametrize("backend", ["torch", "onnx"])

@@ -1,6 +1,6 @@
 """The public surface as a set of plain facts.
 
-At a release:     python -m tests.support.surface > fixtures/released/VERSION/surface.txt
+At a release, tests/support/release.py pins it.
 Between releases: python -m tests.support.surface --new > fixtures/unreleased-surface.txt
 """
 
