@@ -21,10 +21,7 @@ def _peaks(layers, elements):
         remove("zero")
         build("blank_zero_run", "zero", stage, 2, layers * 9, elements // (layers * 9) // 4 * 4)
         found[f"ZeRO-{stage} to fp32"] = peak("zero", "out.safetensors")
-    found |= {
-        f"ZeRO-3 to {dtype}": peak("zero", "out.safetensors", "--dtype", dtype)
-        for dtype in ("bf16", "fp16")
-    }
+    found["ZeRO-3 to bf16"] = peak("zero", "out.safetensors", "--dtype", "bf16")
     remove("zero")
     build("column_shards", "dcp", layers)
     found["DCP to .pt"] = peak("dcp", "out.pt")

@@ -20,9 +20,9 @@ from tests.support import cases
 from tests.support.environments import OTHERS, python_of
 
 
-def race(work, ours, peer, tolerance=0):
+def race(work, ours, peer, tolerance=0, repeats=3):
     """Each side is (command, output)."""
-    show_ratio(work, *medians(ours, peer))
+    show_ratio(work, *medians(ours, peer, repeats=repeats))
     cost(ours[0])  # whose output was removed for the peer's last run
     cost(script("peers", "agree", ours[1], peer[1], tolerance))
     remove(ours[1], peer[1])
@@ -121,7 +121,7 @@ def conversions():
     race("ZeRO-3 to fp32, against zero_to_fp32.py", ours, deepspeed("zero_to_fp32"))
     ours = convert("zero", "ours.safetensors", "--dtype", "bf16")
     theirs = deepspeed("zero_to_torch", "--dtype", "bf16")
-    race("ZeRO-3 to bf16, against zero_to_torch.py", ours, theirs)
+    race("ZeRO-3 to bf16, against zero_to_torch.py", ours, theirs, repeats=REPEATS)
     evict("zero")
     cold, size = (
         cost(convert("zero", "ours.safetensors")[0]),

@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 
 import ckptconv
 from tests.support import models, zero
-from tests.support.cases import case, contents
+from tests.support.cases import ROOT, case, contents
 from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Hub
 
 RLHF = case("rlhf-trl-ppo-deepspeed").source
@@ -70,6 +70,13 @@ def test_stale_weights_go_and_other_files_and_branches_stay(hub):
     assert commit["removed"] == list(old)[:2]
     assert hub.files("me/m", "new") == contents("out") | dict(list(old.items())[2:])
     assert hub.files("me/m", "main") == old
+
+
+def test_gguf_goes_beside_the_model_that_is_there(hub):
+    old = {"model.safetensors": b"1", "config.json": b"{}"}
+    hub.branches["me/m", "main"] = dict(old)
+    hub.run("convert", ROOT / "fixtures/chat/base", "out", "--to", "gguf", "--push", "me/m")
+    assert hub.files("me/m", "main") == old | contents("out")
 
 
 def test_a_failed_upload_keeps_the_output_and_can_be_run_again(hub):

@@ -55,12 +55,15 @@ ModelOption = Annotated[
 ]
 PolicyOption = Annotated[str | None, option("--policy", "ID", CHOOSING, "one policy of several")]
 TagOption = Annotated[
-    str | None, option("--tag", "TAG", CHOOSING, "the checkpoint with this folder name")
+    str | None,
+    option("--tag", "TAG", CHOOSING, "the checkpoint whose folder or file has this name"),
 ]
 IterationOption = Annotated[
     int | None, option("--iteration", "N", CHOOSING, "the checkpoint of this iteration or step")
 ]
-TrialOption = Annotated[str | None, option("--trial", "ID", CHOOSING, "this trial of a Tune run")]
+TrialOption = Annotated[
+    str | None, option("--trial", "ID", CHOOSING, "this trial of a run that has several")
+]
 BestOption = Annotated[
     str | None, option("--best", "METRIC", CHOOSING, "the best checkpoint by this metric")
 ]
@@ -128,7 +131,7 @@ COption = Annotated[
     bool, switch("--c", EXTRACTING, "also write the whole policy as policy.c and policy.h")
 ]
 CPrefixOption = Annotated[
-    str | None, option("--c-prefix", "NAME", EXTRACTING, "begin the names in C so (policy)")
+    str | None, option("--c-prefix", "NAME", EXTRACTING, "the prefix of the names in C (policy)")
 ]
 SetOption = Annotated[
     list[str] | None,

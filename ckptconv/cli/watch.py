@@ -179,7 +179,7 @@ def run(
     if as_json:
         terminal.say_json(report.as_dict())
     elif not quiet and not dry_run:
-        _show_totals(report)
+        _show_totals(report, every)
     if schedule.once and report.failed:
         return max(report.failed.values())
     return 1 if strict and report.warnings else 0
@@ -201,8 +201,10 @@ def _ignore_event(verb: str, text: str) -> None:
     pass
 
 
-def _show_totals(report: WatchReport) -> None:
+def _show_totals(report: WatchReport, every: int | None) -> None:
     totals = f"{len(report.exported):,} exported, {len(report.pruned):,} pruned"
     if report.waiting:
         totals += f", {len(report.waiting):,} not complete yet"
+    if every and not (report.exported or report.failed or report.waiting):
+        totals += f". With --every, no new checkpoint has reached the next multiple of {every:,}."
     terminal.say(totals)

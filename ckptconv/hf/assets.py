@@ -14,11 +14,10 @@ from ckptconv.formats.text import read_json
 from ckptconv.hf import files as hf_files
 from ckptconv.hf import quantization, tokenizer
 from ckptconv.hf.config import TEXT_PART, Config, config_in
-from ckptconv.hf.files import json_file
+from ckptconv.hf.files import GENERATION_CONFIG, json_file
 from ckptconv.hf.old_keys import for_version_4
 from ckptconv.storage.sources import Source
 
-_GENERATION = "generation_config.json"
 _END = "eos_token_id"
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # as versions 5 and 4 call it
 _OURS = "ckptconv"
@@ -57,10 +56,8 @@ def belongings(model: Model, base: Base | None) -> dict[str, Source]:
     of_the_base = base.assets if base else {}
     files = {name: file for name, file in of_the_base.items() if hf_files.LICENCE.fullmatch(name)}
     for name, file in model.assets.items():
-        is_rewritten = name in (*hf_files.CONFIGS, _GENERATION) or hf_files.is_of_the_tokenizer(
-            name
-        )
-        if not is_rewritten:
+        is_a_config = name in (*hf_files.CONFIGS, GENERATION_CONFIG)
+        if not is_a_config and not hf_files.is_of_the_tokenizer(name):
             files[name] = file
     return files
 
@@ -102,12 +99,12 @@ def _generation_config(
     model: Model, config: Config, base: Base | None
 ) -> tuple[Model, dict[str, Source]]:
     """The model's own settings for generating, or else the base's, made to suit its tokenizer."""
-    if _GENERATION in model.assets:
-        return model, {_GENERATION: json_file(read_json(model.assets[_GENERATION]))}
-    if not base or _GENERATION not in base.assets:
+    if GENERATION_CONFIG in model.assets:
+        return model, {GENERATION_CONFIG: json_file(read_json(model.assets[GENERATION_CONFIG]))}
+    if not base or GENERATION_CONFIG not in base.assets:
         return model, {}
 
-    settings = read_json(base.assets[_GENERATION])
+    settings = read_json(base.assets[GENERATION_CONFIG])
     end = tokenizer.special_token(model.assets, "eos_token")
     if end is not None and end != tokenizer.special_token(base.assets, "eos_token"):
         stops = _as_ids(settings.get(_END, config.text.values.get(_END)))
@@ -115,13 +112,13 @@ def _generation_config(
         if end_id is None:
             model = model.warned(
                 f"{model.label} has its own end token, {end}, at which generation may not stop. "
-                f"Add its id to {_END} in {_GENERATION}."
+                f"Add its id to {_END} in {GENERATION_CONFIG}."
             )
         elif end_id not in stops:
             settings[_END] = [*stops, end_id]
             settings.pop("_from_model_config", None)  # or version 4 would prefer the config's
             model = model.noted(f"generation also stops at {end}, the tokenizer's own end token")
-    return model, {_GENERATION: json_file(settings)}
+    return model, {GENERATION_CONFIG: json_file(settings)}
 
 
 def is_of_diffusers(model: Model) -> bool:
@@ -178,7 +175,8 @@ def with_a_descriptive_config(model: Model) -> Model:
             **_facts_of_a_policy(model),
         }
         own |= {key: value for key, value in facts.items() if value is not None}
-    return replace(model, assets=belongings(model, None) | {hf_files.CONFIG: json_file(own)})
+    files = {name: file for name, file in model.assets.items() if name not in hf_files.CONFIGS}
+    return replace(model, assets=files | {hf_files.CONFIG: json_file(own)})
 
 
 def _facts_of_a_policy(model: Model) -> dict[str, str | None]:

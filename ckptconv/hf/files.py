@@ -16,6 +16,8 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 VERL_LORA = "lora_train_meta.json"  # what verl keeps of an adapter's config
 CONFIGS = (CONFIG, ADAPTER_CONFIG, VERL_LORA)
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 MODEL_CARD = "README.md"
 DIFFUSERS_PIPELINE = "model_index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -85,7 +87,7 @@ def is_of_the_tokenizer(name: str) -> bool:
 
 def is_asset(name: str) -> bool:
     """Whether a file of this name belongs to a model, wherever it is found."""
-    if name in (*CONFIGS, "generation_config.json") or LICENCE.fullmatch(name):
+    if name in (*CONFIGS, GENERATION_CONFIG) or LICENCE.fullmatch(name):
         return True
     return not _STAYS_BEHIND.fullmatch(name) and is_of_the_tokenizer(name)
 

@@ -92,10 +92,13 @@ def fit(
     these tensors, which settles whether such a rule has been applied.
     """
     inside = {n.removeprefix(wrapper): t for n, t in tensors.items() if n.startswith(wrapper)}
-    spellings = [spelling.in_memory, lambda same, _: spelling.as_they_are(same)]
     fits = []
-    for spell in spellings if is_saved else reversed(spellings):
-        fits.append(_judged(spell(inside, blueprint), blueprint, wrapper))
+    for is_from_disk in (is_saved, not is_saved):
+        if is_from_disk:
+            respelt = spelling.in_memory(inside, blueprint)
+        else:
+            respelt = spelling.as_they_are(inside)
+        fits.append(_judged(respelt, blueprint, wrapper))
         if fits[-1].cost == (0, 0):
             break
     return min(fits, key=lambda one: one.cost)

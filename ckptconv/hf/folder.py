@@ -45,7 +45,7 @@ def prepare(model: Model, preparation: Preparation) -> Model:
         return _without_a_config(model)
 
     model, config = critic.as_classifier(model, config)
-    model = model.without(model.tensors.keys() & {_AVERAGING_COUNTER}, TRAINING_STATE)
+    model = without_its_counter(model)
     value_head = {
         name: t for name, t in model.tensors.items() if name in hf_files.VALUE_HEAD_TENSORS
     }
@@ -56,6 +56,10 @@ def prepare(model: Model, preparation: Preparation) -> Model:
         )
     model, config = _checked_and_renamed(model, config, preparation)
     return assets.with_assets(model.with_tensors(value_head), config, base)
+
+
+def without_its_counter(model: Model) -> Model:
+    return model.without(model.tensors.keys() & {_AVERAGING_COUNTER}, TRAINING_STATE)
 
 
 def _without_a_config(model: Model) -> Model:

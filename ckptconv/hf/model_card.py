@@ -59,7 +59,7 @@ def is_ours(card: Source) -> bool:
 
 def _load_with_transformers(model: Model, config: Config) -> str:
     loader = _class_to_load_with(config)
-    if "tokenizer_config.json" not in model.assets:
+    if hf_files.TOKENIZER_CONFIG not in model.assets:
         return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained(path)"
     return (
         f"from transformers import {loader}, AutoTokenizer\n\n"

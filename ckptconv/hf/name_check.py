@@ -79,10 +79,10 @@ def against_the_base(
     """
     by_class = against_the_class(tensors, blueprint)
     lacking_in_both = {n for n in _missing(base, blueprint) if template_of(n) not in extras}
-    new_modules = {_top_module(name) for name in tensors} - {_top_module(name) for name in base}
     problems = Problems()
+    backbone = _backbone_modules(blueprint)
     for name in by_class.missing:
-        is_in_the_backbone = _top_module(name) in _backbone_modules(blueprint)
+        is_in_the_backbone = _top_module(name) in backbone
         if name not in lacking_in_both or not is_in_the_backbone:
             problems.missing.append(name)
     problems.missing += [
@@ -93,8 +93,7 @@ def against_the_base(
     ]
     for name, tensor in tensors.items():
         slot = blueprint.slot(name)
-        is_new = name not in base or _top_module(name) in new_modules
-        if is_new or (slot and _is_resizable(slot)):
+        if name not in base or (slot and _is_resizable(slot)):
             if slot and not slot.admits(tensor.shape):
                 problems.misshapen.append(_misshapen(name, tensor, slot.shape or ()))
         elif tensor.shape != base[name].shape:

@@ -34,9 +34,10 @@ def for_version_4(config: Config) -> Config:
 
 def _old_value(config: Config, key: str, paths: Sequence[str]) -> Any:
     """The value that the old key stands for, or ABSENT if no one value would be right."""
-    first, *others = values = [_value_at(config.values, path) for path in paths]
+    values = [_value_at(config.values, path) for path in paths]
     if key == _SCALING:
-        first, *others = map(_scaling, values)
+        values = list(map(_scaling, values))
+    first, *others = values
     if first is None or any(other != first for other in others):
         return ABSENT
     return first

@@ -10,13 +10,14 @@ from ckptconv.core.left_out import without_warning
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Shape
 from ckptconv.errors import UnsupportedError, UsageError
+from ckptconv.formats.records import fields
 from ckptconv.hf import assets, base_views, peft_names, quantization, tokenizer
 from ckptconv.hf import files as hf_files
 from ckptconv.hf.config import config_of
 from ckptconv.hf.peft_adapter import Adapter, adapter_in
 from ckptconv.hf.peft_names import PREFIX, plain_name
 from ckptconv.hf.peft_settings import LoraSettings, settings_of
-from ckptconv.hf.peft_targets import Target, Targets
+from ckptconv.hf.peft_targets import FUSED_GATE_AND_UP, Target, Targets
 
 _HEADS = frozenset(["score", "classifier", "value_head"])
 _FROZEN = without_warning("frozen, and so in the base model")
@@ -29,6 +30,7 @@ def as_adapter(model: Model, base: Base | None, alpha: float | None) -> Model:
     config = dict(settings.values)
     if config.get("alpha_pattern", {}) is None:
         del config["alpha_pattern"]
+        config |= _doubled_alphas(settings)
     names = model.tensors
     is_in_memory = any(
         match and match["adapter"] for match in map(peft_names.FACTOR.fullmatch, names)
@@ -100,6 +102,14 @@ def _was_trained(name: str, model: Model, settings: LoraSettings) -> bool:
     return name.endswith(".bias") and trains_this_bias
 
 
+def _doubled_alphas(settings: LoraSettings) -> dict[str, Any]:
+    """Where PEFT has doubled the rank of a fused gate and up projection, it doubles alpha too."""
+    ranks, usual = fields(settings.values.get("rank_pattern")), settings.values.get("r")
+    fused = [key for key in ranks if FUSED_GATE_AND_UP in key]
+    doubled = [key for key in fused if type(usual) is int and ranks[key] == 2 * usual]
+    return {"alpha_pattern": dict.fromkeys(doubled, 2 * settings.alpha)} if doubled else {}
+
+
 def _modules_to_save(trained: Collection[str], settings: LoraSettings) -> dict[str, Any]:
     """The settings under which PEFT loads these tensors beside the factors."""
     modules = {name: plain_name(name).rpartition(".")[0] for name in trained}
@@ -107,9 +117,8 @@ def _modules_to_save(trained: Collection[str], settings: LoraSettings) -> dict[s
     unlisted = [
         module for module in sorted(whole) if not settings.is_listed_in("modules_to_save", module)
     ]
-    found: dict[str, Any] = {
-        "modules_to_save": settings.names("modules_to_save") + unlisted or None
-    }
+    to_save = settings.names("modules_to_save") + unlisted
+    found: dict[str, Any] = {"modules_to_save": to_save or None}
     if "bias" not in settings.values and not whole.issuperset(modules.values()):
         found["bias"] = "all"
     if "task_type" not in settings.values and not whole.isdisjoint(_HEADS):

@@ -28,11 +28,12 @@ class StepContext(NamedTuple):
     # When loading: what the class expects of each output, with None for an axis that isn't known.
     shapes: Sequence[Sequence[int | None] | None] = ()
 
-    def number(self, config: Config, field: str) -> int:
-        number = config.size(field)
-        if not number:
-            raise Misfit(f"the config has no {field}")
-        return number
+
+def _number(config: Config, field: str) -> int:
+    number = config.size(field)
+    if not number:
+        raise Misfit(f"the config has no {field}")
+    return number
 
 
 def load(steps: Sequence[Sequence[Any]], lists: Lists, context: StepContext) -> Lists:
@@ -112,13 +113,13 @@ def _chunk(lists: Lists, context: StepContext, axis: int, field: str | None = No
     """A part for each name, or as many numbered parts of one name as the config's `field` says."""
     whole = _only(lists, axis + 1)
     if field:
-        return [_chunks(whole, axis, context.number(context.config.text, field))]
+        return [_chunks(whole, axis, _number(context.config.text, field))]
     return [[part] for part in _chunks(whole, axis, context.outputs)]
 
 
 def _split(lists: Lists, context: StepContext, axis: int) -> Lists:
     """Parts of the lengths that the class expects, as queries, keys and values may have."""
-    lengths = [shape[axis] or 0 if shape else 0 for shape in context.shapes]
+    lengths = [(shape[axis] or 0) if shape else 0 for shape in context.shapes]  # 0 is a misfit
     return [[part] for part in _cut(_only(lists, axis + 1), axis, lengths)]
 
 
@@ -161,7 +162,7 @@ def _permuting(to_pairs: bool) -> Callable[..., Lists]:
         if part and part in config.values:
             config = config.part(part)
         aliases = config.family.aliases if config.family else {}
-        heads = context.number(config, aliases.get("num_attention_heads", "num_attention_heads"))
+        heads = _number(config, aliases.get("num_attention_heads", "num_attention_heads"))
         permuted = list(lists)
         for index in chosen:
             permuted[index] = [_regrid(lists[index][0], 0, heads, to_pairs)]
@@ -173,9 +174,9 @@ def _permuting(to_pairs: bool) -> Callable[..., Lists]:
 def _deal(lists: Lists, context: StepContext, axis: int) -> Lists:
     """Give each output an equal share of the experts, with all their projections fused."""
     share = len(lists[0]) // context.outputs
-    starts = range(0, share * context.outputs, share or 1)
     if not share or any(len(experts) != share * context.outputs for experts in lists):
         raise Misfit("its experts cannot be shared out equally")
+    starts = range(0, share * context.outputs, share)
     return [
         [_joined([_stacked(experts[start : start + share]) for experts in lists], axis)]
         for start in starts
@@ -198,7 +199,7 @@ def _unpad(lists: Lists, context: StepContext, true_rows: str, padded_rows: str)
 
 def _pad(lists: Lists, context: StepContext, true_rows: str, padded_rows: str) -> Lists:
     tensor = _only(lists, least_axes=1)
-    extra = context.number(context.config.text, padded_rows) - tensor.shape[0]
+    extra = _number(context.config.text, padded_rows) - tensor.shape[0]
     if extra <= 0:
         return lists
     if extra > tensor.shape[0]:

@@ -86,9 +86,13 @@ def owners(blueprint: Blueprint) -> dict[str, str]:
     return {tie.name: tie.owner for tie in ties_of(blueprint)}
 
 
+def _with_both_sides(tensors: Mapping[str, Tensor], blueprint: Blueprint) -> list[Tie]:
+    return [tie for tie in ties_of(blueprint) if tie.name in tensors and tie.owner in tensors]
+
+
 def intact(tensors: Mapping[str, Tensor], blueprint: Blueprint) -> list[str]:
     """The tied names whose values are still their owners'."""
-    ties = [tie for tie in ties_of(blueprint) if tie.name in tensors and tie.owner in tensors]
+    ties = _with_both_sides(tensors, blueprint)
     return [tie.name for tie in ties if _are_equal(tensors[tie.name], tensors[tie.owner])]
 
 
@@ -98,7 +102,7 @@ def without_tied(model: Model, blueprint: Blueprint) -> tuple[Model, Config]:
     The model has the names of memory, and both sides of each tie.
     """
     tensors, config = model.tensors, blueprint.config
-    ties = [tie for tie in ties_of(blueprint) if tie.name in tensors and tie.owner in tensors]
+    ties = _with_both_sides(tensors, blueprint)
     broken = [tie for tie in ties if not _are_equal(tensors[tie.name], tensors[tie.owner])]
     untied_parts = set()
     for tie in broken:

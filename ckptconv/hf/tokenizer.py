@@ -9,10 +9,10 @@ from ckptconv.core.model import Base, Model
 from ckptconv.formats.sniff import refuse_stand_in
 from ckptconv.formats.text import parse_json, read_json, read_text
 from ckptconv.hf import files as hf_files
+from ckptconv.hf.files import TOKENIZER_CONFIG
 from ckptconv.hf.old_keys import tokenizer_config_for_version_4
 from ckptconv.storage.sources import Memory, Source
 
-_CONFIG = "tokenizer_config.json"
 _FAST_TOKENIZER = "tokenizer.json"
 _HEAD_BYTES = 512
 _MOST_PARSED_BYTES = 4 << 20  # parsing more would take more memory than the conversion does
@@ -32,9 +32,9 @@ def files_for(model: Model, base: Base | None) -> dict[str, Source]:
         assets = base.assets if base and has_a_tokenizer(base.assets) else {}
     names = filter(hf_files.is_of_the_tokenizer, assets)
     files = {name: _checked(name, assets[name]) for name in names}
-    if _CONFIG in files:
-        files[_CONFIG] = hf_files.json_file(
-            tokenizer_config_for_version_4(read_json(files[_CONFIG]))
+    if TOKENIZER_CONFIG in files:
+        files[TOKENIZER_CONFIG] = hf_files.json_file(
+            tokenizer_config_for_version_4(read_json(files[TOKENIZER_CONFIG]))
         )
     return files
 
@@ -58,7 +58,12 @@ def _checked(name: str, file: Source) -> Source:
 
 def special_token(files: Mapping[str, Source], role: str) -> str | None:
     """The text of a token such as "pad_token" or "eos_token"."""
-    token = read_json(files[_CONFIG]).get(role) if _CONFIG in files else None
+    settings = read_json(files[TOKENIZER_CONFIG]) if TOKENIZER_CONFIG in files else {}
+    return text_of(settings.get(role))
+
+
+def text_of(token: object) -> str | None:
+    """The settings have a special token as its text, or as an object with that as its content."""
     if isinstance(token, dict):
         token = token.get("content")
     return token if isinstance(token, str) else None
@@ -76,7 +81,11 @@ def id_of(token: str | None, files: Mapping[str, Source]) -> int | None:
 
 def _added_tokens(files: Mapping[str, Source]) -> list[dict[str, Any]]:
     """Version 4 lists them in the small config. Version 5 has them only in tokenizer.json."""
-    by_id = read_json(files[_CONFIG]).get("added_tokens_decoder") if _CONFIG in files else None
+    by_id = (
+        read_json(files[TOKENIZER_CONFIG]).get("added_tokens_decoder")
+        if TOKENIZER_CONFIG in files
+        else None
+    )
     if by_id and isinstance(by_id, dict):
         return [{**entry, "id": key} for key, entry in by_id.items() if isinstance(entry, dict)]
     if _FAST_TOKENIZER not in files:

@@ -15,6 +15,7 @@ from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, Loaded
 from ckptconv.policy import saved
 from ckptconv.policy.program import Program
 from ckptconv.policy.runtime.policy import Policy
+from ckptconv.runs.run import FINAL_MODEL_PATH
 
 
 class Actor(NamedTuple):
@@ -67,7 +68,7 @@ def _extracted(
 ) -> tuple[dict[str, Program], list[str]]:
     """Whatever keeps a policy from acting is for `extract-policy` to get past, so name that."""
     command = ["ckptconv", "extract-policy", source.given, "policy"]
-    if source.selected and source.selected.checkpoint not in ("", "."):
+    if source.selected and source.selected.checkpoint not in ("", FINAL_MODEL_PATH):
         command[2] = f"{source.given}/{source.selected.checkpoint}"
     output = policy_folders.plan_all(source, loaded, Extraction(settings=settings), False, command)
     return output.programs, output.warnings

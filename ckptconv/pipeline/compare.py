@@ -77,13 +77,14 @@ def sides_of(sources: list[Input], wanted: str | None) -> list[Side]:
     chosen = [_one_model(source, wanted) for source in sources]
     models = _comparable(*(one.model for one in chosen))
     sides = list(map(_side, sources, chosen, models))
-    if wanted is not None and not any(
-        wanted in source.checkpoint.model_loaders for source in sources
-    ):
-        sides[0].warnings.append(
-            no_effect("--model", f"each side has one model, and neither is {wanted}")
-        )
+    sides[0].warnings.extend(warnings_of_an_idle_choice(sources, wanted))
     return sides
+
+
+def warnings_of_an_idle_choice(sources: list[Input], wanted: str | None) -> list[str]:
+    if wanted is None or any(wanted in source.checkpoint.model_loaders for source in sources):
+        return []
+    return [no_effect("--model", f"each side has one model, and neither is {wanted}")]
 
 
 def _every_model(source: Input) -> Side:

@@ -10,7 +10,7 @@ from ckptconv.core.arrays import Array
 from ckptconv.engine.compare import Tolerance
 from ckptconv.errors import UnsupportedError, no_effect
 from ckptconv.pipeline.acting import Actor, actors_in
-from ckptconv.pipeline.compare import Difference
+from ckptconv.pipeline.compare import Difference, warnings_of_an_idle_choice
 from ckptconv.pipeline.opening import Input
 from ckptconv.policy import steps
 from ckptconv.policy.program import Program
@@ -43,6 +43,7 @@ def compare_actions(
         for source, has_several in zip(sources, have_several, strict=True)
     )
     comparison = ActionComparison(warnings=a.warnings + b.warnings)
+    comparison.warnings.extend(warnings_of_an_idle_choice(sources, wanted))
     if trust and all(
         one.program.has_own_network for side in (a, b) for one in side.by_name.values()
     ):

@@ -10,6 +10,7 @@ from typing import Any
 from ckptconv.core import policy_files
 from ckptconv.engine.progress import Advance
 from ckptconv.errors import CkptconvError, OutputError, UsageError
+from ckptconv.formats import gguf
 from ckptconv.hf import files as hf_files
 from ckptconv.pipeline.known_files import is_weights
 from ckptconv.storage.hub import hub_library, status_of, within_the_rate_limit
@@ -75,15 +76,20 @@ def upload(
 
 def _stale(on_the_hub: Iterable[str], uploaded: Collection[str]) -> list[str]:
     """An earlier model's files that would be left beside the new weights, and mislead a loader."""
-    model_folders = {posixpath.dirname(path) for path in uploaded if is_weights(path)}
+    model_folders = {posixpath.dirname(path) for path in uploaded if _is_a_rival(path)}
     stale = []
     for path in on_the_hub:
         folder, name = posixpath.split(path)
         if path in uploaded or folder not in model_folders:
             continue
-        if is_weights(name) or name in _ALSO_STALE:
+        if _is_a_rival(name) or name in _ALSO_STALE:
             stale.append(path)
     return stale
+
+
+def _is_a_rival(path: str) -> bool:
+    """Whether a loader might take this file for other weights. GGUF is published beside those."""
+    return is_weights(path) and posixpath.basename(path) != gguf.FILE_NAME
 
 
 @contextmanager

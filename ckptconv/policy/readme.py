@@ -149,17 +149,19 @@ def _heading(title: str, source: Json, facts: Mapping[str, object]) -> str:
 def _run_section(spec: Json) -> str:
     backends = spec["backends"]
     if backends:
-        needs = ", or ".join(_BACKEND_NEEDS[backend] for backend in backends)
+        needs = "NumPy" if backends[0] == "numpy" else f"NumPy and {_BACKEND_NEEDS[backends[0]]}"
         load = "policy = load()"
     else:
         needs = "NumPy and your own network"
         load = "policy = load(network=MyNet())"
+    others = " or ".join(_BACKEND_NEEDS[backend] for backend in backends[1:])
+    optional = f" It can also run on {others}." if others else ""
     alternatives = [f'backend="{backend}"' for backend in backends[1:]]
     if alternatives:
         load += f"  # or {' or '.join(alternatives)}"
     arguments = "obs, mask=env.unwrapped.action_masks()" if "mask" in spec else "obs, reward"
     paragraphs = [
-        f"## Run it\n\nIt needs Python 3.8 or later with {needs}, and nothing else.\n",
+        f"## Run it\n\nIt needs Python 3.8 or later with {needs}, and nothing else.{optional}\n",
         _IMPORTING,
         _LOOP.format(load=load, arguments=arguments),
     ]

@@ -89,7 +89,7 @@ def read_program(model: Model) -> Program:
         for name in [*spec["weights"], spec["dist_inputs"], *ports]:
             program.value(name)
         if program.has_own_network:
-            steps.examples_for(program)
+            steps.examples_for(program)  # a trial run
         spec.setdefault("layers", layers_of(program.nodes("network")))
     return program
 
@@ -113,7 +113,9 @@ def read_examples(model: Model) -> steps.Steps | None:
 
 
 def backends_of(spec: Json) -> list[str]:
-    return [backend.name for backend in BACKENDS if backend.name in (*spec, *spec["backends"])]
+    """Those that run in Python are listed, and one such as C has a key of its own."""
+    present = {*spec["backends"], *spec}
+    return [backend.name for backend in BACKENDS if backend.name in present]
 
 
 def optional_backends(spec: Json) -> dict[str, Options]:

@@ -46,7 +46,7 @@ def examples_for(program: Program) -> dict[str, Array]:
 
 
 def draw(program: Program, steps: int, episodes: int, seed: int) -> dict[str, Array]:
-    """Observations from the policy's space, rewards, and masks that each allow some action."""
+    """Observations from the policy's space, rewards, and masks that allow half of their entries."""
     random = np.random.default_rng(seed)
     rows = (steps, episodes)
     inputs: dict[str, Array] = {"reward": random.standard_normal(rows).astype(np.float32)}
@@ -79,7 +79,7 @@ def _draw_from_a_box(
     else:
         with np.errstate(all="ignore"):
             evenly = low + (high - low) * random.random(shape)
-            from_an_edge = np.clip(0, low + abs(noise), high - abs(noise))
+            from_an_edge = np.minimum(np.maximum(low + abs(noise), 0), high - abs(noise))
             is_inside = (low < noise) & (noise < high)
             unbounded = np.where(is_inside, noise, from_an_edge)
             drawn = np.where(high - low < _WIDEST_RANGE, evenly, unbounded)

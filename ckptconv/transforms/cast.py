@@ -32,8 +32,12 @@ def parse_dtype(
     for dtype in targets:
         if dtype.name == _ALIASES.get(name, name):
             return dtype
-    advice = " Only a .gguf file holds q8_0." if name == dtypes.Q8_0.name else ""
-    raise UsageError(f"--dtype {text} is not one of {', '.join(map(str, targets))}.{advice}")
+    problem = f"--dtype {text} is not one of {', '.join(map(str, targets))}."
+    if name == dtypes.Q8_0.name:
+        problem += " Only a .gguf file holds q8_0."
+    elif dtypes.Q8_0 in targets and name.startswith(("q", "iq")):
+        problem += " Write it in bfloat16, and give that file to llama-quantize."
+    raise UsageError(problem)
 
 
 def cast(model: Model, dtype: dtypes.DType) -> Model:

@@ -69,7 +69,8 @@ def ask_child(
             np.savez(folder / "weights.npz", *map(to_numpy, weights.values()))
             status = _run(python, folder, seconds=request["seconds"] * 2 + _SECONDS_BESIDES)
             if not (folder / "answer.json").exists():
-                raise _death(python, label, _last_words(folder) or status, bool(request["code"]))
+                how = "; ".join(filter(None, [status, _last_words(folder)]))
+                raise _death(python, label, how, bool(request["code"]))
             return _read_answer(folder, python, label)
     except OSError as error:
         raise OutputError(

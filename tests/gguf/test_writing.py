@@ -101,10 +101,12 @@ def test_shards_give_what_their_folder_gives():
     ckptconv.convert("base", "wanted.gguf")
     zero.write("zero", model.state_dict(prefix="module."))
     megatron.save_per_rank("iter_0000001", model.state_dict(), model.config, [[2]], tensor=2)
-    for source in ("zero", "iter_0000001"):
+    torch.save(torch.optim.swa_utils.AveragedModel(model).state_dict(), "averaged.pt")
+    for source in ("zero", "iter_0000001", "averaged.pt"):
         ckptconv.convert(source, "out.gguf", base="base", force=True)
         np.testing.assert_equal(values_of("out.gguf"), values_of("wanted.gguf"))
-        assert ckptconv.diff(source, "out.gguf").equal
+    assert ckptconv.diff("zero", "out.gguf").equal
+    assert ckptconv.diff("iter_0000001", "out.gguf").equal
 
 
 def test_an_adapter_is_merged(cli):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import ckptconv
 from tests.support.models import tiny
 
 
@@ -83,3 +84,13 @@ def test_a_part_of_a_diffusers_pipeline_stays_one_and_the_whole_is_refused(cli):
     cli("convert", "in/unet", "out", "--dtype", "fp16")
     assert Path("out/diffusion_pytorch_model.safetensors").exists()
     assert json.loads(Path("out/config.json").read_text())["_class_name"] == "UNet2DModel"
+
+
+def test_a_model_of_another_library_keeps_its_tokenizer():
+    Path("in").mkdir()
+    save_file({"proj.weight": torch.ones(2, 2)}, "in/model.safetensors")
+    for name in ("config", "tokenizer", "preprocessor_config", "generation_config"):
+        Path(f"in/{name}.json").write_text('{\n  "of": "another library"\n}\n')
+    ckptconv.convert("in", "out")
+    for file in Path("in").glob("*.json"):
+        assert Path("out", file.name).read_text() == file.read_text()

@@ -265,3 +265,9 @@ def test_filters_that_clip_differently_act_differently(cli):
 def test_an_environment_with_fewer_states_is_a_warning(cli):
     sb3.build("PPO", gymnasium.make("FrozenLake8x8-v1")).save("model.zip")
     assert "gives Discrete(16)" in cli("evaluate", "model.zip", "--env", "FrozenLake-v1").err
+
+
+def test_a_model_that_neither_policy_is_gets_a_warning():
+    source = case("rllib-old-filter-2.10").source
+    (warning,) = ckptconv.diff(source, source, actions=True, model="typo").warnings
+    assert "--model has no effect" in warning

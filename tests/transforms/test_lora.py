@@ -253,3 +253,14 @@ def test_a_classifier_trained_from_a_language_model(cli):
     model.save_pretrained("adapter")
     cli("convert", "adapter", "out", "--base", "base", "--merge-lora")
     assert_same(loaded("out", auto.__name__), model)
+
+
+def test_a_new_alpha_is_doubled_for_fused_experts_as_peft_doubles_it():
+    def adapted(alpha):
+        settings = peft.LoraConfig(r=2, lora_alpha=alpha, target_modules="all-linear")
+        return peft.get_peft_model(models.tiny("mixtral"), settings)
+
+    adapted(4).save_pretrained("adapter")
+    ckptconv.convert("adapter", "out", lora_alpha=6)
+    wanted = adapted(6).peft_config["default"].alpha_pattern
+    assert wanted and peft.LoraConfig.from_pretrained("out").alpha_pattern == wanted

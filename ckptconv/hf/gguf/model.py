@@ -69,6 +69,7 @@ def _config(model: Model, preparation: Preparation) -> Config:
 
 def _as_loaded(model: Model, config: Config, preparation: Preparation) -> Model:
     """The tensors that the live model would hold, each once, checked against the config."""
+    model = folder.without_its_counter(model)
     identity = identify(model, config, preparation.base)
     if identity is None or _GENERATES.isdisjoint(identity.fit.blueprint.model_class.auto):
         name = identity.fit.blueprint.name if identity else config.architecture
@@ -94,8 +95,8 @@ def _translated(model: Model, options: ModelOptions) -> Model:
 
 def _with_its_output_layer(model: Model, architecture: str) -> Model:
     """llama.cpp takes the embedding for a missing one, but never in NeoX and always in Gemma 2."""
-    if architecture == "gptneox" and names.OUTPUT not in model.tensors:
-        return model.with_tensors({names.OUTPUT: model.tensors[names.EMBEDDING]})
+    if architecture == "gptneox":
+        return model.with_tensors(names.tied_output(model.tensors))
     if architecture == "gemma2" and names.OUTPUT in model.tensors:
         why = "its output layer is not tied to its embedding, as llama.cpp's Gemma 2 is"
         raise not_for_gguf(model.label, why, "Convert it to a folder, and run it in transformers.")

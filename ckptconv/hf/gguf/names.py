@@ -116,6 +116,11 @@ OUTPUT = name_of(Role.OUTPUT)
 ROPE_DIVISORS = name_of(Role.ROPE_FREQS)
 
 
+def tied_output(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The embedding under the output layer's name, if that is missing."""
+    return {OUTPUT: tensors[EMBEDDING]} if EMBEDDING in tensors and OUTPUT not in tensors else {}
+
+
 def needs_float32(name: str, tensor: Tensor) -> bool:
     """Whether llama.cpp can compute with this tensor, which has its name, only in float32."""
     layer = re.sub(r"\.[0-9]+\.", ".0.", name)

@@ -62,15 +62,13 @@ def _layout_of(file: Model) -> tuple[str, names.Heads]:
 
 
 def _with_an_output_layer(model: Model) -> Model:
-    if names.OUTPUT in model.tensors or names.EMBEDDING not in model.tensors:
-        return model
-    return model.with_tensors({names.OUTPUT: model.tensors[names.EMBEDDING]})
+    return model.with_tensors(names.tied_output(model.tensors))
 
 
 def _without_padding(checkpoint: Model, file: Model) -> dict[str, Tensor]:
     cut = {}
     for name in {names.EMBEDDING, names.OUTPUT} & checkpoint.tensors.keys() & file.tensors.keys():
         padded, words = checkpoint.tensors[name], file.tensors[name].shape[:1]
-        if () < words < padded.shape[:1]:
+        if words and padded.shape and words[0] < padded.shape[0]:
             cut[name] = stacking.sliced(padded, 0, 0, words[0])
     return cut

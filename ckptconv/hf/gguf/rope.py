@@ -37,12 +37,14 @@ def rope_of(options: ModelOptions, head_size: int) -> Rope:
     settings, fields = _of_the_full_layers(options)
     rope_type = _type_of(settings)
     options.require("rope_type", rope_type, options.family.rope_types)
-    is_neox = options.family.architecture == "gptneox"
-    base = settings.get("rope_theta", options.get("rotary_emb_base" if is_neox else "rope_theta"))
-    share = settings.get(_PARTIAL, options.get("rotary_pct" if is_neox else _PARTIAL))
-    if not is_neox:
-        options.require(_PARTIAL, share, (None, 1))
-    rotated = int(head_size * options.as_number(_PARTIAL, share)) if is_neox else head_size
+    if options.family.architecture == "gptneox":
+        base = settings.get("rope_theta", options.get("rotary_emb_base"))
+        share = options.as_number(_PARTIAL, settings.get(_PARTIAL, options.get("rotary_pct")))
+        rotated = int(head_size * share)
+    else:
+        base = settings.get("rope_theta", options.get("rope_theta"))
+        options.require(_PARTIAL, settings.get(_PARTIAL, options.get(_PARTIAL)), (None, 1))
+        rotated = head_size
     if rotated % 2 or not 0 < rotated <= head_size:
         raise options.refusal("a rotated size of each head", rotated, "an even one")
 

@@ -23,8 +23,9 @@ from ckptconv.hf.gguf.vocabulary import (
 from ckptconv.storage.sources import Source
 
 # Such files don't say how text is cut into words. That is in the code of the tokenizer's class.
-_SPLITTING_OF_A_CLASS = {
+SPLITTING_OF_A_CLASS = {
     "GPT2Tokenizer": Splitting(BYTE_LEVEL, "gpt-2"),
+    "GPTNeoXTokenizer": Splitting(BYTE_LEVEL, "gpt-2", composes_accents=True),
     "Qwen2Tokenizer": Splitting(BYTE_LEVEL, "qwen2", composes_accents=True),
 }
 _CLASS_OF_A_TYPE = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
@@ -75,7 +76,7 @@ def of_vocabulary_and_merges(
     """Read a vocab.json and a merges.txt."""
     label = ids_file.label
     class_name = str(settings.get("tokenizer_class") or _CLASS_OF_A_TYPE.get(model_type))
-    splitting = _SPLITTING_OF_A_CLASS.get(class_name.removesuffix("Fast"))
+    splitting = SPLITTING_OF_A_CLASS.get(class_name.removesuffix("Fast"))
     if splitting is None:
         raise not_reproducible(label, f"the class {class_name[:40]} without its tokenizer.json")
     ids = read_json(ids_file)

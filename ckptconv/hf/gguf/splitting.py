@@ -48,8 +48,9 @@ def splitting_of(tokenizer: Mapping[str, Any], label: str) -> Splitting:
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise not_reproducible(label, f"a tokenizer of the kind {str(model['type'])[:40]}")
-    for option in filter(model.get, _CHANGE_THE_MERGING):
-        raise not_reproducible(label, f"its {option}")
+    for option in _CHANGE_THE_MERGING:
+        if model.get(option):
+            raise not_reproducible(label, f"its {option}")
     normalizers = steps_in(tokenizer.get("normalizer"), "normalizers", label)
     cutters = steps_in(tokenizer.get("pre_tokenizer"), "pretokenizers", label)
     skips_merging = bool(model.get("ignore_merges"))

@@ -15,19 +15,14 @@ from ckptconv.formats.records import dig, fields
 from ckptconv.formats.text import read_json, read_text
 from ckptconv.hf import tokenizer as hf_tokenizer
 from ckptconv.hf.config import Config
+from ckptconv.hf.files import GENERATION_CONFIG, TOKENIZER_CONFIG
 from ckptconv.hf.gguf import slow_tokenizers, tokenizer_json
 from ckptconv.hf.gguf.vocabulary import BYTE_LEVEL, PIECES, Vocabulary, is_an_id, not_reproducible
 from ckptconv.storage.sources import Source
 
-_GENERATION = "generation_config.json"
 _ROLES = ("bos", "eos", "unk", "pad")
 _END_KEYS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
 _EVERY_END_KEY = "tokenizer.ggml.eos_token_ids"  # which only Ollama reads
-_CUT_BY_THE_CLASS = {
-    "GPT2Tokenizer": "gpt-2",
-    "GPTNeoXTokenizer": "gpt-2",
-    "Qwen2Tokenizer": "qwen2",
-}
 _DEFAULT_TEMPLATE = "default"
 # The special tokens of the classes that may be saved with no settings at all.
 _USUAL_TOKENS = {
@@ -47,7 +42,7 @@ def fields_of(model: Model, config: Config, base: Base | None, rows: int) -> Tok
     """For a model whose embedding has so many rows."""
     files = hf_tokenizer.files_for(model, base)
     settings = _USUAL_TOKENS.get(config.model_type, {}) | _json(files, "special_tokens_map.json")
-    settings |= _json(files, "tokenizer_config.json")
+    settings |= _json(files, TOKENIZER_CONFIG)
     vocabulary = _vocabulary(files, settings, config, model.label)
     if vocabulary.splitting.kind == BYTE_LEVEL and settings.get("add_prefix_space"):
         raise not_reproducible(vocabulary.label, "the add_prefix_space in tokenizer_config.json")
@@ -83,7 +78,8 @@ def _notes_of_version_5(vocabulary: Vocabulary, settings: Mapping[str, Any]) -> 
         wants_a_space = settings.get("add_prefix_space") is not False
         agrees = splitting.kind == PIECES and splitting.adds_a_space == wants_a_space
     else:
-        agrees = _CUT_BY_THE_CLASS.get(class_name) in (None, splitting.pre_tokenizer)
+        its_own = slow_tokenizers.SPLITTING_OF_A_CLASS.get(class_name, splitting)
+        agrees = its_own.pre_tokenizer == splitting.pre_tokenizer
     if agrees:
         return []
     return [
@@ -102,7 +98,8 @@ def _vocabulary(
     if "tokenizer.json" in files:
         vocabulary = tokenizer_json.read(files["tokenizer.json"])
         vocabulary.add(e for e in _added(files, settings) if e["id"] not in vocabulary.added)
-        if settings.get("add_bos_token") not in (None, vocabulary.first is not None):
+        stated, adds_one = settings.get("add_bos_token"), vocabulary.first is not None
+        if stated is not None and stated != adds_one:
             vocabulary.warnings.append(
                 f"{vocabulary.label} disagrees with add_bos_token in tokenizer_config.json, and is "
                 "followed, as in transformers 5."
@@ -158,9 +155,8 @@ def _special_ids(
     """The id for each role: the tokenizer's own, or else the config's."""
     ids = {}
     for role in _ROLES:
-        token = settings.get(f"{role}_token")
-        text = token.get("content") if isinstance(token, dict) else token
-        number = vocabulary.ids.get(text) if isinstance(text, str) else None
+        text = hf_tokenizer.text_of(settings.get(f"{role}_token"))
+        number = None if text is None else vocabulary.ids.get(text)
         if number is None:
             number = config.text.values.get(f"{role}_token_id")
         if is_an_id(number):
@@ -170,8 +166,8 @@ def _special_ids(
 
 def _ends_of_generation(model: Model, config: Config, base: Base | None) -> list[int]:
     """The tokens at which transformers' generate() stops."""
-    assets = model.assets if _GENERATION in model.assets or not base else base.assets
-    sources = (_json(assets, _GENERATION), config.values, config.text.values)
+    assets = model.assets if GENERATION_CONFIG in model.assets or not base else base.assets
+    sources = (_json(assets, GENERATION_CONFIG), config.values, config.text.values)
     stated = [settings.get("eos_token_id") for settings in sources]
     ends = next((value for value in stated if value is not None), None)
     return list(filter(is_an_id, ends if isinstance(ends, list) else [ends]))

@@ -10,7 +10,7 @@ from typing import Any
 from ckptconv.errors import UnsupportedError, UsageError
 from ckptconv.hf.config import ABSENT, Config
 
-_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 # The only value of each setting that those families have. Another leaves no trace in the tensors.
 _ONLY_VALUES = {
     "rotary_interleaved": False,
@@ -166,7 +166,9 @@ def doubts(arguments: MegatronArguments, config: Config, label: str) -> list[str
         has_window
     ):
         differing.append("the sliding window")
-    normalizes_after_choosing = config.get("norm_topk_prob") is not False
-    if arguments.experts and arguments.first("moe_router_pre_softmax") is normalizes_after_choosing:
+    chooses_after_softmax = arguments.first("moe_router_pre_softmax")
+    sum_to_one = config.get("norm_topk_prob") is not False
+    is_recorded = arguments.experts and isinstance(chooses_after_softmax, bool)
+    if is_recorded and sum_to_one == chooses_after_softmax:  # those chosen afterwards sum to less
         differing.append("whether the chosen experts' weights sum to 1")
     return [f"{label} and its config disagree about {what}." for what in differing]

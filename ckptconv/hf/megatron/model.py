@@ -15,6 +15,7 @@ from ckptconv.hf.megatron.names import (
     EMBEDDING,
     LANGUAGE_HEAD,
     OUTPUT_LAYER,
+    WORD_EMBEDDINGS,
     MegatronWeights,
     as_mixtral,
     layer_numbers,
@@ -49,7 +50,7 @@ def _require_every_layer(weights: MegatronWeights) -> None:
 def _is_tied(weights: MegatronWeights) -> bool:
     if OUTPUT_LAYER in weights.tensors:
         return False
-    if weights.arguments.is_tied is False and "embedding.word_embeddings.weight" in weights.tensors:
+    if weights.arguments.is_tied is False and WORD_EMBEDDINGS in weights.tensors:
         raise damaged(weights.label, f"it lacks {OUTPUT_LAYER}")
     return True
 

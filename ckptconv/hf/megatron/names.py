@@ -20,10 +20,11 @@ from ckptconv.hf.megatron.arguments import MegatronArguments
 EMBEDDING = "model.embed_tokens.weight"
 LANGUAGE_HEAD = "lm_head.weight"
 VALUE_HEAD = "score.weight"
+WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
 OUTPUT_LAYER = "output_layer.weight"
 
 _OUTSIDE_THE_LAYERS = {
-    "embedding.word_embeddings.weight": EMBEDDING,
+    WORD_EMBEDDINGS: EMBEDDING,
     "decoder.final_layernorm.weight": "model.norm.weight",
     OUTPUT_LAYER: LANGUAGE_HEAD,
 }
@@ -53,6 +54,10 @@ def as_mixtral(name: str) -> str:
     return ".".join(_OF_MIXTRAL.get(word, word) for word in name.split("."))
 
 
+def is_a_value_head(output_layer: Tensor) -> bool:
+    return output_layer.shape[:1] == (1,)
+
+
 def layer_numbers(names: Mapping[str, Tensor]) -> set[int]:
     return {int(match["number"]) for match in map(_LAYER.fullmatch, names) if match}
 
@@ -67,7 +72,7 @@ class MegatronWeights(NamedTuple):
     @property
     def is_a_critic(self) -> bool:
         output = self.tensors.get(OUTPUT_LAYER)
-        return output is not None and output.shape[:1] == (1,)
+        return output is not None and is_a_value_head(output)
 
     def renamed(self, groups: int | None) -> dict[str, Tensor]:
         """Under transformers' names. `groups` is the number of key-value heads, if it is known.

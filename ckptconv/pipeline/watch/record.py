@@ -99,7 +99,9 @@ class WatchRecord:
 
 def read_record(file: File) -> WatchRecord:
     saved = read_json(file)
-    if saved.get("format_version") != _FORMAT_VERSION:
+    if type(saved.get("format_version")) is not int:
+        raise damaged(file.label, "it lacks its format_version")
+    if saved["format_version"] != _FORMAT_VERSION:
         raise UnsupportedError(
             f"{file.label} is from a later ckptconv. Upgrade, or choose another destination."
         )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptconv.pipeline.watch.record import Mark, WatchRecord
+from ckptconv.runs.run import FINAL_MODEL_PATH
 
 
 class Arrival(NamedTuple):
@@ -42,4 +43,4 @@ def sign_of_a_restart(
 
 
 def _named(path: str) -> str:
-    return "the final model" if path == "." else path
+    return "the final model" if path == FINAL_MODEL_PATH else path

@@ -26,7 +26,7 @@ _END_BYTES = 4096
 
 
 class WatchState:
-    """An export is recorded before it is made, so a crash in between never orphans a folder."""
+    """A new export is recorded before it is made, so a crash in between never orphans a folder."""
 
     def __init__(self, dst: str, writing: Writing) -> None:
         self.dst = dst

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ckptconv.core.boxes import contiguous_strides
 from ckptconv.core.tensor import Shape
 from ckptconv.policy.aten.arrays import Array, CannotLower
 from ckptconv.policy.aten.calls import Call, Lowering, Results
@@ -76,7 +76,7 @@ def _embedding(call: Call) -> Array:
 def _places(shape: Shape, indexes: Sequence[Array | None]) -> Array:
     """Where in a tensor of this shape each element of `tensor[indexes]` lies, by NumPy's rules."""
     given = {axis: index for axis, index in enumerate(indexes) if index is not None}
-    strides = _strides(shape)
+    strides = contiguous_strides(shape)
     chosen = None
     for axis, index in given.items():
         offset = (index + (index < 0) * shape[axis]) * strides[axis]
@@ -92,10 +92,6 @@ def _places(shape: Shape, indexes: Sequence[Array | None]) -> Array:
     return chosen.reshaped((*chosen.shape, *[1] * len(after))).op("add", offsets)
 
 
-def _strides(shape: Shape) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
 def _offsets(shape: Sequence[int], strides: Sequence[int]) -> Any:
     """The place of each element of an array of this shape, with these strides."""
     return np.tensordot(strides, np.indices(shape), 1) if shape else np.zeros(())
@@ -103,7 +99,7 @@ def _offsets(shape: Sequence[int], strides: Sequence[int]) -> Any:
 
 def _places_along(call: Call) -> Array:
     """The same for `gather` and `scatter`, whose index replaces one coordinate of each element."""
-    index, strides = call.array("index"), _strides(call.x.shape)
+    index, strides = call.array("index"), list(contiguous_strides(call.x.shape))
     axis: int = call["dim"]
     stride, strides[axis] = strides[axis], 0
     return (index * stride).op("add", _offsets(index.shape, strides))

@@ -39,9 +39,9 @@ class Body:
             return self.buffers[value.name]
         return self.tables.add(role, self.traced(value), c_type(value.dtype))
 
-    def floats(self, value: Value, role: str = "table") -> Buffer:
+    def floats(self, value: Value) -> Buffer:
         """For a function of kernels.c, which takes nothing else."""
-        buffer = self.array(value, role)
+        buffer = self.array(value)
         return buffer if buffer.type == "float" else self.copy_of(buffer, "float")
 
     def constant(self, value: Value) -> Array:

@@ -39,7 +39,10 @@ def _merged_axes(shape: Shape, strides: Sequence[Strides]) -> list[tuple[int, li
             continue
         steps = [of_an_array[axis] for of_an_array in strides]
         follows_on = axes and axes[-1][1] == [step * size for step in steps]
-        axes.append((axes.pop()[0] * size if follows_on else size, steps))
+        if follows_on:
+            axes[-1] = (axes[-1][0] * size, steps)
+        else:
+            axes.append((size, steps))
     return axes
 
 

@@ -34,7 +34,7 @@ _FORMULAS = {
     },
 }
 _MAY_LEAVE_THEIR_TYPE = ("add", "sub", "mul", "div")
-_BITS_THAT_NEVER_WRAP = 32  # since a float holds whole numbers only up to 24
+_BITS_THAT_NEVER_WRAP = 32  # since a float holds whole numbers only up to 2**24
 
 
 def narrowed(expression: str, dtype: str) -> str:

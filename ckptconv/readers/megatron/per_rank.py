@@ -19,7 +19,7 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.records import dig, fields
 from ckptconv.hf.megatron import pieces
 from ckptconv.hf.megatron.arguments import MegatronArguments
-from ckptconv.hf.megatron.names import OUTPUT_LAYER, layer_numbers
+from ckptconv.hf.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, is_a_value_head, layer_numbers
 from ckptconv.readers import ranks
 from ckptconv.readers.megatron.saved import OF_TRAINING, MegatronSave, arguments_in, step_in
 from ckptconv.storage.tree import File, Folder
@@ -187,13 +187,13 @@ def _joined(documents: Mapping[_Place, Document], grid: _Grid) -> MegatronSave:
             if place.stage == stage
         }
         chunk = dict(_whole_tensors(states, documents, grid, stage, arguments.experts or 0))
-        if "embedding.word_embeddings.weight" not in save.tensors.keys() | chunk.keys():
+        if WORD_EMBEDDINGS not in save.tensors.keys() | chunk.keys():
             raise damaged(first.label, "its first stage has no embedding, as if two were swapped")
         earlier = len(layer_numbers(save.tensors))
         save.tensors |= {_renumbered(name, earlier): tensor for name, tensor in chunk.items()}
 
     output = save.tensors.get(OUTPUT_LAYER)
-    if arguments.is_tied and output and output.shape[:1] != (1,):  # the last stage repeats it
+    if arguments.is_tied and output and not is_a_value_head(output):  # the last stage repeats it
         del save.tensors[OUTPUT_LAYER]
         save.left_out.append(LeftOut(OUTPUT_LAYER, "tensor", ANOTHER_COPY))
     save.left_out = list(dict.fromkeys(save.left_out))
@@ -254,8 +254,8 @@ def _whole_tensors(
 def _whole(name: str, parts: Sequence[Tensor]) -> Tensor:
     """Join the tensor ranks' parts, which have one shape. Norms and routers are copies."""
     first = parts[0]
-    is_a_value_head = name == OUTPUT_LAYER and first.shape[:1] == (1,)
-    if len(parts) == 1 or isinstance(first, Unreadable) or not first.shape or is_a_value_head:
+    is_whole = name == OUTPUT_LAYER and is_a_value_head(first)
+    if len(parts) == 1 or isinstance(first, Unreadable) or not first.shape or is_whole:
         return first
     if _JOINED_BY_HALVES.fullmatch(name) and first.shape[0] % 2 == 0:
         gates, ups = zip(*map(pieces.halves, parts), strict=True)  # each rank has some of both

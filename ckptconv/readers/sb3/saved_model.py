@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import binascii
 import math
 import posixpath
 from collections.abc import Mapping
@@ -161,10 +160,13 @@ class SavedModel:
         """The same without unpickling, for a policy that is built from the user's file."""
         recipe: dict[str, Any] = {"use_sde": self.values.get("use_sde") is True}
         recipe["policy_class"] = {"is": "class", "name": self.policy_class}
-        for key in ("observation_space", "action_space", *self.pickles.keys() & {"policy_kwargs"}):
+        for key in ("observation_space", "action_space"):
             document = self._unpickled(key)
             recipe[key] = portable(document.root, document)
-        if "policy_kwargs" not in recipe:
+        if "policy_kwargs" in self.pickles:
+            options = self._unpickled("policy_kwargs")
+            recipe["policy_kwargs"] = portable(options.root, options)
+        else:  # they are plain JSON, for which any document will do
             recipe["policy_kwargs"] = portable(self.policy_options, document)
         return recipe
 
@@ -181,5 +183,5 @@ class SavedModel:
         encoded = dig(self.values, key, _PICKLE) or b""
         try:
             return Document(Memory(base64.b64decode(encoded), self.place.label))
-        except (binascii.Error, TypeError, ValueError) as error:
+        except (TypeError, ValueError) as error:
             raise damaged(self.place.label, f"its {key} cannot be decoded") from error
