@@ -1,6 +1,7 @@
 """Whole processes, timed in turn. This one stays small, since a child's peak starts at its size."""
 
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -21,6 +22,7 @@ class Cost(NamedTuple):
     megabytes: float
     read: int  # bytes that came from the disk
     cpu_seconds: float
+    least_seconds: float  # of any one run
 
 
 def remove(*paths):
@@ -45,22 +47,31 @@ def cost(command, exits=0):
         usage.ru_maxrss * 1024 / 1e6,
         usage.ru_inblock * 512,
         usage.ru_utime + usage.ru_stime,
+        seconds,
     )
 
 
 def medians(*sides, repeats=REPEATS):
     """Each side is (command, its output). The first round warms the cache, and isn't counted.
 
-    Each run follows the removal of every output. In a virtual machine, pages that have been free
-    for some seconds are slow to get back, which would charge one side for the other's pauses.
+    A virtual machine hands its free pages back every two seconds, and is slow to get them again.
+    So each run directly follows the removal of every output. A random pause before that keeps the
+    rounds from falling into step with those two seconds, which would always slow the same side.
     """
+    pauses = random.Random(0)
     outputs = [output for _, output in sides if output]
     costs = [[] for _ in sides]
     for _ in range(repeats + 1):
         for found, (command, _) in zip(costs, sides, strict=True):
+            time.sleep(pauses.random() if outputs else 0)
             remove(*outputs)
             found.append(cost(command))
-    return [Cost(*map(statistics.median, zip(*found[1:], strict=True))) for found in costs]
+    return [_median(found[1:]) for found in costs]
+
+
+def _median(costs):
+    median = Cost(*map(statistics.median, zip(*costs, strict=True)))
+    return median._replace(least_seconds=min(one.seconds for one in costs))
 
 
 def script(module, *arguments, python=sys.executable):
@@ -92,5 +103,6 @@ def show_ratio(work, ours, peer):
     show(
         work,
         f"{ours.seconds:6.2f} s {ours.megabytes:4.0f} MB | {peer.seconds:6.2f} s"
-        f" {peer.megabytes:5.0f} MB | {verdict}",
+        f" {peer.megabytes:5.0f} MB | {verdict}"
+        f" | at best {ours.least_seconds:.2f} s, {peer.least_seconds:.2f} s",
     )

@@ -13,6 +13,9 @@ from ckptconv.storage.destination import Writer
 
 _WORTH_PREALLOCATING = 8 << 20  # bytes
 _PAGE_BYTES = 4096
+# Linux caches a write in one run of pages. Longer runs are scarce where memory is fragmented, and
+# in a virtual machine they have to be fetched from the host, which is several times as slow.
+_MOST_AT_ONCE = 256 << 10
 
 
 class _OutputFile(Writer):
@@ -52,7 +55,8 @@ class _OutputFile(Writer):
     def _write_all(self, offset: int, data: memoryview) -> None:
         written = 0
         while written < len(data):
-            written += system.write_at(self.descriptor, offset + written, data[written:])
+            piece = data[written : written + _MOST_AT_ONCE]
+            written += system.write_at(self.descriptor, offset + written, piece)
 
     @contextmanager
     def _kept_open(self) -> Iterator[None]:
