@@ -37,7 +37,7 @@ class _Gemma(NamedTuple):
 _GEMMAS = {"gemma2": _Gemma(2, layers_of_27b=46), "gemma3": _Gemma(6, layers_of_27b=62)}
 
 
-class Network(NamedTuple):
+class NetworkSettings(NamedTuple):
     """A model's fields, and the tensors that llama.cpp wants in the place of some."""
 
     fields: Fields
@@ -56,7 +56,7 @@ def heads_of(options: ModelOptions) -> Heads:
     return Heads(queries, options.whole_number("num_key_value_heads", if_null=queries))
 
 
-def network_of(options: ModelOptions, tensors: Mapping[str, Tensor]) -> Network:
+def network_of(options: ModelOptions, tensors: Mapping[str, Tensor]) -> NetworkSettings:
     """`tensors` have llama.cpp's names. Each size that they show is taken from them."""
     family = options.family
     words, width = _shape(tensors, Role.TOKEN_EMBD)
@@ -85,7 +85,7 @@ def network_of(options: ModelOptions, tensors: Mapping[str, Tensor]) -> Network:
     if "use_parallel_residual" in family.defaults:
         fields[Keys.LLM.USE_PARALLEL_RESIDUAL] = bool(options.get("use_parallel_residual"))
     fields = {key.format(arch=family.architecture): value for key, value in fields.items()}
-    return Network(fields, {names.ROPE_DIVISORS: rope.divisors} if rope.divisors else {})
+    return NetworkSettings(fields, {names.ROPE_DIVISORS: rope.divisors} if rope.divisors else {})
 
 
 def _shape(tensors: Mapping[str, Tensor], role: Role) -> Shape:
