@@ -61,9 +61,8 @@ class Cast(Tensor):
             return self._with_numpy(block, name).view(np.uint8).data
         block = self._with_numpy(block, "float32")  # torch, too, narrows float64 in two steps
         limit = _OVERFLOWS_AT[name]
-        is_in_range = (
-            -limit < block.min() and block.max() < limit
-        )  # not NaN, which numkong can lose
+        # A NaN fails this test too, as it must, since numkong can lose one.
+        is_in_range = -limit < block.min() and block.max() < limit
         if is_in_range and (numkong := _numkong()):
             return memoryview(numkong.astype(block, name)).cast("B")
         finite = block[np.isfinite(block)]
