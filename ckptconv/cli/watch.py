@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Mapping
 from typing import Annotated
 
 import typer
@@ -105,6 +106,7 @@ def run(
       ckptconv watch tune_run best --extract-policy --keep 3 \\
           --best episode_reward_mean --mode max
     """
+    wanted = policy or model
     choice = Choice(tag, trial, iteration, best, mode)
     schedule = Schedule(choice, every, keep, interval, once=once or dry_run)
     extraction = Extraction(
@@ -134,7 +136,7 @@ def run(
     )
     flags = {
         "--extract-policy": extracts,
-        "--model": policy or model,
+        "--model": wanted,
         "--best": best,
         "--mode": mode,
         "--to": recipe.layout.format.name,
@@ -160,29 +162,40 @@ def run(
     }
     if trust:
         terminal.warn(TRUST_WARNING)
+    flag_warnings = options.warnings_if_both(policy, model)
     if strict:
-        refuse_warnings(options.warnings_if_both(policy, model))
-    terminal.warn(*options.warnings_if_both(policy, model))
+        refuse_warnings(flag_warnings)
+    terminal.warn(*flag_warnings)
+    is_silent = quiet or as_json
     report = watch(
         src,
         dst,
         schedule=schedule,
-        model=policy or model,
+        model=wanted,
         recipe=recipe,
         extraction=extraction if extracts else None,
-        flags={flag: _in_words(value) for flag, value in flags.items() if value},
+        flags=_as_recorded(flags),
         writing=Writing(Rules(force, sync=not no_sync), dry_run, strict=strict),
         repository=repository_for(dst, push, revision, public),
-        on_event=_ignore_event if quiet or as_json else _show_event,
+        on_event=_ignore_event if is_silent else _show_event,
         on_warning=terminal.warn,
     )
     if as_json:
         terminal.say_json(report.as_dict())
     elif not quiet and not dry_run:
         _show_totals(report, every)
+    return _exit_code(report, schedule, strict)
+
+
+def _exit_code(report: WatchReport, schedule: Schedule, strict: bool) -> int:
     if schedule.once and report.failed:
         return max(report.failed.values())
     return 1 if strict and report.warnings else 0
+
+
+def _as_recorded(flags: Mapping[str, object]) -> dict[str, str]:
+    """The flags that were given, as watch.json keeps them."""
+    return {flag: _in_words(value) for flag, value in flags.items() if value}
 
 
 def _in_words(value: object) -> str:

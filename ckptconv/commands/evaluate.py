@@ -100,9 +100,15 @@ def evaluate(
         results = environment.play(actor, env, episodes or USUAL_EPISODES, seed or 0, progress)
         played = Played.of(results, env, seed or 0, min_return)
         warnings += results.warnings
-    has_failed = (played and not played.is_good_enough) or (replayed and replayed.wrong_steps)
+    has_passed = _has_passed(played, replayed)
     warnings = list(dict.fromkeys(warnings))
-    return EvaluateReport(source.given, source.selected, not has_failed, played, replayed, warnings)
+    return EvaluateReport(source.given, source.selected, has_passed, played, replayed, warnings)
+
+
+def _has_passed(played: Played | None, replayed: recording.Replay | None) -> bool:
+    if played and not played.is_good_enough:
+        return False
+    return replayed is None or not replayed.wrong_steps
 
 
 def _check_flags(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckptconv.commands.reports import Report
 from ckptconv.engine.progress import Progress
@@ -18,7 +18,7 @@ from ckptconv.pipeline.describe import ModelInfo, describe
 from ckptconv.pipeline.opening import Selected, locate_input, open_located
 from ckptconv.pipeline.run_listing import RunInfo, commands_for, list_run
 from ckptconv.pipeline.watch.listing import ExportInfo, exports_in
-from ckptconv.pipeline.weight_check import Check, check_weights
+from ckptconv.pipeline.weight_check import Check, Verdict, check_weights
 from ckptconv.runs.choose import Choice, needs_a_choice
 from ckptconv.storage.locate import PathLike
 from ckptconv.storage.session import ReadSession
@@ -69,17 +69,18 @@ def inspect(
             warnings = [*run.warnings, *session.warnings, *idle]
             return _of_the_run_alone(given, listed, commands, warnings)
 
+    asks_for_a_checkpoint = check or bool(choice.flags)
     try:
         with session:
             source = open_located(located, choice)
             models = source.load(model)
     except IncompleteError as error:
-        if not run or not listed or check or choice.flags or isinstance(error, UnreachableError):
+        if not run or not listed or asks_for_a_checkpoint or isinstance(error, UnreachableError):
             raise
         # The run is worth listing even though its default checkpoint is unfinished.
         return _of_the_run_alone(given, listed, [], [*run.warnings, *session.warnings, str(error)])
     except (UsageError, UnsupportedError):
-        if exports is None or check or model or choice.flags:
+        if exports is None or asks_for_a_checkpoint or model:
             raise
         # Each export holds several models, or there is none yet.
         return _of_the_exports_alone(given, exports)
@@ -87,21 +88,27 @@ def inspect(
     with session:
         verdict = check_weights(models.values(), session, progress) if check else None
         description = describe(source, models, choice, verdict.statistics if verdict else {})
-    warnings = description.warnings + (verdict.warnings if verdict else [])
-    problems = verdict.check.problems if verdict else []
-    return InspectReport(
+    report = InspectReport(
         source=given,
         format=source.checkpoint.format,
         producer=source.checkpoint.producer,
         models=description.models,
         run=listed,
         selected=source.selected,
-        check=verdict.check if verdict else None,
+        check=None,
         next=description.commands,
-        warnings=[one for one in warnings if one not in problems],
+        warnings=description.warnings,
         left_out=description.left_out,
         exports=exports,
     )
+    return _with_the_check(report, verdict) if verdict else report
+
+
+def _with_the_check(report: InspectReport, verdict: Verdict) -> InspectReport:
+    """What the check counts as a problem is not repeated as a warning."""
+    warnings = report.warnings + verdict.warnings
+    others = [warning for warning in warnings if warning not in verdict.check.problems]
+    return replace(report, check=verdict.check, warnings=others)
 
 
 def _of_the_run_alone(

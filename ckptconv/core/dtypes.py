@@ -1,6 +1,6 @@
 """Element types, and how each container spells them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -12,15 +12,11 @@ class DType:
     safetensors: str | None
     storage: str | None  # torch's typed storage class, which newer dtypes lack
     numpy: str | None  # without the byte order
+    is_quantized: bool = False  # stored in blocks, and read as float32
 
     @property
     def is_floating(self) -> bool:
         return "float" in self.name or self.is_quantized
-
-    @property
-    def is_quantized(self) -> bool:
-        """Whether it is stored in blocks, and read as float32."""
-        return self.numpy == "f4" and self.name != "float32"
 
     def __str__(self) -> str:
         return self.name
@@ -72,7 +68,7 @@ def unsupported(name: str, size: int = 1) -> DType:
 
 def quantized(name: str) -> DType:
     """One of llama.cpp's block types. Its size and NumPy type are those that it is read in."""
-    return DType(name, FLOAT32.size, safetensors=None, storage=None, numpy=FLOAT32.numpy)
+    return replace(FLOAT32, name=name, safetensors=None, storage=None, is_quantized=True)
 
 
 Q8_0 = quantized("q8_0")

@@ -61,11 +61,12 @@ def _corners_cancel(shape: Shape, tiles: Sequence[Tile], cut_axes: Sequence[int]
 
 def _cut_axes(shape: Shape, tiles: Sequence[Tile]) -> list[int]:
     """The axes along which some tile does not span the whole."""
-    return [
-        axis
-        for axis, size in enumerate(shape)
-        if any(tile.origin[axis] != 0 or tile.tensor.shape[axis] != size for tile in tiles)
-    ]
+
+    def is_cut(axis: int) -> bool:
+        spans = {(tile.origin[axis], tile.tensor.shape[axis]) for tile in tiles}
+        return spans != {(0, shape[axis])}
+
+    return list(filter(is_cut, range(len(shape))))
 
 
 def _signed_corners(origin: Shape, size: Shape, axes: Sequence[int]) -> list[tuple[Shape, int]]:

@@ -143,6 +143,15 @@ def _add_part(blueprint: Blueprint, part: Part, is_required: bool) -> None:
             _add_inner_model(blueprint, part, template, entry, is_certain)
 
 
+def _overlays_in_force(model_class: ModelClass, config: Config) -> list[Mapping[str, Entry | None]]:
+    """What each switch changes, for the switches that this config doesn't leave as usual."""
+    return [
+        overlay
+        for name, (usually, overlay) in model_class.switches.items()
+        if config.get(name) is not ABSENT and bool(config.get(name)) != usually
+    ]
+
+
 def _entries_under(model_class: ModelClass, config: Config) -> tuple[dict[str, Entry], set[str]]:
     """The class's entries under this config, and those of them that may not be there after all.
 
@@ -150,11 +159,7 @@ def _entries_under(model_class: ModelClass, config: Config) -> tuple[dict[str, E
     them adds may be in a module that another has removed.
     """
     entries = dict(model_class.names or {})
-    overlays = [
-        overlay
-        for name, (usually, overlay) in model_class.switches.items()
-        if config.get(name) is not ABSENT and bool(config.get(name)) != usually
-    ]
+    overlays = _overlays_in_force(model_class, config)
     unsettled = [
         (reshaped, removed)
         for name, (usual, reshaped, removed) in model_class.variables.items()

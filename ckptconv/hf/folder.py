@@ -22,6 +22,7 @@ from ckptconv.hf import (
     ties,
 )
 from ckptconv.hf import files as hf_files
+from ckptconv.hf.blueprint import Blueprint
 from ckptconv.hf.config import Config, config_in, config_of
 from ckptconv.hf.fitting import Fit
 from ckptconv.hf.identify import Identity, identify, mismatch
@@ -156,12 +157,12 @@ def _with_ignored_layers(model: Model, identity: Identity, base: Base | None) ->
     base_config = config_in(base.assets) if base else None
     if not base or not base_config or base_config.architecture != blueprint.name:
         return model
-    unused = identity.base.unused if identity.base else None
+    if not identity.base or not identity.base.unused:
+        return model
     carried = {
         name: tensor
-        for name, tensor in (unused or {}).items()
-        if _PREDICTS_AHEAD.fullmatch(name) or blueprint.is_past_the_last_layer(name)
-        if name not in model.tensors and blueprint.ignored.search(name)
+        for name, tensor in identity.base.unused.items()
+        if name not in model.tensors and _is_an_ignored_layer(name, blueprint)
     }
     if not carried:
         return model
@@ -171,6 +172,12 @@ def _with_ignored_layers(model: Model, identity: Identity, base: Base | None) ->
         )
     note = f"carried over {len(carried):,} tensors of {base.label} that transformers ignores"
     return model.with_tensors(carried).noted(note)
+
+
+def _is_an_ignored_layer(name: str, blueprint: Blueprint) -> bool:
+    if not blueprint.ignored.search(name):
+        return False
+    return bool(_PREDICTS_AHEAD.fullmatch(name)) or blueprint.is_past_the_last_layer(name)
 
 
 def _without_restored_ties(model: Model, config: Config) -> Model:

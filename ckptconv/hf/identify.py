@@ -39,14 +39,9 @@ def identify(model: Model, config: Config, base: Base | None) -> Identity | None
     fit = fits[0]
 
     view = _view_to_check_against(base, config, fit.blueprint)
-    problems = fit.problems
-    against = "its config"
+    problems, against = fit.problems, "its config"
     if view and base:
-        in_the_base = view.tensors | dict(view.unused or {})
-        extras = _extras_of(blueprints)
-        problems = name_check.against_the_base(fit.tensors, in_the_base, fit.blueprint, extras)
-        problems.misshapen += fit.respelt.misfits
-        against = f"the weights of {base.label}"
+        problems, against = _against_the_base(fit, view, blueprints), f"the weights of {base.label}"
     if problems.serious and "auto_map" in config.values:
         return None  # it is custom code under the name of a type that transformers has too
     if _is_of_an_unbuilt_class(config) and (problems.serious or fit.wrapper):
@@ -60,6 +55,14 @@ def identify(model: Model, config: Config, base: Base | None) -> Identity | None
     warnings = _warnings(model, fits, problems, config)
     note = None if str(problems) else f"names and shapes match {against}"
     return Identity(fit, view, note, warnings, stays_as_published=bool(problems.serious))
+
+
+def _against_the_base(fit: Fit, view: BaseView, blueprints: list[Blueprint]) -> Problems:
+    in_the_base = view.tensors | dict(view.unused or {})
+    extras = _extras_of(blueprints)
+    problems = name_check.against_the_base(fit.tensors, in_the_base, fit.blueprint, extras)
+    problems.misshapen += fit.respelt.misfits
+    return problems
 
 
 def mismatch(model: Model, against: str, problems: Problems) -> UsageError:

@@ -91,14 +91,22 @@ def against_the_base(
     problems.unexpected = [
         name for name in by_class.unexpected + by_class.unfamiliar if name not in base
     ]
+    problems.misshapen += _misshapen_beside(base, tensors, blueprint)
+    return problems
+
+
+def _misshapen_beside(
+    base: Mapping[str, Tensor], tensors: Mapping[str, Tensor], blueprint: Blueprint
+) -> Iterator[str]:
+    """The base's shape counts, unless it lacks the tensor or training may have resized it."""
     for name, tensor in tensors.items():
         slot = blueprint.slot(name)
-        if name not in base or (slot and _is_resizable(slot)):
-            if slot and not slot.admits(tensor.shape):
-                problems.misshapen.append(_misshapen(name, tensor, slot.shape or ()))
-        elif tensor.shape != base[name].shape:
-            problems.misshapen.append(_misshapen(name, tensor, base[name].shape))
-    return problems
+        may_be_resized = slot is not None and _is_resizable(slot)
+        if name in base and not may_be_resized:
+            if tensor.shape != base[name].shape:
+                yield _misshapen(name, tensor, base[name].shape)
+        elif slot and not slot.admits(tensor.shape):
+            yield _misshapen(name, tensor, slot.shape or ())
 
 
 def between(tensors: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> Problems:
@@ -168,16 +176,21 @@ def _missing(names: Collection[str], blueprint: Blueprint) -> list[str]:
             missing += [
                 name for name in _names_for(template, blueprint, numbers_seen) if name not in names
             ]
-    for template, count in blueprint.counts.items():  # whole layers, whatever kind each is
-        may_be_one = any(
-            ties.may_be_shared(slot, blueprint)
-            for slot in blueprint.slots
-            if slot.startswith(f"{template}.")
-        )
-        if "#" not in template and numbers_seen[f"{template}."] and not may_be_one:
-            absent = set(range(min(count, limits.TENSORS))) - numbers_seen[f"{template}."]
-            missing += [f"{template}.{number}" for number in sorted(absent)]
+    missing += _missing_layers(numbers_seen, blueprint)
     return [name for name in missing if not _may_be_absent(name, blueprint)]
+
+
+def _missing_layers(numbers_seen: Mapping[str, set[int]], blueprint: Blueprint) -> Iterator[str]:
+    """Whole layers, whatever kind each is, of the lists that have at least one."""
+    for template, count in blueprint.counts.items():
+        seen = numbers_seen.get(f"{template}.")
+        if "#" in template or not seen:
+            continue
+        slots = [slot for slot in blueprint.slots if slot.startswith(f"{template}.")]
+        if any(ties.may_be_shared(slot, blueprint) for slot in slots):
+            continue  # one layer may serve as all of them
+        absent = set(range(min(count, limits.TENSORS))) - seen
+        yield from (f"{template}.{number}" for number in sorted(absent))
 
 
 def _names_for(template: str, blueprint: Blueprint, seen: Mapping[str, set[int]]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from ckptconv.core.model import Model
@@ -41,17 +42,7 @@ class Adapter:
 def adapter_in(model: Model) -> Adapter:
     """Raises if the model has several adapters, or tensors of a kind of LoRA that we don't know."""
     matches = [match for match in map(peft_names.of_the_adapter, model.tensors) if match]
-    known = {match.string for match in matches}
-    for name in model.tensors:
-        if ".lora_" in name and name not in known:
-            raise unsupported_variant(model.label, name)
-    adapter_names = {match["adapter"] for match in matches}
-    if len(adapter_names) > 1:
-        raise UsageError(
-            f"{model.label} holds several adapters ({listing(sorted(map(str, adapter_names)))}). "
-            "Leave the others out, as in --exclude '*.NAME.*'."
-        )
-
+    _require_one_plain_adapter(model, matches)
     parts: dict[str, dict[str, Tensor]] = {}  # by the wrapper's path: A, B and the magnitude
     embeddings = set()
     token_rows = {}
@@ -68,7 +59,21 @@ def adapter_in(model: Model) -> Adapter:
     factors = [
         _paired(model.label, path, found, path in embeddings) for path, found in parts.items()
     ]
-    return Adapter(factors, token_rows, is_in_memory=any(adapter_names))
+    is_in_memory = any(match["adapter"] for match in matches)  # saving drops the adapter's name
+    return Adapter(factors, token_rows, is_in_memory)
+
+
+def _require_one_plain_adapter(model: Model, matches: list[re.Match[str]]) -> None:
+    known = {match.string for match in matches}
+    for name in model.tensors:
+        if ".lora_" in name and name not in known:
+            raise unsupported_variant(model.label, name)
+    adapter_names = {match["adapter"] for match in matches}
+    if len(adapter_names) > 1:
+        raise UsageError(
+            f"{model.label} holds several adapters ({listing(sorted(map(str, adapter_names)))}). "
+            "Leave the others out, as in --exclude '*.NAME.*'."
+        )
 
 
 def _paired(label: str, path: str, found: dict[str, Tensor], is_embedding: bool) -> Factors:

@@ -100,11 +100,7 @@ class Targets:
     def _placed(self, pairs: list[Factors]) -> list[Target]:
         """PEFT wraps a module's parameters in the order of their definition, and names none."""
         module = pairs[0].module
-        names = [name for name in self._parameters.get(module, []) if len(self._shapes[name]) > 1]
-        listed = [name for name in names if self._settings.is_listed_in("target_parameters", name)]
-        if len(pairs) == 1 and not listed and f"{module}.weight" in names:
-            listed = [f"{module}.weight"]
-        names = listed or [name for name in names if any(self._target(name, x).fits for x in pairs)]
+        names = self._candidates(module, pairs)
         if len(names) > len(pairs):
             raise unsupported_variant(
                 self._settings.label, f"nothing says which parameter of {module} it changes"
@@ -113,6 +109,16 @@ class Targets:
         if len(targets) < len(pairs) or not all(target.fits for target in targets):
             raise self._wrong_base(module, pairs[0])
         return targets
+
+    def _candidates(self, module: str, pairs: list[Factors]) -> list[str]:
+        """The parameters of a module that these pairs of factors may change."""
+        names = [name for name in self._parameters.get(module, []) if len(self._shapes[name]) > 1]
+        listed = [name for name in names if self._settings.is_listed_in("target_parameters", name)]
+        if listed:
+            return listed
+        if len(pairs) == 1 and f"{module}.weight" in names:
+            return [f"{module}.weight"]
+        return [name for name in names if any(self._target(name, pair).fits for pair in pairs)]
 
     def _target(self, name: str, factors: Factors) -> Target:
         return Target(name, self._shapes[name], factors)

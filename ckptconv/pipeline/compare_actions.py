@@ -44,23 +44,31 @@ def compare_actions(
     )
     comparison = ActionComparison(warnings=a.warnings + b.warnings)
     comparison.warnings.extend(warnings_of_an_idle_choice(sources, wanted))
-    if trust and all(
-        one.program.has_own_network for side in (a, b) for one in side.by_name.values()
-    ):
+    actors = [*a.by_name.values(), *b.by_name.values()]
+    if trust and all(actor.program.has_own_network for actor in actors):
         comparison.warnings.append(no_effect("--trust", "neither side has a policy.pt2"))
     tolerance = _ROUNDING if tolerance.is_exact else tolerance
     if wanted is not None or not all(have_several):
         pair = a.only(sources[0].label, "--model"), b.only(sources[1].label, "--model")
         _compare_pair(*pair, "", tolerance, seed, comparison)
-        return comparison
-
-    for name in a.by_name | b.by_name:
-        if name in a.by_name and name in b.by_name:
-            _compare_pair(a.by_name[name], b.by_name[name], f"{name}/", tolerance, seed, comparison)
-        else:
-            kind = "only_in_a" if name in a.by_name else "only_in_b"
-            comparison.differences.append(Difference(name, kind, None, None))
+    else:
+        _compare_teams(a.by_name, b.by_name, tolerance, seed, comparison)
     return comparison
+
+
+def _compare_teams(
+    a: dict[str, Actor],
+    b: dict[str, Actor],
+    tolerance: Tolerance,
+    seed: int,
+    into: ActionComparison,
+) -> None:
+    for name in a | b:
+        if name in a and name in b:
+            _compare_pair(a[name], b[name], f"{name}/", tolerance, seed, into)
+        else:
+            kind = "only_in_a" if name in a else "only_in_b"
+            into.differences.append(Difference(name, kind, None, None))
 
 
 def _compare_pair(

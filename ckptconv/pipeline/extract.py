@@ -62,12 +62,14 @@ def _as_policies(
 
     is_a_script = source.checkpoint.format == _TORCHSCRIPT
     agent = partial(plain_module.agent, {"script": source.place.path} if is_a_script else {})
-    return {
-        name: replace(model, kind="policy", agent=agent)
-        if model.kind == "plain" or ("output" in extraction.settings and not model.policy_folder)
-        else model
-        for name, model in models.items()
-    }
+
+    def as_a_policy(model: Model) -> Model:
+        is_redefined = "output" in extraction.settings and not model.policy_folder
+        if model.kind == "plain" or is_redefined:
+            return replace(model, kind="policy", agent=agent)
+        return model
+
+    return {name: as_a_policy(model) for name, model in models.items()}
 
 
 def _not_a_policy(model: Model, source: Input, command: list[str]) -> UnsupportedError:

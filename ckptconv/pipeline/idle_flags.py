@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 
 from ckptconv.core.model import Base, Model
 from ckptconv.errors import no_effect
@@ -15,26 +15,28 @@ from ckptconv.writers.formats import HF
 def of_the_recipe(recipe: Recipe, models: Collection[Model]) -> Iterator[str]:
     """`models` are as they were read."""
     kinds = {model.kind for model in models}
-    writes_adapters = kinds == {"adapter"} and recipe.layout.format is HF and not recipe.merge_lora
-
     if recipe.lora_alpha is not None:
-        if "adapter" not in kinds:
-            yield no_effect("--lora-alpha", "there are no LoRA weights")
-        elif not recipe.merge_lora and recipe.layout.format is not HF:
-            yield no_effect("--lora-alpha", "nothing is merged, and no adapter's config is written")
-
+        yield from _of_the_alpha(recipe, kinds)
     if recipe.layout.max_shard_size != Layout.max_shard_size:
-        if not recipe.layout.format.has_shards:
-            yield no_effect("--max-shard-size", "GGUF is one file, which llama-gguf-split can cut")
-        elif recipe.layout.is_one_file:
-            yield no_effect(
-                "--max-shard-size", "the output is one file; name a folder to get shards"
-            )
-        elif writes_adapters:
-            yield no_effect("--max-shard-size", "PEFT reads an adapter only from one file")
-
+        yield from _of_the_shard_size(recipe, kinds)
     if recipe.naming.unwrap and not any(names.wrappers_in(model.tensors) for model in models):
         yield no_effect("--unwrap", "no name has a wrapper in it")
+
+
+def _of_the_alpha(recipe: Recipe, kinds: Set[str]) -> Iterator[str]:
+    if "adapter" not in kinds:
+        yield no_effect("--lora-alpha", "there are no LoRA weights")
+    elif not recipe.merge_lora and recipe.layout.format is not HF:
+        yield no_effect("--lora-alpha", "nothing is merged, and no adapter's config is written")
+
+
+def _of_the_shard_size(recipe: Recipe, kinds: Set[str]) -> Iterator[str]:
+    if not recipe.layout.format.has_shards:
+        yield no_effect("--max-shard-size", "GGUF is one file, which llama-gguf-split can cut")
+    elif recipe.layout.is_one_file:
+        yield no_effect("--max-shard-size", "the output is one file; name a folder to get shards")
+    elif kinds == {"adapter"} and recipe.layout.format is HF and not recipe.merge_lora:
+        yield no_effect("--max-shard-size", "PEFT reads an adapter only from one file")
 
 
 def of_the_cast(recipe: Recipe, models: Collection[Model]) -> Iterator[str]:

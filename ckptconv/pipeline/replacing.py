@@ -15,6 +15,7 @@ from ckptconv.pipeline.known_files import FILE_SETS, is_litter, is_weights
 from ckptconv.pipeline.output import Output
 from ckptconv.readers.other_files import is_another_model
 from ckptconv.readers.single_file import read_state_dict
+from ckptconv.runs.run import Run
 from ckptconv.storage.destination import ONE_FILE, Destination, Rules
 from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File
@@ -57,16 +58,19 @@ def _is_an_earlier_output(target: Destination, existing: list[str], output: Outp
     source = output.source
     if posixpath.basename(target.path) in source.checkpoint.model_loaders:
         return False
-    for trial in source.run.trials if source.run else []:
-        places = [place for saved in trial.saved for place in saved.places]
-        if any(target.contains(place.path) for place in places):
-            return False
+    if source.run and _holds_a_checkpoint(target, source.run):
+        return False
 
     if existing == [ONE_FILE]:
         return _was_written_by_us(target.path)
     weights = [name for name in existing if is_weights(name) and not name.endswith(".json")]
     paths = [posixpath.join(target.path, name) for name in weights]
     return bool(paths) and all(map(_was_written_by_us, paths))
+
+
+def _holds_a_checkpoint(target: Destination, run: Run) -> bool:
+    saves = (saved for trial in run.trials for saved in trial.saved)
+    return any(target.contains(place.path) for saved in saves for place in saved.places)
 
 
 def _was_written_by_us(path: str) -> bool:

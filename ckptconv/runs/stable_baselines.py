@@ -55,15 +55,7 @@ def find(folder: Folder) -> Run | None:
     zips = _zips_in(folder)
     evaluations = _evaluations_in(folder)
     zips += _zips_of_callbacks_below(folder, zips)
-    by_prefix: dict[str, list[Saved]] = {}
-    others = []
-    for file in zips:
-        if name := CALLBACKS_NAME.fullmatch(stem_of(file.name)):
-            by_prefix.setdefault(name["prefix"], []).append(
-                _checkpoint(folder, file, int(name["step"]))
-            )
-        else:
-            others.append(file)
+    by_prefix, others = _sorted_by_prefix(folder, zips)
     settings = zoo.settings_folder(folder) if zips else None
     was_evaluated = evaluations and any(file.name == _BEST for file in zips)
     if not (by_prefix or settings or was_evaluated) or not _has_a_model(zips):
@@ -81,6 +73,21 @@ def find(folder: Folder) -> Run | None:
         run.trials[0].id = ""
     _add_metrics(run, evaluations)
     return run
+
+
+def _sorted_by_prefix(
+    folder: Folder, zips: list[File]
+) -> tuple[dict[str, list[Saved]], list[File]]:
+    """CheckpointCallback's saves under each prefix, and the zips that have other names."""
+    by_prefix: dict[str, list[Saved]] = {}
+    others = []
+    for file in zips:
+        if name := CALLBACKS_NAME.fullmatch(stem_of(file.name)):
+            saved = _checkpoint(folder, file, int(name["step"]))
+            by_prefix.setdefault(name["prefix"], []).append(saved)
+        else:
+            others.append(file)
+    return by_prefix, others
 
 
 def _zips_in(folder: Folder) -> list[File]:
@@ -108,10 +115,17 @@ def _zips_of_callbacks_below(folder: Folder, at_the_top: list[File]) -> list[Fil
         filled = list(filter(None, by_folder))
         if len(filled) == 1 and not any(folder.matching(pattern)):
             found += filled[0]
-    if not found or not at_the_top:
-        return found if len({file.parent.path for file in found}) > 1 or _is_split(folder) else []
-    ours, theirs = SavedModel.glanced_at(at_the_top[-1]), SavedModel.glanced_at(found[0])
-    return found if ours and theirs and ours.is_of_the_same_run(theirs) else []
+    if not found:
+        return []
+    if at_the_top:
+        ours, theirs = SavedModel.glanced_at(at_the_top[-1]), SavedModel.glanced_at(found[0])
+        return found if _are_of_one_run(ours, theirs) else []
+    are_apart = len({file.parent.path for file in found}) > 1
+    return found if are_apart or _is_split(folder) else []
+
+
+def _are_of_one_run(one: SavedModel | None, other: SavedModel | None) -> bool:
+    return one is not None and other is not None and one.is_of_the_same_run(other)
 
 
 def _is_split(folder: Folder) -> bool:
@@ -163,9 +177,7 @@ def _add_other_models(run: Run, files: list[File], final_name: str | None) -> No
         is_the_runs = file.name in (_BEST, final_name)
         if model is None and not is_the_runs:
             continue  # somebody's archive
-        owners = [
-            t for t, other in models.items() if model and other and model.is_of_the_same_run(other)
-        ]
+        owners = [trial for trial, other in models.items() if _are_of_one_run(model, other)]
         if not owners and is_the_runs and len(run.trials) == 1:
             owners = run.trials
         if not owners:

@@ -68,12 +68,13 @@ class ReadSession:
     @property
     def warnings(self) -> list[str]:
         """Each log that could not be read, and each such folder in a place that the user named."""
-        return [
-            str(error)
-            for place in self._places
-            for path, error in place.store.unreadable.items()
-            if path.startswith(f"{place.path}/") or not isinstance(error, DeniedError)
-        ]
+        warnings = []
+        for place in self._places:
+            for path, error in place.store.unreadable.items():
+                is_inside = path.startswith(f"{place.path}/")
+                if is_inside or not isinstance(error, DeniedError):
+                    warnings.append(str(error))
+        return warnings
 
     @property
     def opened_paths(self) -> list[str]:

@@ -56,11 +56,7 @@ def fill_from(model: Model, base: Base | None) -> Model:
     has_no_wrapper = all(plain == name for plain, name in own_names.items())
     if may_lack_names and has_no_wrapper:
         taken |= _never_named(model, theirs)
-    for name, tensor in taken.items():
-        if model.absent.get(name) not in (None, tensor.shape):
-            raise UsageError(
-                f"{base.label} is not the base of {model.label}: its {name} has another shape."
-            )
+    _require_the_recorded_shapes(taken, model, base)
 
     # Where the base ties a missing name to one that was trained, the trained tensor serves both.
     trained = {theirs[plain]: tensor for plain, tensor in saved.items() if plain in theirs}
@@ -71,6 +67,14 @@ def fill_from(model: Model, base: Base | None) -> Model:
     if not taken:
         return filled
     return filled.noted(f"took {len(taken):,} frozen tensors from {base.label}")
+
+
+def _require_the_recorded_shapes(taken: Mapping[str, Tensor], model: Model, base: Base) -> None:
+    for name, tensor in taken.items():
+        if model.absent.get(name) not in (None, tensor.shape):
+            raise UsageError(
+                f"{base.label} is not the base of {model.label}: its {name} has another shape."
+            )
 
 
 def _tensors_of(base: Base, model: Model, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -84,21 +84,28 @@ def _times(codes: Tensor, scales: Tensor, stated_block: tuple[int, int] | None) 
         whole = Scaled(as_matrix, stacking.reshaped(scales, (1, 1)), (codes.numel, _width(codes)))
         return stacking.reshaped(whole, codes.shape)
     if len(codes.shape) == 3 and scales.shape[0] == codes.shape[0]:  # fused experts
-        rows = range(codes.shape[0])
-        experts = [
-            _times(stacking.row(codes, n), stacking.row(scales, n), stated_block) for n in rows
-        ]
-        dense = [expert for expert in experts if expert]
-        return stacking.stacked(dense) if len(dense) == len(experts) else None
+        return _times_for_each_expert(codes, scales, stated_block)
     if scales.shape == codes.shape[:1]:
         scales = stacking.reshaped(scales, (scales.numel, 1))
     if len(codes.shape) != 2 or len(scales.shape) != 2:
         return None
     stated = stated_block or (None, None)
     block_rows, block_columns = map(_block_length, codes.shape, scales.shape, stated)
-    return (
-        Scaled(codes, scales, (block_rows, block_columns)) if block_rows and block_columns else None
-    )
+    if not block_rows or not block_columns:
+        return None
+    return Scaled(codes, scales, (block_rows, block_columns))
+
+
+def _times_for_each_expert(
+    codes: Tensor, scales: Tensor, stated_block: tuple[int, int] | None
+) -> Tensor | None:
+    experts = []
+    for number in range(codes.shape[0]):
+        dense = _times(stacking.row(codes, number), stacking.row(scales, number), stated_block)
+        if dense is None:
+            return None
+        experts.append(dense)
+    return stacking.stacked(experts)
 
 
 def _width(tensor: Tensor) -> int:

@@ -69,14 +69,15 @@ class Asker:
         if not isinstance(overrides.get("arguments", {}), dict):
             raise UsageError('--set arguments takes a JSON object, such as {"hidden": 64}.')
         original, preprocessed = context.observation.original, context.observation.space
+        is_flattened = (original.kind, original.shape) != (preprocessed.kind, preprocessed.shape)
+        observations = original if agent.api == "ModelV2" else preprocessed
         return {
             "api": agent.api,
             "algorithm": context.algorithm,
             "code": self.code._asdict() if self.code else None,
             "trusted": None if self.code else {**agent.paths_for_trust, **agent.pickles_for_trust},
-            "recipe": _recipe(context, original if agent.api == "ModelV2" else preprocessed),
-            "is_flattened": (original.kind, original.shape)
-            != (preprocessed.kind, preprocessed.shape),
+            "recipe": _recipe(context, observations),
+            "is_flattened": is_flattened,
             "settings": {key: overrides[key] for key in _FOR_THE_CHILD if key in overrides},
             "seconds": seconds,
         }

@@ -131,28 +131,44 @@ def translated(
     tensors: Mapping[str, Tensor], architecture: str, heads: Heads, label: str
 ) -> dict[str, dict[str, Tensor]]:
     """For each name that llama.cpp has a place for, the tensors that hold its values there."""
-    naming = NAMINGS[architecture]
     made: dict[str, dict[str, Tensor]] = {}
     experts: dict[str, dict[int, str]] = {}  # for each stack, the old name of each of its experts
     for old_name, tensor in tensors.items():
         parts = _NAME.fullmatch(old_name)
         if not parts or not tensor.dtype.is_floating:
             continue
-        layer, module, kind = int(parts["layer"] or 0), parts["module"], parts["kind"]
-        role = naming.roles.get(f"#.{module}" if parts["layer"] else module)
-        expert = _EXPERTS.fullmatch(module) if parts["layer"] and kind != "bias" else None
-        if role and (kind == "weight" or (kind and role in naming.with_bias)):
-            name = name_of(role, layer, kind)
+        layer = int(parts["layer"] or 0)
+        if role := _role_of(parts, NAMINGS[architecture]):
+            name = name_of(role, layer, parts["kind"])
             tensor = _rearranged(tensor, role, architecture, heads)
             made[old_name] = {name: _widened(name, tensor, architecture, label)}
-        elif expert and expert["number"] and expert["part"] in _OF_AN_EXPERT:
+            continue
+        expert = _expert_in(parts)
+        if not expert:
+            continue
+        if expert["number"] and expert["part"] in _OF_AN_EXPERT:
             stack = name_of(_OF_AN_EXPERT[expert["part"]], layer)
             experts.setdefault(stack, {})[int(expert["number"])] = old_name
-        elif expert and (unfused := dict(_unfused(expert["part"], tensor, layer))):
+        elif unfused := dict(_unfused(expert["part"], tensor, layer)):
             made[old_name] = unfused
     for stack, old_names in experts.items():
         made |= _stacked(stack, old_names, tensors)
     return made
+
+
+def _role_of(parts: re.Match[str], naming: _Naming) -> Role | None:
+    """The role of a weight, or of a bias where the architecture has one."""
+    module = f"#.{parts['module']}" if parts["layer"] else parts["module"]
+    role = naming.roles.get(module)
+    if parts["kind"] == "weight":
+        return role
+    return role if parts["kind"] == "bias" and role in naming.with_bias else None
+
+
+def _expert_in(parts: re.Match[str]) -> re.Match[str] | None:
+    if not parts["layer"] or parts["kind"] == "bias":
+        return None
+    return _EXPERTS.fullmatch(parts["module"])
 
 
 def _widened(name: str, tensor: Tensor, architecture: str, label: str) -> Tensor:
@@ -166,13 +182,15 @@ def _rearranged(tensor: Tensor, role: Role, architecture: str, heads: Heads) -> 
     """A tensor whose shape doesn't suit its role is left as it is, for the caller to notice."""
     if architecture == "gpt2" and role in _LAYERS_OF_GPT and len(tensor.shape) == 2:
         return stacking.transposed(tensor, 0, 1)
-    rows = tensor.shape[0] if tensor.shape and tensor.numel else None
+    if not tensor.shape or not tensor.numel:
+        return tensor
+    rows = tensor.shape[0]
     count = heads.of_keys if role == Role.ATTN_K else heads.of_queries
-    if rows and architecture == "llama" and role in (Role.ATTN_Q, Role.ATTN_K):
+    if architecture == "llama" and role in (Role.ATTN_Q, Role.ATTN_K) and rows % (2 * count) == 0:
         # transformers rotates a head's first half with its second, and llama.cpp its neighbours.
-        return tensor if rows % (2 * count) else stacking.regridded(tensor, 0, count, rows=2)
-    if rows and architecture == "gptneox" and role == Role.ATTN_QKV:
-        return tensor if rows % (3 * count) else _sorted_by_part(tensor, count)
+        return stacking.regridded(tensor, 0, count, rows=2)
+    if architecture == "gptneox" and role == Role.ATTN_QKV and rows % (3 * count) == 0:
+        return _sorted_by_part(tensor, count)
     return tensor
 
 

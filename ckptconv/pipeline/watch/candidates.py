@@ -258,12 +258,9 @@ class CandidateFinder:
 
     def _warn_of_missing_values(self, candidates: list[Candidate]) -> None:
         """The newest save's value may still come, but a single pass won't see it."""
-        paths = [
-            one.saved.path
-            for one in candidates
-            if one.entry.export.metric and one.entry.export.value is None
-            if self.schedule.once or not one.may_be_in_progress
-        ]
+        settled = [one for one in candidates if self.schedule.once or not one.may_be_in_progress]
+        ranked = [one for one in settled if one.entry.export.metric]
+        paths = [one.saved.path for one in ranked if one.entry.export.value is None]
         if new := [path for path in paths if path not in self.without_a_value]:
             self.without_a_value.update(new)
             metric = self.schedule.choice.best

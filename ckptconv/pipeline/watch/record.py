@@ -132,8 +132,9 @@ def _parse(saved: dict[str, Any]) -> WatchRecord:
     marks = _marks_in(saved.get("marks", {}))
     flags = saved.get("flags")
     copy = saved.get("best_copy")
+    entries = [Entry(one, marks.get(one.folder) or _old_mark(one, exports)) for one in exports]
     record = WatchRecord(
-        entries=[Entry(one, marks.get(one.folder) or _old_mark(one, exports)) for one in exports],
+        entries=entries,
         passed_over=_marks_in(saved.get("passed_over", {})),
         restarts=saved.get("restarts", 0),
         flags=None if flags is None else {flag: str(value) for flag, value in flags.items()},

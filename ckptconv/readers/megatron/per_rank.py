@@ -6,7 +6,7 @@ Layers count from 0 in each pipeline stage, and experts in each expert rank.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -114,14 +114,21 @@ def read_folder(folder: Folder) -> MegatronSave:
         raise _lacking(folder.label, [f"{name}/{RANK_FILE}" for name in found])
     documents = dict(zip(files, ranks.read_each([*files.values()], _open), strict=True))
     grid = _grid_of(next(iter(documents.values())))
+    return _joined(_by_place(documents, grid, folder), grid)
 
+
+def _by_place(
+    documents: Mapping[str, Document], grid: _Grid, folder: Folder
+) -> dict[_Place, Document]:
+    """The ranks that hold weights of their own. `documents` are by the name of their folder."""
     every_place = product(range(grid.tensor), range(grid.stages), range(grid.expert))
-    if strangers := files.keys() - {grid.folder_name(_Place(*place)) for place in every_place}:
-        raise ranks.two_saves(folder, [next(iter(files)), *sorted(strangers)])
+    allowed = {grid.folder_name(_Place(*place)) for place in every_place}
+    if strangers := documents.keys() - allowed:
+        raise ranks.two_saves(folder, [next(iter(documents)), *sorted(strangers)])
     needed = {grid.folder_name(place): place for place in grid.needed()}
-    if missing := [f"{name}/{RANK_FILE}" for name in needed if name not in files]:
+    if missing := [f"{name}/{RANK_FILE}" for name in needed if name not in documents]:
         raise _lacking(folder.label, missing)
-    return _joined({place: documents[name] for name, place in needed.items()}, grid)
+    return {place: documents[name] for name, place in needed.items()}
 
 
 def read_alone(document: Document) -> MegatronSave:
@@ -167,11 +174,7 @@ def _require_their_places(documents: Mapping[_Place, Document], grid: _Grid) -> 
 
 def _joined(documents: Mapping[_Place, Document], grid: _Grid) -> MegatronSave:
     """Layers run through the first chunk of every stage, then the second of every stage."""
-    for what, read in (
-        ("iteration", lambda one: step_in(one.root)),
-        ("parallel layout", lambda one: (_grid_of(one), _chunk_keys(one))),
-    ):
-        ranks.require_agreement(what, {one.label: read(one) for one in documents.values()})
+    _require_one_save(documents.values())
     _require_their_places(documents, grid)
     first = next(iter(documents.values()))
     save = MegatronSave(arguments=arguments_in(first, first.root), step=step_in(first.root))
@@ -192,12 +195,24 @@ def _joined(documents: Mapping[_Place, Document], grid: _Grid) -> MegatronSave:
         earlier = len(layer_numbers(save.tensors))
         save.tensors |= {_renumbered(name, earlier): tensor for name, tensor in chunk.items()}
 
-    output = save.tensors.get(OUTPUT_LAYER)
-    if arguments.is_tied and output and not is_a_value_head(output):  # the last stage repeats it
-        del save.tensors[OUTPUT_LAYER]
-        save.left_out.append(LeftOut(OUTPUT_LAYER, "tensor", ANOTHER_COPY))
+    if arguments.is_tied:
+        _drop_the_repeated_embedding(save)
     save.left_out = list(dict.fromkeys(save.left_out))
     return save
+
+
+def _require_one_save(documents: Collection[Document]) -> None:
+    ranks.require_agreement("iteration", {one.label: step_in(one.root) for one in documents})
+    layouts = {one.label: (_grid_of(one), _chunk_keys(one)) for one in documents}
+    ranks.require_agreement("parallel layout", layouts)
+
+
+def _drop_the_repeated_embedding(save: MegatronSave) -> None:
+    """The last stage has a copy of it as its output layer."""
+    output = save.tensors.get(OUTPUT_LAYER)
+    if output and not is_a_value_head(output):
+        del save.tensors[OUTPUT_LAYER]
+        save.left_out.append(LeftOut(OUTPUT_LAYER, "tensor", ANOTHER_COPY))
 
 
 def _renumbered(name: str, earlier_layers: int) -> str:

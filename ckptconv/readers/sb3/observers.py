@@ -7,7 +7,7 @@ A zip records only the space at the end of that, so the way is worked out backwa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -57,11 +57,9 @@ def find_observer(
     steps: list[ObservationStep] = [stacking] if stacking.count != 1 else []
     if pairing.statistics and pairing.statistics.moments:
         steps = _with_filter(steps, pairing.statistics, given, stacked)
-    if transposed:
-        steps.append(ChannelsFirst(tuple(transposed)))
-    if images and model.policy_options.get("normalize_images", True):
-        steps.append(ScalePixels(tuple(images)))
-    if not images and not has_convolutions:
+    if images:
+        steps += _steps_for_images(model, images, transposed)
+    elif not has_convolutions:
         without = ("achieved_goal",) if model.is_early_her else ()
         steps.append(Flatten(sort_keys=False, without=without))
     # predict() takes an image either way round, and a zip doesn't show which the environment gave.
@@ -74,6 +72,15 @@ def find_observer(
         other_layouts=other_layouts,
         warnings=tuple(filter(None, [pairing.warning, _warning_of_wrappers(zoo)])),
     )
+
+
+def _steps_for_images(
+    model: SavedModel, images: list[Path], transposed: list[Path]
+) -> Iterator[ObservationStep]:
+    if transposed:
+        yield ChannelsFirst(tuple(transposed))
+    if model.policy_options.get("normalize_images", True):
+        yield ScalePixels(tuple(images))
 
 
 def _pairing(

@@ -200,6 +200,11 @@ class _Search:
             if error is None or self._reproduces(statistics):
                 return Pairing(statistics)
             return _undecided(f"{file.name} doesn't reproduce its last observation", file)
+        return self._judged_from_another_time(statistics, error)
+
+    def _judged_from_another_time(self, statistics: Normalizer, error: float | None) -> Pairing:
+        """Statistics that were saved later in the same training will do, with a warning."""
+        model, file = self.model, statistics.file
         counts = f"{file.name} has seen {round(statistics.count):,} observations"
         counts += f", and the model took {model.timesteps or 0:,} steps"
         is_of_this_run = any(statistics.was_saved_with(other) for other in self._rest_of_the_run)

@@ -153,12 +153,13 @@ def _own_modules() -> list[types.ModuleType]:
     """Those that the file has brought in, and that are not installed libraries."""
     new = [module for name, module in list(sys.modules.items()) if name not in _modules_before]
     paths = {module: vars(module).get("__file__") for module in new if hasattr(module, "__dict__")}
-    return [
-        module
-        for module, path in paths.items()
-        if isinstance(path, str) and os.path.isfile(path) and is_the_users(path)
-        if "-packages" not in path or path == sys.argv[0]
-    ]
+    return [module for module, path in paths.items() if _is_an_own_file(path)]
+
+
+def _is_an_own_file(path: object) -> bool:
+    if not isinstance(path, str) or not os.path.isfile(path) or not is_the_users(path):
+        return False
+    return "-packages" not in path or path == sys.argv[0]
 
 
 def _is_the_users_class(cls: type) -> bool:
