@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
 
-from ckptconv.core.model import Base
+from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import CkptconvError, UsageError, extended
 from ckptconv.hf import files as hf_files
+from ckptconv.hf.config import Config, config_in
 from ckptconv.pipeline.archives import opened_if_packed
 from ckptconv.readers import detect, huggingface
 from ckptconv.readers.fsdp import hf_shards
@@ -39,6 +40,25 @@ def open_base(given: PathLike | None, session: ReadSession) -> Base | None:
         )
     path = folder.path if assets else place.path
     return Base(label, path, assets, cache(partial(_tensors, opener)), _hub_id(label))
+
+
+def warnings_of_another_type(base: Base, models: Iterable[Model]) -> Iterator[str]:
+    """A model's own config comes first, so nothing else would show that the base is wrong."""
+    theirs = config_in(base.assets)
+    if theirs is None:
+        return
+    for model in models:
+        own = config_in(model.assets)
+        if own and _types_in(own).isdisjoint(_types_in(theirs)):
+            yield (
+                f"{model.label} keeps its own config, of the type {own.model_type[:60]}, and "
+                f"--base {base.label} is of the type {theirs.model_type[:60]}. Check that it is "
+                "the model that training started from."
+            )
+
+
+def _types_in(config: Config) -> set[str]:
+    return {config.model_type, config.text.model_type}
 
 
 def _locate(given: str, session: ReadSession) -> File | Folder:

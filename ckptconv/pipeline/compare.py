@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckptconv.core.model import Model
+from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.engine.compare import Gap, Tolerance, gaps_between
 from ckptconv.engine.progress import Progress
-from ckptconv.errors import UsageError, listing, no_effect
+from ckptconv.errors import UnsupportedError, UsageError, listing, no_effect
+from ckptconv.hf.config import config_in
 from ckptconv.pipeline.accounting import Omission, account_for
 from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, locate_input, open_located
 from ckptconv.runs.choose import Choice
@@ -113,7 +114,7 @@ def _one_model(source: Input, wanted: str | None) -> _Chosen:
 def _comparable(a: Model, b: Model) -> tuple[Model, Model]:
     """A checkpoint that is compared with a GGUF file takes that file's names."""
     if a.gguf_fields is None and b.gguf_fields is None:
-        return a, b
+        return _under_the_config_of(b, a), _under_the_config_of(a, b)
     from ckptconv.hf.gguf import pairing  # this needs the extra, as reading the file did
 
     if a.gguf_fields is None:
@@ -121,6 +122,17 @@ def _comparable(a: Model, b: Model) -> tuple[Model, Model]:
     if b.gguf_fields is None:
         return pairing.paired(b, a)[::-1]
     return a.warned(*pairing.warnings_of_fields(a, b)), b
+
+
+def _under_the_config_of(other: Model, model: Model) -> Model:
+    """A Megatron save with no config takes the other side's, as it would have taken --base."""
+    if not model.fit_to_base or not config_in(other.assets):
+        return model
+    base = Base(other.label, path="", assets=other.assets, tensors=lambda: other.tensors)
+    try:
+        return model.fit_to_base(model, base)
+    except (UsageError, UnsupportedError):
+        return model.warned(f"{model.label} was not trained under the config of {other.label}.")
 
 
 def _side(source: Input, chosen: _Chosen, model: Model) -> Side:

@@ -16,7 +16,7 @@ from ckptconv.hf import files as hf_files
 from ckptconv.hf.config import config_of
 from ckptconv.hf.kinds import with_its_kind
 from ckptconv.pipeline import idle_flags
-from ckptconv.pipeline.base import open_base
+from ckptconv.pipeline.base import open_base, warnings_of_another_type
 from ckptconv.pipeline.opening import MOST_NAMES_OFFERED, Input, Loaded
 from ckptconv.pipeline.output import Output, folder_names
 from ckptconv.pipeline.recipe import Layout, Recipe
@@ -51,6 +51,8 @@ def plan_models(
     written = [placed.model for placed in output.models.values()]
     output.source_warnings += idle_flags.of_the_cast(recipe, written)
     output.source_warnings += idle_flags.of_the_base(base, recipe, source.session)
+    if base and source.session.has_opened_under(base.path):
+        output.source_warnings += warnings_of_another_type(base, models.values())
     output.account_for_the_rest()
     return output
 

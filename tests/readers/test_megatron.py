@@ -91,6 +91,36 @@ def test_without_a_config_the_weights_are_written_uncut_with_a_warning(cli):
     assert "--base" in cli("convert", case(NEWEST).source, "folder", exits=2).err
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_diff_takes_the_config_of_its_other_side(family):
+    weights, config = saved_by_transformers("theirs", family)
+    padded = {
+        name: torch.cat([weights[name], torch.ones(5, 8)])
+        for name in ("model.embed_tokens.weight", "lm_head.weight")
+    }
+    stacked = megatron.stacked(weights | padded, config)
+    megatron.save_distributed("saved", stacked, megatron.args_of(config))
+    assert ckptconv.diff("saved", "theirs").equal
+    assert ckptconv.diff("theirs", "saved").equal
+
+
+def test_diff_says_when_the_other_sides_config_is_of_another_model():
+    saved_by_transformers("other")
+    report = ckptconv.diff(case(NEWEST).source, "other")
+    assert not report.equal
+    assert any("not trained under the config of other" in text for text in report.warnings)
+
+
+@pytest.mark.parametrize("family, is_warned_of", [("llama", False), ("mistral", True)])
+def test_a_base_of_another_type_than_verls_own_config(family, is_warned_of):
+    weights, config = saved_by_transformers("trained")
+    megatron.save_distributed("actor/dist_ckpt", megatron.stacked(weights, config))
+    config.save_pretrained("actor/huggingface")
+    saved_by_transformers("base", family)
+    report = ckptconv.convert("actor", "out", base="base")
+    assert any("keeps its own config" in text for text in report.warnings) == is_warned_of
+
+
 def test_heads_that_nothing_counts_are_not_guessed(cli):
     weights, config = saved_by_transformers("base")
     megatron.save_distributed("saved", megatron.stacked(weights, config))
