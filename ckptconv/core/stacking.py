@@ -13,14 +13,13 @@ from itertools import accumulate
 
 from ckptconv.core import tiles, views
 from ckptconv.core.boxes import contiguous_strides, replaced
-from ckptconv.core.tensor import Segment, Shape, Stored, Tensor
-from ckptconv.storage.ledger import Ledger
+from ckptconv.core.tensor import Pieced, Segment, Shape, Stored, Tensor
 from ckptconv.storage.sources import Memory
 
 _SHORTEST_RUN = 4096  # bytes; shorter runs are gathered with NumPy, and not read one by one
 
 
-class Concatenated(Tensor):
+class Concatenated(Pieced):
     """Tensors side by side along an axis. In C order, the parts take turns to give a run."""
 
     __slots__ = ("axis", "parts", "run_starts")
@@ -32,43 +31,31 @@ class Concatenated(Tensor):
         self.axis = axis
         self.run_starts = [0, *accumulate(_run(part.shape, axis) for part in parts)]
 
-    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
-        size = self.dtype.size
-        while len(out):
-            turn, position = divmod(start, self.run_starts[-1])
-            index = bisect_right(self.run_starts, position) - 1
-            run_start, run_stop = self.run_starts[index : index + 2]
-            count = min(run_stop - position, len(out) // size)
-            start_in_part = turn * (run_stop - run_start) + position - run_start
-            self.parts[index].read_into(start_in_part, out[: count * size], ledger)
-            start += count
-            out = out[count * size :]
+    def run_at(self, start: int) -> tuple[Tensor, int, int]:
+        turn, position = divmod(start, self.run_starts[-1])
+        index = bisect_right(self.run_starts, position) - 1
+        run_start, run_stop = self.run_starts[index : index + 2]
+        start_in_part = turn * (run_stop - run_start) + position - run_start
+        return self.parts[index], start_in_part, run_stop - position
 
 
-class Sliced(Tensor):
+class Sliced(Pieced):
     """`length` places from `first` on, along one axis of another tensor."""
 
-    __slots__ = ("axis", "base", "first")
+    __slots__ = ("axis", "base", "first", "run", "run_of_base", "skipped")
 
     def __init__(self, base: Tensor, axis: int, first: int, length: int) -> None:
         super().__init__(base.dtype, replaced(base.shape, axis, length))
         self.base = base
         self.axis = axis
         self.first = first
+        self.run = _run(self.shape, axis)
+        self.run_of_base = _run(base.shape, axis)
+        self.skipped = first * _run(self.shape, axis + 1)
 
-    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
-        size = self.dtype.size
-        run = _run(self.shape, self.axis)
-        run_of_base = _run(self.base.shape, self.axis)
-        skipped = self.first * _run(self.shape, self.axis + 1)
-        while len(out):
-            turn, position = divmod(start, run)
-            count = min(run - position, len(out) // size)
-            self.base.read_into(
-                turn * run_of_base + skipped + position, out[: count * size], ledger
-            )
-            start += count
-            out = out[count * size :]
+    def run_at(self, start: int) -> tuple[Tensor, int, int]:
+        turn, position = divmod(start, self.run)
+        return self.base, turn * self.run_of_base + self.skipped + position, self.run - position
 
 
 def _run(shape: Shape, axis: int) -> int:

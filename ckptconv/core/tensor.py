@@ -14,7 +14,7 @@ from itertools import accumulate
 
 from ckptconv.core.dtypes import DType
 from ckptconv.errors import UnsupportedError, damaged
-from ckptconv.storage.ledger import Ledger
+from ckptconv.storage.ledger import KnownCrc, Ledger, joined_crc
 from ckptconv.storage.sources import CHUNK, Source
 
 Shape = tuple[int, ...]
@@ -52,8 +52,11 @@ class Tensor(ABC):
         return CHUNK
 
     @abstractmethod
-    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
-        """Fill `out` with the little-endian elements from number `start` on."""
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
+        """Fill `out` with the little-endian elements from number `start` on.
+
+        Only a node that leaves the bytes as it got them may pass on their CRC.
+        """
 
     def read(self, start: int, count: int, ledger: Ledger | None) -> bytearray:
         """The bytes of `count` elements, from number `start` on."""
@@ -87,8 +90,8 @@ class Stored(Tensor):
         if offset < 0 or (self.nbytes and offset + self.nbytes > source.size):
             raise damaged(source.label, f"a tensor of shape {list(shape)} runs past its data")
 
-    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
-        self.source.read_into(self.offset + start * self.dtype.size, out, ledger)
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
+        return self.source.read_into(self.offset + start * self.dtype.size, out, ledger)
 
 
 class Segment(Tensor):
@@ -106,11 +109,31 @@ class Segment(Tensor):
     def best_read(self) -> int:
         return self.base.best_read
 
-    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
-        self.base.read_into(self.start + start, out, ledger)
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
+        return self.base.read_into(self.start + start, out, ledger)
 
 
-class Joined(Tensor):
+class Pieced(Tensor):
+    """A tensor whose elements lie in runs in other tensors."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def run_at(self, start: int) -> tuple[Tensor, int, int]:
+        """The tensor that has element number `start`, its number there, and the run's length."""
+
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
+        size = self.dtype.size
+        crc: KnownCrc = 0
+        while len(out):
+            tensor, start_in_tensor, count = self.run_at(start)
+            piece, out = out[: count * size], out[count * size :]
+            crc = joined_crc(crc, tensor.read_into(start_in_tensor, piece, ledger), len(piece))
+            start += count
+        return crc
+
+
+class Joined(Pieced):
     """Tensors end to end, as one vector."""
 
     __slots__ = ("parts", "starts")
@@ -121,17 +144,12 @@ class Joined(Tensor):
         self.starts = [0, *accumulate(part.numel for part in parts)]
         super().__init__(parts[0].dtype, (self.starts[-1],))
 
-    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
-        size = self.dtype.size
-        while len(out):
-            index = bisect_right(self.starts, start) - 1
-            count = min(self.starts[index + 1] - start, len(out) // size)
-            self.parts[index].read_into(start - self.starts[index], out[: count * size], ledger)
-            start += count
-            out = out[count * size :]
+    def run_at(self, start: int) -> tuple[Tensor, int, int]:
+        index = bisect_right(self.starts, start) - 1
+        return self.parts[index], start - self.starts[index], self.starts[index + 1] - start
 
 
-class Striped(Tensor):
+class Striped(Pieced):
     """`width` elements from `offset` of each vector in turn, until the shape is full.
 
         vector 0:  . . . a b c . . .
@@ -148,14 +166,9 @@ class Striped(Tensor):
         self.offset = offset
         self.width = width
 
-    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
-        size = self.dtype.size
-        while len(out):
-            index, within = divmod(start, self.width)
-            count = min(self.width - within, len(out) // size)
-            self.vectors[index].read_into(self.offset + within, out[: count * size], ledger)
-            start += count
-            out = out[count * size :]
+    def run_at(self, start: int) -> tuple[Tensor, int, int]:
+        index, within = divmod(start, self.width)
+        return self.vectors[index], self.offset + within, self.width - within
 
 
 class Deferred(Tensor):
@@ -168,12 +181,12 @@ class Deferred(Tensor):
         self._open = open_it
         self._opened: Tensor | None = None
 
-    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
+    def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
         opened = self._opened or self._open()
         is_last_read = start + len(out) // self.dtype.size == self.numel
         # There can be millions of these, so each lets go of its container when it is done.
         self._opened = None if is_last_read else opened
-        opened.read_into(start, out, ledger)
+        return opened.read_into(start, out, ledger)
 
 
 class Unreadable(Tensor):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptconv.core.boxes import contiguous_strides, opaque, replaced, targets
+from ckptconv.core.scratch import scratch
 from ckptconv.core.tensor import Joined, Segment, Shape, Tensor
 from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.sources import CHUNK
@@ -119,7 +120,7 @@ class Tiled(Tensor):
 
     @property
     def best_read(self) -> int:
-        return 4 * CHUNK  # a read's first and last rows each cost as many calls as all the rest
+        return 2 * CHUNK  # a read's first and last rows each cost as many calls as all the rest
 
     def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
         for origin, size, target in targets(self, start, out):
@@ -150,8 +151,10 @@ def _copy(
             return
         place_in_box.append(range(low - box_start, high - box_start))
         start_in_tile = start_in_tile * tile_size + (low - tile_start)
-    data = tile.tensor.read(start_in_tile, math.prod(map(len, place_in_box)), ledger)
-    _scatter(memoryview(data), place_in_box, size, target, tile.tensor.dtype.size)
+    element_size = tile.tensor.dtype.size
+    with scratch(math.prod(map(len, place_in_box)) * element_size) as data:
+        tile.tensor.read_into(start_in_tile, data, ledger)
+        _scatter(data, place_in_box, size, target, element_size)
 
 
 def _scatter(

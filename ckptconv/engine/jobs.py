@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ckptconv.core.tensor import Tensor
-from ckptconv.storage.ledger import Ledger
+from ckptconv.storage.ledger import KnownCrc, Ledger, joined_crc
 
 Part = bytes | Tensor
 
@@ -26,15 +26,19 @@ class Job(NamedTuple):
     size: int
     pieces: list[Piece]
 
-    def read_into(self, out: memoryview, ledger: Ledger) -> None:
+    def read_into(self, out: memoryview, ledger: Ledger) -> KnownCrc:
         position = 0
+        crc: KnownCrc = 0
         for part, start, size in self.pieces:
             target = out[position : position + size]
             if isinstance(part, bytes):
                 target[:] = memoryview(part)[start : start + size]
+                crc = None
             else:
-                part.read_into(start // part.dtype.size, target, ledger)
+                of_the_piece = part.read_into(start // part.dtype.size, target, ledger)
+                crc = joined_crc(crc, of_the_piece, size)
             position += size
+        return crc
 
 
 def cut(parts: Iterable[Part], chunk: int) -> Iterator[Job]:

@@ -13,7 +13,7 @@ from ckptconv.engine.jobs import Job, cut
 from ckptconv.engine.pace import Pace
 from ckptconv.engine.progress import Advance
 from ckptconv.storage.destination import Stage, Writer
-from ckptconv.storage.ledger import Ledger, Spans
+from ckptconv.storage.ledger import KnownCrc, Ledger, Spans
 from ckptconv.storage.threads import for_each
 
 _SLACK = 16  # jobs differ in size by up to one element, and shouldn't each need a new buffer
@@ -39,8 +39,8 @@ def _write(plan: FilePlan, stage: Stage, pace: Pace, ledger: Ledger, advance: Ad
                 if len(buffer) < job.size:
                     buffer = memoryview(bytearray(job.size + _SLACK))
                 data = buffer[: job.size]
-                job.read_into(data, ledger)
-                checksums.add(job.offset, data)
+                known_crc = job.read_into(data, ledger)
+                checksums.add(job.offset, data, known_crc)
                 file.write(job.offset, data)
                 advance(job.size)
 
@@ -69,7 +69,7 @@ class _OutputChecksums:
         self._unfinished: dict[int, Spans] = {}  # by index in `_wanted`
         self._lock = threading.Lock()
 
-    def add(self, offset: int, data: memoryview) -> None:
+    def add(self, offset: int, data: memoryview, known_crc: KnownCrc) -> None:
         """Count `data`, which lies at `offset` of the file, towards each checksum it overlaps."""
         end = offset + len(data)
         for index in range(bisect_right(self._stops, offset), len(self._wanted)):
@@ -78,7 +78,10 @@ class _OutputChecksums:
                 break
             start = max(checksum.start, offset)
             stop = min(checksum.stop, end)
-            crc = crc32(data[start - offset : stop - offset])
+            if known_crc is not None and (start, stop) == (offset, end):
+                crc = known_crc
+            else:
+                crc = crc32(data[start - offset : stop - offset])
             if (start, stop) == (checksum.start, checksum.stop):
                 self._fill_in(checksum, crc)
             else:

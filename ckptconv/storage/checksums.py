@@ -7,7 +7,7 @@ from typing import IO
 from zlib_ng.zlib_ng import crc32
 
 from ckptconv.errors import damaged
-from ckptconv.storage.ledger import Ledger
+from ckptconv.storage.ledger import KnownCrc, Ledger
 from ckptconv.storage.sources import CHUNK, Source
 
 
@@ -36,10 +36,13 @@ class Checked(Source):
     def _identity(self) -> tuple[int, int, str, str]:
         return self.crc, self.size, self.part, self.label
 
-    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
+    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
         self.parent.read_into(offset, out, None)
-        if ledger and not ledger.has_finished(self):
-            ledger.record(self, offset, len(out), crc32(out))
+        if not ledger or ledger.has_finished(self):
+            return None
+        crc = crc32(out)
+        ledger.record(self, offset, len(out), crc)
+        return crc
 
     def hand_to_store(self, spool: IO[bytes]) -> None:
         self.parent.hand_to_store(spool)

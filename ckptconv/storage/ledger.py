@@ -10,6 +10,16 @@ from zlib_ng.zlib_ng import crc32_combine
 # A scattered read pattern stops being recorded here. What it leaves out is read again at the end.
 _MOST_SPANS = 20_000
 
+# The CRC-32 of the bytes that were just read, where checking them gave it, and otherwise None.
+# An output that copies those bytes then needs no pass of its own over them.
+KnownCrc = int | None
+
+
+def joined_crc(first: KnownCrc, second: KnownCrc, length_of_second: int) -> KnownCrc:
+    if first is None or second is None:
+        return None
+    return crc32_combine(first, second, length_of_second)
+
 
 class Checkable(Protocol):
     """What a ledger needs of a run of bytes whose CRC-32 is recorded in its file."""

@@ -13,9 +13,6 @@ from ckptconv.storage.destination import Writer
 
 _WORTH_PREALLOCATING = 8 << 20  # bytes
 _PAGE_BYTES = 4096
-# Linux caches a write in one run of pages. Longer runs are scarce where memory is fragmented, and
-# in a virtual machine they have to be fetched from the host, which is several times as slow.
-_MOST_AT_ONCE = 256 << 10
 
 
 class _OutputFile(Writer):
@@ -24,23 +21,23 @@ class _OutputFile(Writer):
     def __init__(self, path: str, sync: bool) -> None:
         self.descriptor = system.create_file(path)
         self._sync = sync
-        self._filled_in: dict[int, bytes] = {}  # by offset
+        self._filled_in: list[tuple[int, bytes]] = []  # each with its offset
         self._is_closed = False
         self._writes_under_way = 0
         self._changed = threading.Condition()
 
     def write(self, offset: int, data: memoryview) -> None:
         with self._kept_open():
-            self._write_all(offset, data)
+            system.write_at(self.descriptor, offset, data)
             if self._sync and len(data) > _PAGE_BYTES:
                 system.start_write_back(self.descriptor, offset, len(data))
 
     def fill_in(self, offset: int, data: bytes) -> None:
-        self._filled_in[offset] = data
+        self._filled_in.append((offset, data))
 
     def finish(self) -> None:
-        for offset, data in self._filled_in.items():
-            self._write_all(offset, memoryview(data))
+        for offset, data in self._filled_in:
+            system.write_at(self.descriptor, offset, memoryview(data))
         if self._sync:
             system.sync_file(self.descriptor)
 
@@ -51,12 +48,6 @@ class _OutputFile(Writer):
             is_unused = self._changed.wait_for(lambda: not self._writes_under_way, timeout=1)
         if is_unused:
             os.close(self.descriptor)
-
-    def _write_all(self, offset: int, data: memoryview) -> None:
-        written = 0
-        while written < len(data):
-            piece = data[written : written + _MOST_AT_ONCE]
-            written += system.write_at(self.descriptor, offset + written, piece)
 
     @contextmanager
     def _kept_open(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from ckptconv.errors import OutputError, damaged
 from ckptconv.storage import system
-from ckptconv.storage.ledger import Ledger
+from ckptconv.storage.ledger import KnownCrc, Ledger
 
 CHUNK = 1 << 20  # small enough to stay in the processor's cache between read, checksum and write
 
@@ -27,7 +27,7 @@ class Source(ABC):
         """The file to name in a message."""
 
     @abstractmethod
-    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
+    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
         """Fill `out`. The ledger, if there is one, learns what was read."""
 
     def hand_to_store(self, spool: IO[bytes]) -> None:  # noqa: B027 (memory has no store)
@@ -62,8 +62,8 @@ class Window(Source):
     def label(self) -> str:
         return self.parent.label
 
-    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
-        self.parent.read_into(self.offset + offset, out, ledger)
+    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
+        return self.parent.read_into(self.offset + offset, out, ledger)
 
     def hand_to_store(self, spool: IO[bytes]) -> None:
         self.parent.hand_to_store(spool)
@@ -116,10 +116,7 @@ class Spool(Source):
         with self._lock:
             self.size = max(self.size, offset + len(data))
         with self._needing_room():
-            while len(data):
-                count = system.write_at(self.file.fileno(), offset, data)
-                offset += count
-                data = data[count:]
+            system.write_at(self.file.fileno(), offset, data)
 
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
         while len(out) and (count := system.read_at(self.file.fileno(), offset, out)):

@@ -54,9 +54,12 @@ class LoraSum(Tensor):
         block_rows = max(_FEWEST_ROWS, _BLOCK // width)
         block_size = block_rows * width
         first_block_start = start - start % block_size
+        # One array serves them all, or malloc would hand the memory back after each.
+        product = np.empty((min(block_rows, len(left)), width), np.float32)
         for block_start in range(first_block_start, stop, block_size):
             row = block_start // width
-            change = (left[row : row + block_rows] @ right).reshape(-1)
+            rows = left[row : row + block_rows]
+            change = np.matmul(rows, right, out=product[: len(rows)]).reshape(-1)
             change *= np.float32(self.scale)
             # The first and last blocks may reach beyond what was asked for.
             low = max(start, block_start)

@@ -64,5 +64,7 @@ def unwrapped(name: str) -> str:
 
 def wrappers_in(names: Iterable[str]) -> list[str]:
     """The wrappers that occur in these names, each with its dot."""
-    segments = {segment for name in names for segment in name.split(".")[:-1]}
-    return [f"{wrapper}." for wrapper in _WRAPPERS if wrapper in segments]
+    found: set[str] = set()
+    for name in names:
+        found.update(segment for segment in name.split(".")[:-1] if segment in _WRAPPERS)
+    return [f"{wrapper}." for wrapper in _WRAPPERS if wrapper in found]

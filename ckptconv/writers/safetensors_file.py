@@ -49,7 +49,7 @@ def plan(
     return FilePlan(name, (start, *ordered.values()), (checksum,))
 
 
-def _header(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> bytes:
+def _header(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> bytearray:
     """Compact JSON, padded with spaces, but for the two spaces that mark our checksum as live.
 
     It is put together an entry at a time, since a dict for each tensor takes five times the memory.
@@ -72,4 +72,5 @@ def _header(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> bytes
         header += f",{_compact(name)}:{_compact(entry)}".encode()
         offset = end
     header += b"}"
-    return bytes(header) + b" " * (-len(header) % _ALIGNMENT)
+    header += b" " * (-len(header) % _ALIGNMENT)
+    return header

@@ -6,7 +6,7 @@ The pickle is assembled from its opcodes, since `pickle` only names classes that
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ckptconv.core.boxes import contiguous_strides
 from ckptconv.core.plan import FilePlan
@@ -40,17 +40,18 @@ def plan(name: str, tensors: Mapping[str, Tensor], source: str) -> FilePlan:
 
     Tied names share one storage.
     """
+    return zip_file.plan(name, _members(tensors, source))
+
+
+def _members(tensors: Mapping[str, Tensor], source: str) -> Iterator[tuple[str, bytes | Tensor]]:
     distinct = dict.fromkeys(tensors.values())
     storage_keys = {tensor: key for key, tensor in enumerate(distinct)}
-    members: list[tuple[str, bytes | Tensor]] = [
-        ("archive/data.pkl", _Pickler().state_dict(tensors, storage_keys)),
-        ("archive/byteorder", b"little"),
-    ]
-    for tensor, key in storage_keys.items():
-        members.append((f"archive/data/{key}", tensor))
-    members.append(("archive/version", b"3\n"))
-    members.append((f"archive/{SOURCE_KEY}", source.encode()))
-    return zip_file.plan(name, members)
+    yield "archive/data.pkl", _Pickler().state_dict(tensors, storage_keys)
+    yield "archive/byteorder", b"little"
+    for key, tensor in enumerate(distinct):
+        yield f"archive/data/{key}", tensor
+    yield "archive/version", b"3\n"
+    yield f"archive/{SOURCE_KEY}", source.encode()
 
 
 class _Pickler:
@@ -65,11 +66,11 @@ class _Pickler:
     def state_dict(
         self, tensors: Mapping[str, Tensor], storage_keys: Mapping[Tensor, int]
     ) -> bytes:
-        pieces = [_PROTOCOL_2, _EMPTY_DICT]
+        pickle = bytearray(_PROTOCOL_2 + _EMPTY_DICT)
         for name, tensor in tensors.items():
-            pieces.append(_text(name) + self._tensor(tensor, storage_keys[tensor]) + _SETITEM)
-        pieces.append(_STOP)
-        return b"".join(pieces)
+            pickle += _text(name) + self._tensor(tensor, storage_keys[tensor]) + _SETITEM
+        pickle += _STOP
+        return bytes(pickle)
 
     def _tensor(self, tensor: Tensor, storage_key: int) -> bytes:
         """A call that rebuilds the tensor.

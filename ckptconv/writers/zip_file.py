@@ -8,6 +8,7 @@ The directory has a central header for each member. Both of a member's headers h
 from __future__ import annotations
 
 import struct
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class _MemberPlace(NamedTuple):
 def plan(name: str, members: Iterable[tuple[str, bytes | Tensor]]) -> FilePlan:
     """Lay out the zip `name`, from each member's path and content."""
     parts: list[bytes | Tensor] = []
-    places = []
+    places: deque[_MemberPlace] = deque()
     directory = bytearray()
     position = 0
     for path, content in members:
@@ -65,11 +66,13 @@ def plan(name: str, members: Iterable[tuple[str, bytes | Tensor]]) -> FilePlan:
         parts += (header, content)
         position = start + size
 
-    checksums = [
-        _checksum(place, directory_start=position) for place in places if place.stop > place.start
-    ]
-    end = _end_records(count=len(places), directory_size=len(directory), directory_start=position)
-    parts.append(bytes(directory) + end)
+    directory += _end_records(len(places), directory_size=len(directory), directory_start=position)
+    parts.append(bytes(directory))
+    checksums = []
+    while places:  # each makes room for its checksum, which matters with 100,000 members
+        place = places.popleft()
+        if place.stop > place.start:
+            checksums.append(_checksum(place, directory_start=position))
     return FilePlan(name, tuple(parts), tuple(checksums))
 
 

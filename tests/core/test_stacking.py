@@ -1,14 +1,27 @@
 """Any chain of lazy cuts, joins and turns holds what NumPy's chain holds."""
 
+import zlib
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptconv.core import stacking
+from ckptconv.core import dtypes, stacking
+from ckptconv.core.arithmetic import PlusOne
 from ckptconv.core.arrays import from_numpy
+from ckptconv.core.tensor import Stored
+from ckptconv.storage.checksums import Checked
+from ckptconv.storage.ledger import Ledger
+from ckptconv.storage.sources import Memory
 
 # A last axis of 1,100 makes runs long enough to be copied, and a short one has them gathered.
 SHAPES = st.tuples(st.integers(1, 4), st.integers(1, 4), st.sampled_from([1, 6, 1100]))
+
+
+def with_a_checksum(array):
+    data = array.tobytes()
+    source = Checked(Memory(data), zlib.crc32(data), "an array")
+    return Stored(dtypes.BY_NAME[array.dtype.name], array.shape, source)
 
 
 def an_axis(data, array):
@@ -26,7 +39,7 @@ def cut(data, tensor, array):
 def join(data, tensor, array):
     axis = an_axis(data, array)
     other = -array.take([0] * data.draw(st.integers(1, 3)), axis)
-    joined = stacking.concatenated([tensor, from_numpy(other), tensor], axis)
+    joined = stacking.concatenated([tensor, with_a_checksum(other), tensor], axis)
     return joined, np.concatenate([array, other, array], axis)
 
 
@@ -51,13 +64,24 @@ def turn(data, tensor, array):
 )
 def test_any_chain(shape, steps, data):
     array = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
-    tensor = from_numpy(array)
+    tensor = with_a_checksum(array)
     for step in steps:
         tensor, array = step(data, tensor, array)
     assert tensor.shape == array.shape
     start = data.draw(st.integers(0, array.size - 1))
     count = data.draw(st.integers(1, array.size - start))
-    assert tensor.read(start, count, None) == array.ravel()[start : start + count].tobytes()
+    out = bytearray(count * 4)
+    crc = tensor.read_into(start, memoryview(out), Ledger())
+    assert out == array.ravel()[start : start + count].tobytes()
+    assert crc in (None, zlib.crc32(out))
+
+
+def test_a_node_that_changes_the_bytes_passes_on_no_crc():
+    ones = with_a_checksum(np.ones(4, np.float32))
+    joined = stacking.concatenated([ones, PlusOne(ones)], axis=0)
+    out = memoryview(bytearray(32))
+    assert joined.read_into(0, out[:16], Ledger()) == zlib.crc32(out[:16])
+    assert joined.read_into(0, out, Ledger()) is None
 
 
 def test_splitting_what_was_fused_gives_the_very_parts():

@@ -1,12 +1,17 @@
 """Counts of reads and bytes, which stand in for timings."""
 
 import os
+import re
 import tracemalloc
+import zipfile
+import zlib
+from pathlib import Path
 
 import pytest
 import torch
 
 import ckptconv
+from ckptconv.engine import local
 from tests.support import zero
 
 LARGE = zero.random_weights((3000, 2000), (2000,), (1500, 1000))
@@ -33,6 +38,27 @@ def test_the_master_weights_are_read_once_and_adams_state_never(reads, stage):
     ckptconv.convert("run", "out.safetensors")
     assert SIZE <= sum(reads) < SIZE + 100_000
     assert len(reads) < 120
+
+
+@pytest.mark.parametrize("target", ["out.safetensors", "out.pt"])
+def test_copied_bytes_are_checksummed_once(monkeypatch, target):
+    """Only the few chunks that also hold a header need a pass for the output's own checksum."""
+    zero.write("run", LARGE, 3)
+    sizes = []
+    monkeypatch.setattr(local, "crc32", lambda data: sizes.append(len(data)) or zlib.crc32(data))
+    ckptconv.convert("run", target)
+    assert sum(sizes) < SIZE / 6
+
+
+def test_checksums_that_were_passed_on_are_right():
+    zero.write("run", LARGE, 3)
+    ckptconv.convert("run", "out.safetensors")
+    content = Path("out.safetensors").read_bytes()
+    _, digits, rest = re.split(rb'(?<=crc32": ")(.{8})', content, maxsplit=1)
+    assert int(digits, 16) == zlib.crc32(rest)
+    ckptconv.convert("out.safetensors", "out.pt")
+    with zipfile.ZipFile("out.pt") as archive:
+        assert archive.testzip() is None
 
 
 def test_small_tensors_share_a_write(monkeypatch):

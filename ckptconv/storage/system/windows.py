@@ -82,9 +82,11 @@ def read_at(descriptor: int, offset: int, out: memoryview) -> int:
         return file.readinto(out[:_MOST_BYTES_AT_ONCE]) or 0
 
 
-def write_at(descriptor: int, offset: int, data: memoryview) -> int:
+def write_at(descriptor: int, offset: int, data: memoryview) -> None:
+    done = 0
     with _positioned(descriptor, offset):
-        return os.write(descriptor, data[:_MOST_BYTES_AT_ONCE])
+        while done < len(data):
+            done += os.write(descriptor, data[done : done + _MOST_BYTES_AT_ONCE])
 
 
 @contextmanager
