@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ckptconv.core.model import Base, Model
@@ -17,6 +20,8 @@ _FAST_TOKENIZER = "tokenizer.json"
 _HEAD_BYTES = 512
 _MOST_PARSED_BYTES = 4 << 20  # parsing more would take more memory than the conversion does
 _MAY_BE_EMPTY = (".txt", ".jinja")
+_ADDED_TOKENS_KEY = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
+_ID = re.compile("[0-9]{1,18}")
 
 
 def has_a_tokenizer(assets: Mapping[str, Source]) -> bool:
@@ -27,9 +32,7 @@ def has_a_tokenizer(assets: Mapping[str, Source]) -> bool:
 
 def files_for(model: Model, base: Base | None) -> dict[str, Source]:
     """The model's own tokenizer, or else the base's. Two tokenizers' files don't mix."""
-    assets = model.assets
-    if not has_a_tokenizer(assets):
-        assets = base.assets if base and has_a_tokenizer(base.assets) else {}
+    assets = _with_the_tokenizer(model, base)
     names = filter(hf_files.is_of_the_tokenizer, assets)
     files = {name: _checked(name, assets[name]) for name in names}
     if TOKENIZER_CONFIG in files:
@@ -37,6 +40,12 @@ def files_for(model: Model, base: Base | None) -> dict[str, Source]:
             tokenizer_config_for_version_4(read_json(files[TOKENIZER_CONFIG]))
         )
     return files
+
+
+def _with_the_tokenizer(model: Model, base: Base | None) -> Mapping[str, Source]:
+    if has_a_tokenizer(model.assets):
+        return model.assets
+    return base.assets if base and has_a_tokenizer(base.assets) else {}
 
 
 def _checked(name: str, file: Source) -> Source:
@@ -73,10 +82,22 @@ def id_of(token: str | None, files: Mapping[str, Source]) -> int | None:
     """The id of a special token, if the files list it."""
     if token is None:
         return None
+    return _added_ids(files).get(token)
+
+
+def added_from(first_id: int, model: Model, base: Base | None) -> list[str]:
+    """The tokens that were added to the model's tokenizer, and have this id or a higher one."""
+    ids = _added_ids(_with_the_tokenizer(model, base))
+    return [token for token, number in ids.items() if number >= first_id]
+
+
+def _added_ids(files: Mapping[str, Source]) -> dict[str, int]:
+    ids = {}
     for entry in _added_tokens(files):
-        if entry.get("content") == token and str(entry.get("id")).isdecimal():
-            return int(entry["id"])
-    return None
+        token, number = text_of(entry), str(entry.get("id"))
+        if token is not None and _ID.fullmatch(number):
+            ids[token] = int(number)
+    return ids
 
 
 def _added_tokens(files: Mapping[str, Source]) -> list[dict[str, Any]]:
@@ -90,7 +111,13 @@ def _added_tokens(files: Mapping[str, Source]) -> list[dict[str, Any]]:
         return [{**entry, "id": key} for key, entry in by_id.items() if isinstance(entry, dict)]
     if _FAST_TOKENIZER not in files:
         return []
-    listed = read_json(files[_FAST_TOKENIZER]).get("added_tokens")
-    return (
-        [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
-    )
+    return [entry for entry in _listed_as_added(files[_FAST_TOKENIZER]) if isinstance(entry, dict)]
+
+
+def _listed_as_added(file: Source) -> list[Any]:
+    """The list comes before the vocabulary, which would take 100 MB to parse."""
+    head = file.read(0, _MOST_PARSED_BYTES).decode(errors="replace")
+    if key := _ADDED_TOKENS_KEY.search(head):
+        with suppress(ValueError, RecursionError):
+            return list(json.JSONDecoder().raw_decode(head, key.end())[0])
+    return []

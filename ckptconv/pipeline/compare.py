@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptconv.core.model import Base, Model
-from ckptconv.core.tensor import Tensor
+from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.engine.compare import Gap, Tolerance, gaps_between
 from ckptconv.engine.progress import Progress
 from ckptconv.errors import UnsupportedError, UsageError, listing, no_effect
@@ -126,13 +126,24 @@ def _comparable(a: Model, b: Model) -> tuple[Model, Model]:
 
 def _under_the_config_of(other: Model, model: Model) -> Model:
     """A Megatron save with no config takes the other side's, as it would have taken --base."""
-    if not model.fit_to_base or not config_in(other.assets):
+    if not model.fit_to_base or other.fit_to_base:
         return model
-    base = Base(other.label, path="", assets=other.assets, tensors=lambda: other.tensors)
-    try:
-        return model.fit_to_base(model, base)
-    except (UsageError, UnsupportedError):
-        return model.warned(f"{model.label} was not trained under the config of {other.label}.")
+    if config_in(other.assets):
+        base = Base(other.label, path="", assets=other.assets, tensors=lambda: other.tensors)
+        try:
+            return model.fit_to_base(model, base)
+        except (UsageError, UnsupportedError) as error:
+            model = model.warned(f"`convert` would refuse the config of {other.label}: {error}")
+    if _shapes_in(model) == _shapes_in(other):
+        return model
+    return model.warned(
+        f"{model.label} is compared with no config, so its vocabulary keeps any padding, and its "
+        "names are Llama's and Qwen's. Compare it with a folder that has the config of training."
+    )
+
+
+def _shapes_in(model: Model) -> dict[str, Shape]:
+    return {name: tensor.shape for name, tensor in model.tensors.items()}
 
 
 def _side(source: Input, chosen: _Chosen, model: Model) -> Side:

@@ -108,7 +108,27 @@ def test_diff_says_when_the_other_sides_config_is_of_another_model():
     saved_by_transformers("other")
     report = ckptconv.diff(case(NEWEST).source, "other")
     assert not report.equal
-    assert any("not trained under the config of other" in text for text in report.warnings)
+    assert "would refuse the config of other" in report.warnings[0]
+    assert "hidden_size is 8 in the config" in report.warnings[0]
+
+
+def test_diff_with_a_bare_file_says_that_rows_may_be_padding():
+    ckptconv.convert(case(NEWEST).source, "cut.pt", base=case(NEWEST).base)
+    report = ckptconv.diff(case(NEWEST).source, "cut.pt")
+    assert {difference.kind for difference in report.differences} == {"shape"}
+    assert "keeps any padding" in report.warnings[0]
+    ckptconv.convert(case(NEWEST).source, "uncut.pt")
+    assert not ckptconv.diff(case(NEWEST).source, "uncut.pt").warnings
+
+
+@pytest.mark.parametrize("added", [[], ["<tool>"]])
+def test_cutting_the_row_of_an_added_token_is_warned_of(added):
+    folder = shutil.copytree(case(NEWEST).source, "run") + "/iter_0000010/tokenizer"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(added)
+    tokenizer.save_pretrained(folder)
+    report = ckptconv.convert("run", "out", base=case(NEWEST).base)
+    assert any("leaves no row for <tool>" in text for text in report.warnings) == bool(added)
 
 
 @pytest.mark.parametrize("family, is_warned_of", [("llama", False), ("mistral", True)])

@@ -158,17 +158,29 @@ def _scaling_in(config: Config) -> str:
 
 def doubts(arguments: MegatronArguments, config: Config, label: str) -> list[str]:
     """Differences that people make on purpose, or that trainers record wrongly."""
-    differing = []
-    if "use_rope_scaling" in arguments.values and _scaling_of(arguments) != _scaling_in(config):
-        differing.append("the scaling of rotary positions")
-    has_window = config.size("sliding_window") and config.get("use_sliding_window") is not False
-    if "window_size" in arguments.values and bool(arguments.first("window_size")) != bool(
-        has_window
-    ):
-        differing.append("the sliding window")
-    chooses_after_softmax = arguments.first("moe_router_pre_softmax")
-    sum_to_one = config.get("norm_topk_prob") is not False
-    is_recorded = arguments.experts and isinstance(chooses_after_softmax, bool)
-    if is_recorded and sum_to_one == chooses_after_softmax:  # those chosen afterwards sum to less
-        differing.append("whether the chosen experts' weights sum to 1")
-    return [f"{label} and its config disagree about {what}." for what in differing]
+    return [
+        f"{label} and its config disagree about {what}: {stated} in the config, and {recorded} in "
+        "training."
+        for what, recorded, stated in _doubtful_values(arguments, config)
+        if recorded != stated
+    ]
+
+
+def _doubtful_values(
+    arguments: MegatronArguments, config: Config
+) -> Iterator[tuple[str, str, str]]:
+    """Each such setting that Megatron recorded, as it was in training and as the config has it."""
+    if "use_rope_scaling" in arguments.values:
+        yield "the scaling of rotary positions", _scaling_of(arguments), _scaling_in(config)[:40]
+    if "window_size" in arguments.values:
+        has_window = config.size("sliding_window") and config.get("use_sliding_window") is not False
+        yield "the sliding window", _switch(arguments.first("window_size")), _switch(has_window)
+    chooses_after_softmax = arguments.first("moe_router_pre_softmax")  # and so they sum to less
+    if arguments.experts and isinstance(chooses_after_softmax, bool):
+        sum_to_one = config.get("norm_topk_prob") is not False
+        what = "making the chosen experts' weights sum to 1"
+        yield what, _switch(not chooses_after_softmax), _switch(sum_to_one)
+
+
+def _switch(value: object) -> str:
+    return "on" if value else "off"

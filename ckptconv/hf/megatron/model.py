@@ -8,7 +8,8 @@ from functools import partial
 
 from ckptconv.core import stacking
 from ckptconv.core.model import Base, Model
-from ckptconv.errors import damaged
+from ckptconv.errors import damaged, listing
+from ckptconv.hf import tokenizer
 from ckptconv.hf.config import Config, config_in, config_of
 from ckptconv.hf.megatron import arguments as recorded
 from ckptconv.hf.megatron.names import (
@@ -36,7 +37,7 @@ def model_of(weights: MegatronWeights, assets: Mapping[str, Source], step: int |
     if arguments.stores_norms_less_one:
         model = model.noted("added 1 to the norms' weights, which Megatron stored less one")
     if own:
-        return _fitted(model, weights, own)
+        return _fitted(model, weights, own, base=None)
     return replace(model, fit_to_base=partial(_fitted_to_base, weights))
 
 
@@ -66,13 +67,13 @@ def _fitted_to_base(weights: MegatronWeights, model: Model, base: Base | None) -
         model = model.with_tensors(weights.renamed(recorded.groups_in(config))).warned(
             f"{model.label} doesn't record its attention heads, so the base's are taken on trust."
         )
-    return _fitted(model, weights, config)
+    return _fitted(model, weights, config, base)
 
 
-def _fitted(model: Model, weights: MegatronWeights, config: Config) -> Model:
+def _fitted(model: Model, weights: MegatronWeights, config: Config, base: Base | None) -> Model:
     recorded.require_agreement(weights.arguments, config, model.label)
     _require_the_same_tie(weights, config)
-    model = _without_padding(model, weights, config)
+    model = _without_padding(model, weights, config, base)
     if config.model_type == "mixtral":
         model = model.renamed(as_mixtral)
     return model.warned(*recorded.doubts(weights.arguments, config, model.label))
@@ -86,7 +87,9 @@ def _require_the_same_tie(weights: MegatronWeights, config: Config) -> None:
         raise recorded.disagreement(weights.label, difference)
 
 
-def _without_padding(model: Model, weights: MegatronWeights, config: Config) -> Model:
+def _without_padding(
+    model: Model, weights: MegatronWeights, config: Config, base: Base | None
+) -> Model:
     words = config.size("vocab_size")
     padded = {name: t for name, t in model.tensors.items() if name in (EMBEDDING, LANGUAGE_HEAD)}
     rows = {tensor.shape[0] for tensor in padded.values()}
@@ -100,6 +103,11 @@ def _without_padding(model: Model, weights: MegatronWeights, config: Config) -> 
     cut = {tensor: stacking.sliced(tensor, 0, 0, words) for tensor in padded.values()}  # ties stay
     model = model.with_tensors({name: cut[tensor] for name, tensor in padded.items()})
     change = f"from {max(rows):,} rows to {words:,}"
+    if lost := tokenizer.added_from(words, model, base):
+        return model.warned(
+            f"{model.label}: its vocabulary was cut to the config's, {change}, which leaves no "
+            f"row for {listing(lost, 3)}. If those were trained, raise vocab_size in the config."
+        )
     if weights.arguments.count("make_vocab_size_divisible_by") or is_the_recorded_size:
         return model.noted(f"cut the vocabulary's padding, {change}")
     return model.warned(
