@@ -28,10 +28,6 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MOUNT_POINT_FIELD = 4  # in a line of /proc/self/mountinfo
 _ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")
 
-# Linux caches a write in one run of pages. Longer runs are scarce where memory is fragmented, and
-# in a virtual machine they have to be fetched from the host, which is several times as slow.
-_MOST_BYTES_AT_ONCE = 256 << 10
-
 _LOCK_TRIES = 1000
 _SECONDS_BETWEEN_TRIES = 0.01
 
@@ -58,7 +54,7 @@ def write_at(descriptor: int, offset: int, data: memoryview) -> None:
     """Write all of `data`, from any thread."""
     done = 0
     while done < len(data):
-        done += os.pwrite(descriptor, data[done : done + _MOST_BYTES_AT_ONCE], offset + done)
+        done += os.pwrite(descriptor, data[done:], offset + done)
 
 
 def preallocate(descriptor: int, size: int) -> None:
