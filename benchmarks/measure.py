@@ -55,16 +55,18 @@ def medians(*sides, repeats=REPEATS):
     """Each side is (command, its output). The first round warms the cache, and isn't counted.
 
     A virtual machine hands its free pages back every two seconds, and is slow to get them again.
-    So each run directly follows the removal of every output. A random pause before that keeps the
-    rounds from falling into step with those two seconds, which would always slow the same side.
+    So each run directly follows the removal of its own last output, whose pages it can take. Those
+    of the other side's may be too scattered for it. A random pause before that keeps the rounds
+    from falling into step with those two seconds, which would always slow the same side.
     """
     pauses = random.Random(0)
-    outputs = [output for _, output in sides if output]
     costs = [[] for _ in sides]
     for _ in range(repeats + 1):
-        for found, (command, _) in zip(costs, sides, strict=True):
-            time.sleep(pauses.random() if outputs else 0)
-            remove(*outputs)
+        for found, (command, output) in zip(costs, sides, strict=True):
+            if output:
+                os.sync()
+                time.sleep(pauses.random() / 2)
+                remove(output)
             found.append(cost(command))
     return [_median(found[1:]) for found in costs]
 

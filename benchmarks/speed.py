@@ -20,10 +20,9 @@ from tests.support import cases
 from tests.support.environments import OTHERS, python_of
 
 
-def race(work, ours, peer, tolerance=0, repeats=3):
+def race(work, ours, peer, tolerance=0):
     """Each side is (command, output)."""
-    show_ratio(work, *medians(ours, peer, repeats=repeats))
-    cost(ours[0])  # whose output was removed for the peer's last run
+    show_ratio(work, *medians(ours, peer))
     cost(script("peers", "agree", ours[1], peer[1], tolerance))
     remove(ours[1], peer[1])
 
@@ -53,7 +52,7 @@ def beside_cp(work, ours, file):
     """`file` has as many bytes as we read."""
     copy = ["cp", "--reflink=never", file, "copy"], "copy"
     show_ratio(work, *medians(ours, copy, repeats=2 * REPEATS - 1))
-    remove("copy")
+    remove(ours[1], "copy")
 
 
 def against_cp():
@@ -121,7 +120,7 @@ def conversions():
     race("ZeRO-3 to fp32, against zero_to_fp32.py", ours, deepspeed("zero_to_fp32"))
     ours = convert("zero", "ours.safetensors", "--dtype", "bf16")
     theirs = deepspeed("zero_to_torch", "--dtype", "bf16")
-    race("ZeRO-3 to bf16, against zero_to_torch.py", ours, theirs, repeats=REPEATS)
+    race("ZeRO-3 to bf16, against zero_to_torch.py", ours, theirs)
     evict("zero")
     cold, size = (
         cost(convert("zero", "ours.safetensors")[0]),
