@@ -3,6 +3,7 @@
 import hashlib
 import os
 import runpy
+import select
 import textwrap
 from pathlib import Path
 
@@ -242,8 +243,18 @@ time.sleep(600)
 """
     net_with("return self.layer(x)", starts_another)
     assert "after 2 s at net.py, line 6" in extract(cli, timeout=2, exits=2).err
-    status = Path("/proc", Path("pid").read_text(), "status")
-    assert not status.exists() or "zombie" in status.read_text()
+    assert ends_soon(int(Path("pid").read_text()))
+
+
+def ends_soon(pid):
+    """A process that was killed still needs a turn on a processor."""
+    try:
+        process = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return True
+    ended, _, _ = select.select([process], [], [], 10)
+    os.close(process)
+    return bool(ended)
 
 
 @pytest.mark.slow
