@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from ckptconv.core.model import Base, Model
+from ckptconv.errors import DamagedError
 from ckptconv.formats.sniff import refuse_stand_in
 from ckptconv.formats.text import parse_json, read_json, read_text
 from ckptconv.hf import files as hf_files
@@ -87,7 +88,10 @@ def id_of(token: str | None, files: Mapping[str, Source]) -> int | None:
 
 def added_from(first_id: int, model: Model, base: Base | None) -> list[str]:
     """The tokens that were added to the model's tokenizer, and have this id or a higher one."""
-    ids = _added_ids(_with_the_tokenizer(model, base))
+    try:
+        ids = _added_ids(_with_the_tokenizer(model, base))
+    except DamagedError:
+        return []  # an output that needs the tokenizer will say so
     return [token for token, number in ids.items() if number >= first_id]
 
 

@@ -131,6 +131,13 @@ def test_cutting_the_row_of_an_added_token_is_warned_of(added):
     assert any("leaves no row for <tool>" in text for text in report.warnings) == bool(added)
 
 
+def test_a_damaged_tokenizer_stops_only_an_output_that_needs_it(cli):
+    shutil.copytree(case(NEWEST).source, "run")
+    Path("run/iter_0000010/tokenizer/tokenizer_config.json").write_text("{")
+    cli("convert", "run", "out.pt", "--base", case(NEWEST).base)
+    cli("convert", "run", "out", "--base", case(NEWEST).base, exits=4)
+
+
 @pytest.mark.parametrize("family, is_warned_of", [("llama", False), ("mistral", True)])
 def test_a_base_of_another_type_than_verls_own_config(family, is_warned_of):
     weights, config = saved_by_transformers("trained")
