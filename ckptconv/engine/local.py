@@ -9,6 +9,7 @@ from collections.abc import Callable
 from zlib_ng.zlib_ng import crc32
 
 from ckptconv.core.plan import Checksum, FilePlan
+from ckptconv.core.scratch import page_aligned
 from ckptconv.engine.jobs import Job, cut
 from ckptconv.engine.pace import Pace
 from ckptconv.engine.progress import Advance
@@ -37,7 +38,7 @@ def _write(plan: FilePlan, stage: Stage, pace: Pace, ledger: Ledger, advance: Ad
             def run(job: Job) -> None:
                 nonlocal buffer
                 if len(buffer) < job.size:
-                    buffer = memoryview(bytearray(job.size + _SLACK))
+                    buffer = page_aligned(job.size + _SLACK)
                 data = buffer[: job.size]
                 known_crc = job.read_into(data, ledger)
                 checksums.add(job.offset, data, known_crc)

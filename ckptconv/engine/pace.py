@@ -24,6 +24,7 @@ class Pace(NamedTuple):
 
 _OVER_A_NETWORK = Pace(threads=20, chunk=8 * CHUNK)
 _CHUNK_BETWEEN_NETWORKS = 2 * CHUNK
+_CHUNK_ON_A_DISK = 2 * CHUNK  # with less, the threads often wait for each other's Python
 _LEAST_THREADS = 2  # one can compute while the other waits for the disk
 _MOST_THREADS = 4  # more only queue up for the disk
 
@@ -32,7 +33,7 @@ def pace_for(session: ReadSession) -> Pace:
     if session.is_latency_bound:
         return _OVER_A_NETWORK
     threads = min(_MOST_THREADS, max(_LEAST_THREADS, _cores()))
-    return Pace(threads, CHUNK)
+    return Pace(threads, _CHUNK_ON_A_DISK)
 
 
 def _cores() -> int:

@@ -13,10 +13,6 @@ from ckptconv.storage.destination import Writer
 
 _WORTH_PREALLOCATING = 8 << 20  # bytes
 _PAGE_BYTES = 4096
-# Linux caches a write in one run of pages. Longer runs are scarce where memory is fragmented, and
-# in a virtual machine they have to be fetched from the host, which is several times as slow.
-# A spool has no such limit, which would slow a large transpose by a quarter.
-_MOST_AT_ONCE = 256 << 10
 
 
 class _OutputFile(Writer):
@@ -32,9 +28,7 @@ class _OutputFile(Writer):
 
     def write(self, offset: int, data: memoryview) -> None:
         with self._kept_open():
-            for start in range(0, len(data), _MOST_AT_ONCE):
-                piece = data[start : start + _MOST_AT_ONCE]
-                system.write_at(self.descriptor, offset + start, piece)
+            system.write_at(self.descriptor, offset, data)
             if self._sync and len(data) > _PAGE_BYTES:
                 system.start_write_back(self.descriptor, offset, len(data))
 

@@ -48,7 +48,7 @@ def _members(tensors: Mapping[str, Tensor], source: str) -> Iterator[tuple[str, 
     storage_keys = {tensor: key for key, tensor in enumerate(distinct)}
     yield "archive/data.pkl", _Pickler().state_dict(tensors, storage_keys)
     yield "archive/byteorder", b"little"
-    for key, tensor in enumerate(distinct):
+    for tensor, key in storage_keys.items():
         yield f"archive/data/{key}", tensor
     yield "archive/version", b"3\n"
     yield f"archive/{SOURCE_KEY}", source.encode()
