@@ -185,8 +185,7 @@ def single(format: str, model: Model, producer: str | None = None) -> Checkpoint
     return Checkpoint(format, {"model": lambda: model}, producer)
 
 
-@dataclass(frozen=True)
-class Provenance:
+class Provenance(NamedTuple):
     """What an output records about its source. Never an absolute path or a time."""
 
     format: str
@@ -197,7 +196,7 @@ class Provenance:
     base_model: str | None = None
 
     def as_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value is not None}
+        return {key: value for key, value in self._asdict().items() if value is not None}
 
     def as_json(self) -> str:
         return json.dumps(self.as_dict())

@@ -12,8 +12,9 @@ from ckptconv.hf import catalogue, rules
 from ckptconv.hf.catalogue import Entry, ModelClass
 from ckptconv.hf.config import ABSENT, Config
 from ckptconv.hf.rules import ScopedRule
+from ckptconv.patterns import Pattern
 
-LAYER_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+LAYER_NUMBER = Pattern(r"(?<![^.])[0-9]{1,9}(?![^.])")
 _ANY_SHAPE = "*"
 _IN_SOME_LAYERS = "?"
 _MOST_DEPTH = 8  # of models inside models, which a config could otherwise nest without end

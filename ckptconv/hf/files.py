@@ -9,6 +9,7 @@ from typing import Any
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.text import dump_json, read_json
 from ckptconv.hf import catalogue
+from ckptconv.patterns import Pattern
 from ckptconv.storage.sources import Memory, Source
 from ckptconv.storage.tree import File, Folder
 
@@ -25,42 +26,42 @@ VALUE_HEAD = "value_head.safetensors"
 VALUE_HEAD_TENSORS = ("v_head.summary.weight", "v_head.summary.bias")
 
 # A variant, such as fp16, is in the names model.fp16.bin and model.bin.index.fp16.json.
-WEIGHTS = re.compile(
+WEIGHTS = Pattern(
     r"(?P<stem>model|pytorch_model|adapter_model|diffusion_pytorch_model|pytorch_model_fsdp)"
     r"(\.(?P<variant>\w+))?(-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6}))?"
     r"\.(?P<suffix>safetensors|bin)(?P<index>\.index(\.(?P<indexed_variant>\w+))?\.json)?"
 )
 # The weights files that we or save_pretrained write, and those of them that a loader starts from.
 _SAVED_STEM = r"(pytorch_|adapter_|diffusion_pytorch_)?model"
-SAVED_WEIGHTS = re.compile(
+SAVED_WEIGHTS = Pattern(
     rf"({_SAVED_STEM}(-[0-9]+-of-[0-9]+)?|value_head)\.(safetensors|bin)(\.index\.json)?"
 )
-ENTRY_POINT = re.compile(rf"{_SAVED_STEM}\.(safetensors|bin)(\.index\.json)?")
+ENTRY_POINT = Pattern(rf"{_SAVED_STEM}\.(safetensors|bin)(\.index\.json)?")
 # The same model for another framework or in another container, where publishers and verl put it.
-OTHER_COPY = re.compile(
+OTHER_COPY = Pattern(
     rf"((actor|critic)/)?((model/)?huggingface/|lora_adapter/)?({WEIGHTS.pattern})"
     r"|(tf_model\.h5|flax_model\.msgpack|rust_model\.ot|(model|policy)\.onnx|[\w-]+\.tflite)"
     r"|(onnx|openvino|coreml)/.*"
 )
 # What the Trainer and accelerate save for each process.
-PER_RANK_STATE = re.compile(r"rng_state_[0-9]+\.pth|random_states_[0-9]+\.pkl|optimizer_[0-9]+/.*")
+PER_RANK_STATE = Pattern(r"rng_state_[0-9]+\.pth|random_states_[0-9]+\.pkl|optimizer_[0-9]+/.*")
 
-LICENCE = re.compile(r"(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)([-_.][\w.-]*)?", re.IGNORECASE)
+LICENCE = Pattern(r"(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)([-_.][\w.-]*)?", re.IGNORECASE)
 _TEMPLATES_FOLDER = "additional_chat_templates"
 # Beside these, each tokenizer has file names of its own, which the catalogue lists.
-_OF_ANY_TOKENIZER = re.compile(
+_OF_ANY_TOKENIZER = Pattern(
     r"(tokenizer_config|special_tokens_map|added_tokens|chat_template|tekken"
     r"|(video_|audio_)?(pre)?processor_config)\.json"
     rf"|({_TEMPLATES_FOLDER}/)?[\w-]+\.jinja|[\w-]+\.(tiktoken|spm)|(tiktoken|tokenizer)\.model(\.\w+)?"
 )
 SENTENCE_MODULES = "modules.json"
-OF_SENTENCE_MODULES = re.compile(
+OF_SENTENCE_MODULES = Pattern(
     r"(modules|sentence_\w+_config|config_sentence_transformers)\.json|[0-9]+_\w+/.*"
 )
 _CTC_ALPHABET = "alphabet.json"
 _CTC_DECODER = "language_model"  # the folder of a speech model's n-grams
 # Code is never copied. The rest belongs to training, or is weights, which are accounted for apart.
-_STAYS_BEHIND = re.compile(
+_STAYS_BEHIND = Pattern(
     r"""
       \..* | .*\.(py|pyc|ipynb|sh|log|so|index(\.\w+)?\.json) | events\.out\..*
     | latest | (trainer_state|\w+_results|policy|watch)\.json

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from ckptconv.core.left_out import TRAINING_STATE, Reason, without_warning
@@ -26,12 +25,13 @@ from ckptconv.hf.blueprint import Blueprint
 from ckptconv.hf.config import Config, config_in, config_of
 from ckptconv.hf.fitting import Fit
 from ckptconv.hf.identify import Identity, identify, mismatch
+from ckptconv.patterns import Pattern
 
 _CONSTANTS = without_warning("constants that transformers computes")
 _AVERAGING_COUNTER = "n_averaged"  # of torch's AveragedModel, which SWA and EMA wrap a model in
 _OF_THE_WRAPPER = Reason("the wrapper's own, and no part of the model inside it")
 # Layers that predict further tokens. transformers ignores them, and vLLM and SGLang use them.
-_PREDICTS_AHEAD = re.compile(r"(.*\.)?(mtp|nextn)\w*\..*")
+_PREDICTS_AHEAD = Pattern(r"(.*\.)?(mtp|nextn)\w*\..*")
 
 
 def prepare(model: Model, preparation: Preparation) -> Model:

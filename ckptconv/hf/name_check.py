@@ -12,12 +12,11 @@ from ckptconv.core.tensor import Tensor
 from ckptconv.errors import listing
 from ckptconv.hf import ties
 from ckptconv.hf.blueprint import LAYER_NUMBER, Blueprint, Slot, template_of
+from ckptconv.patterns import Pattern
 
 # Older releases saved these, and newer ones compute them.
-CONSTANT = re.compile(
-    r"(.*\.)?((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)"
-)
-RESIZABLE = re.compile(r"([\w.]*\.)?\w*(vocab_size|num_labels)")  # fields that training may change
+CONSTANT = Pattern(r"(.*\.)?((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)")
+RESIZABLE = Pattern(r"([\w.]*\.)?\w*(vocab_size|num_labels)")  # fields that training may change
 
 
 @dataclass

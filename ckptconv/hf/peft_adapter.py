@@ -48,11 +48,11 @@ def adapter_in(model: Model) -> Adapter:
     token_rows = {}
     for match in matches:
         path, tensor = match["module"], model.tensors[match.string]
-        if match.re is TOKEN_ROWS:
+        if match.re == TOKEN_ROWS.compiled:
             token_rows[plain_name(path)] = tensor
-        elif match.re is MAGNITUDE:
+        elif match.re == MAGNITUDE.compiled:
             parts.setdefault(path, {})["magnitude"] = tensor
-        elif match.re is FACTOR:
+        elif match.re == FACTOR.compiled:
             parts.setdefault(path, {})[match["side"]] = tensor
             if match["embedding"]:
                 embeddings.add(path)

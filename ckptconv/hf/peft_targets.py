@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +12,10 @@ from ckptconv.errors import UsageError
 from ckptconv.hf.blueprint import Blueprint, template_of
 from ckptconv.hf.peft_adapter import Factors
 from ckptconv.hf.peft_settings import LoraSettings, unsupported_variant
+from ckptconv.patterns import Pattern
 
 FUSED_GATE_AND_UP = "gate_up_proj"
-_VERSION = re.compile(r"([0-9]{1,4})\.([0-9]{1,4})")
+_VERSION = Pattern(r"([0-9]{1,4})\.([0-9]{1,4})")
 # Before this release, PEFT took every tensor of experts for (experts, inputs, outputs). That one
 # began to ask the module, and got the answer the wrong way round.
 _FIRST_TO_ASK_THE_MODULE = (0, 19)

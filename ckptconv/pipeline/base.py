@@ -12,6 +12,7 @@ from ckptconv.core.tensor import Tensor
 from ckptconv.errors import CkptconvError, UsageError, extended
 from ckptconv.hf import files as hf_files
 from ckptconv.hf.config import Config, config_in
+from ckptconv.patterns import Pattern
 from ckptconv.pipeline.archives import opened_if_packed
 from ckptconv.readers import detect, huggingface
 from ckptconv.readers.fsdp import hf_shards
@@ -21,7 +22,7 @@ from ckptconv.storage.session import ReadSession
 from ckptconv.storage.tree import File, Folder
 
 _HUB = "hf://"
-_NAME_WITHOUT_AN_OWNER = re.compile("[A-Za-z0-9][A-Za-z0-9-]*")  # such as gpt2 or t5-small
+_NAME_WITHOUT_AN_OWNER = Pattern("[A-Za-z0-9][A-Za-z0-9-]*")  # such as gpt2 or t5-small
 
 
 def open_base(given: PathLike | None, session: ReadSession) -> Base | None:

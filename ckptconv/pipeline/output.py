@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckptconv.core import policy_files
 from ckptconv.core.model import Model
 from ckptconv.core.plan import FilePlan
+from ckptconv.patterns import Pattern
 from ckptconv.pipeline.accounting import Omission, account_for
 from ckptconv.pipeline.opening import Input
 from ckptconv.storage import system
@@ -17,7 +17,7 @@ from ckptconv.storage import system
 if TYPE_CHECKING:
     from ckptconv.policy.program import Program
 
-_UNSAFE_IN_A_NAME = re.compile(r"^[.-]|[^\w.=-]")
+_UNSAFE_IN_A_NAME = Pattern(r"^[.-]|[^\w.=-]")
 _MOST_NAME_LENGTH = 60
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from ckptconv.engine import local
 from ckptconv.engine.pace import pace_for
@@ -17,11 +17,10 @@ from ckptconv.storage.locate import PathLike, is_url
 from ckptconv.storage.session import Checksums
 
 
-@dataclass(frozen=True)
-class Writing:
+class Writing(NamedTuple):
     """How an output is written, whatever it holds."""
 
-    rules: Rules = field(default_factory=Rules)
+    rules: Rules = Rules()
     dry_run: bool = False
     ray: str | None = None  # the address of a cluster to write on
     progress: Progress | None = None

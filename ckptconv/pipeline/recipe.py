@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ckptconv.core.dtypes import DType
 from ckptconv.errors import UsageError
+from ckptconv.patterns import Pattern
 from ckptconv.storage.locate import PathLike
 from ckptconv.writers.formats import FORMATS, HF, OutputFormat
 
 DEFAULT_SHARD_SIZE = "5GB"
 
 # A destination with one of these suffixes is a mistake, and not the name of a folder.
-_OTHER_TOOLS_SUFFIX = re.compile(
+_OTHER_TOOLS_SUFFIX = Pattern(
     r"\.(onnx|ggml|h5|hdf5|keras|pb|tflite|npz|npy|pkl|pickle|msgpack|mlmodel|engine|pt2"
     r"|zip|tar|gz|json)"
 )
-_SIZE = re.compile(r"(?P<number>[0-9]{1,18}(\.[0-9]+)?) *((?P<unit>[kmgt])(?P<binary>i)?)?b?")
+_SIZE = Pattern(r"(?P<number>[0-9]{1,18}(\.[0-9]+)?) *((?P<unit>[kmgt])(?P<binary>i)?)?b?")
 _POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -35,8 +36,7 @@ def parse_size(size: str | int) -> int:
     return amount
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How the output is laid out on disk."""
 
     format: OutputFormat = HF
@@ -58,7 +58,7 @@ class Naming:
 class Recipe:
     """Everything that `convert` does to a model. The default changes nothing."""
 
-    layout: Layout = Layout()
+    layout: Layout = field(default_factory=Layout)
     naming: Naming = field(default_factory=Naming)
     dtype: DType | None = None
     base: PathLike | None = None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from ckptconv.core.dtypes import FLOAT32
 from ckptconv.errors import UnsupportedError
+from ckptconv.patterns import Pattern
 from ckptconv.pipeline.convert import plan_models
 from ckptconv.pipeline.opening import Input, Located
 from ckptconv.pipeline.output import Output
@@ -19,7 +19,7 @@ from ckptconv.storage.tree import Folder
 from ckptconv.writers.formats import PT, SAFETENSORS
 
 # Both formats' old files go, since from_pretrained would prefer a stale model.safetensors.
-REPLACED_FILES = re.compile(f"{PT.files.weights.pattern}|{SAFETENSORS.files.weights.pattern}")
+REPLACED_FILES = Pattern(f"{PT.files.weights.pattern}|{SAFETENSORS.files.weights.pattern}")
 
 
 def script_layout(dst: str, safe_serialization: bool, max_shard_size: str) -> Layout:
@@ -27,7 +27,7 @@ def script_layout(dst: str, safe_serialization: bool, max_shard_size: str) -> La
     layout = layout_for(dst, None, max_shard_size)
     if layout.is_one_file:
         return layout
-    return replace(layout, format=SAFETENSORS if safe_serialization else PT)
+    return layout._replace(format=SAFETENSORS if safe_serialization else PT)
 
 
 def plan_as_the_script(

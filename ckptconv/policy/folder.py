@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from importlib import resources
 from typing import Any
@@ -16,6 +15,7 @@ from ckptconv.core.plan import FilePlan, text_file
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UnsupportedError
 from ckptconv.formats.text import dump_json
+from ckptconv.patterns import Pattern
 from ckptconv.policy import manifest, readme, steps
 from ckptconv.policy.backends import BACKENDS, Backend, Files, Options
 from ckptconv.policy.lowering.actions import Distribution, Outputs, width_of
@@ -23,7 +23,7 @@ from ckptconv.policy.lowering.context import Context
 from ckptconv.policy.program import Program
 from ckptconv.writers import safetensors_file
 
-_BEFORE_A_NODE = re.compile(r'(?<=[\[ ])(?=\{"op": )')
+_BEFORE_A_NODE = Pattern(r'(?<=[\[ ])(?=\{"op": )')
 _TEAM_FORMAT = 1
 _TEXT_SUFFIXES = (".py", ".c", ".h")
 _PACKAGE = b'''"""A trained policy. README.md shows how to run it."""

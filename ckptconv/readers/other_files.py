@@ -19,6 +19,7 @@ from ckptconv.core.model import Checkpoint, Model
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.signature import was_written_by_ckptconv
+from ckptconv.patterns import Pattern
 from ckptconv.readers import layouts, training_state
 from ckptconv.readers.single_file import read_state_dict
 from ckptconv.storage.tree import File, Folder
@@ -30,19 +31,19 @@ _NOT_EXAMINED = Reason("too many files to examine")
 _EARLIER_OUTPUT = without_warning("an earlier output of ckptconv")
 _OF_THE_POLICY = without_warning("made from the policy")
 
-WEIGHTS_NAME = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|pth\.tar)", re.DOTALL)
-_OTHER_TOOLS_NAME = re.compile(
+WEIGHTS_NAME = Pattern(r".*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|pth\.tar)", re.DOTALL)
+_OTHER_TOOLS_NAME = Pattern(
     r".*\.(onnx|h5|hdf5|keras|pb|tflite|npz|npy|ot|pt2|msgpack|joblib|distcp|tar|tgz)"
     r"|.*\.(pt|pth|bin|ckpt|safetensors|pkl|tar)\.(gz|xz|bz2|zst)",
     re.DOTALL,
 )
 # Not worth opening, which in a bucket is a request for each.
-_TEXT_OR_PICTURE = re.compile(
+_TEXT_OR_PICTURE = Pattern(
     r".*\.(jsonl?|txt|md|py|sh|csv|ya?ml|toml|jinja|log|html|png|jpe?g|gif|svg|mp4)"
     r"|events\.out\.tfevents\..*",
     re.DOTALL | re.IGNORECASE,
 )
-_ONE_FILE_COPY = re.compile(r"pytorch_model\.bin|model\.safetensors")
+_ONE_FILE_COPY = Pattern(r"pytorch_model\.bin|model\.safetensors")
 _MOST_LISTED = 100_000
 _MOST_EXAMINED = 100
 _MOST_DEPTH = 6

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Checkpoint
 from ckptconv.formats.document import Document
 from ckptconv.formats.sniff import kind_of
+from ckptconv.patterns import Pattern
 from ckptconv.storage.tree import File, Folder
 
 Opener = Callable[[], Checkpoint]
@@ -31,8 +31,7 @@ class Probe:
         return Document(self.file)
 
 
-@dataclass(frozen=True)
-class Reader:
+class Reader(NamedTuple):
     """One layout. Each probe returns a function that opens the checkpoint, or else None."""
 
     # Looks at the names of files and folders only, since it is asked about many of them.
@@ -41,4 +40,4 @@ class Reader:
     by_content: Callable[[Probe], Opener | None] = lambda probe: None
     # The layout's own files that are never read, by their paths in a checkpoint. Any other file
     # that isn't read is examined, so these need listing only if they are many or misleading.
-    spare_files: Mapping[re.Pattern[str], Reason] = field(default_factory=dict)
+    spare_files: Mapping[Pattern, Reason] = {}

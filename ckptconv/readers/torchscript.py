@@ -9,6 +9,7 @@ from ckptconv import limits
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, fields, qualified_name
 from ckptconv.formats.text import decode
+from ckptconv.patterns import Pattern
 from ckptconv.readers.saved_tree import Members
 from ckptconv.storage.checksums import verify
 
@@ -16,11 +17,11 @@ from ckptconv.storage.checksums import verify
 #     class Linear(Module):
 #       __parameters__ = ["weight", "bias", ]
 #       __buffers__ = []
-_CLASS = re.compile(
+_CLASS = Pattern(
     r"^class (\w+)\(Module\):\n +__parameters__ = \[(.*)\]\n(?: +__buffers__ = \[(.*)\])?",
     re.MULTILINE,
 )
-_QUOTED = re.compile(r'"([^"]*)"')
+_QUOTED = Pattern(r'"([^"]*)"')
 
 
 def is_torchscript(document: Document) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 
+from ckptconv.patterns import Pattern
 from ckptconv.readers import detect
 from ckptconv.runs import megatron, trainers
 from ckptconv.runs.run import Run
 from ckptconv.storage.tree import File, Folder
 
 # Files that hold no weights, and stand for the folder that they are in.
-_COMPANION = re.compile(
+_COMPANION = Pattern(
     r"""
     # DeepSpeed and verl
       latest | latest_universal | latest_checkpointed_iteration\.txt | zero_to_fp32\.py
@@ -28,7 +29,7 @@ _COMPANION = re.compile(
     re.VERBOSE,
 )
 # Folders inside an RLlib checkpoint that are not checkpoints themselves.
-_RLLIB_COMPONENT = re.compile(
+_RLLIB_COMPONENT = Pattern(
     r"(eval_)?env_runner|\w+_connector|MeanStdFilter|learner(_group)?|optimizer_state"
 )
 _DEEPEST_COMPONENT = 3  # how many folders below its checkpoint a component can lie

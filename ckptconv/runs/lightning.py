@@ -9,10 +9,10 @@ Any of the three folders is a run. In the outermost, each version is a trial.
 from __future__ import annotations
 
 import posixpath
-import re
 from collections import Counter
 from functools import partial
 
+from ckptconv.patterns import Pattern
 from ckptconv.readers import detect
 from ckptconv.runs.lightning_saves import DEEPSPEED_TAG, SUFFIX, LightningSave
 from ckptconv.runs.run import Curve, Run, Saved, Trial
@@ -20,8 +20,8 @@ from ckptconv.runs.trainers import read_shards_or_model
 from ckptconv.storage.tree import File, Folder
 
 _CHECKPOINTS = "checkpoints"
-_VERSION = re.compile(r"version_[0-9]{1,18}")
-_NUMBERING = re.compile(r"-v[0-9]+|[0-9]+")
+_VERSION = Pattern(r"version_[0-9]{1,18}")
+_NUMBERING = Pattern(r"-v[0-9]+|[0-9]+")
 _DEEPSPEED_MARKER = "latest"  # DeepSpeed writes it last
 _MOST_SLASHES = 3  # in a checkpoint's name
 

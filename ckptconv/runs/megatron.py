@@ -6,17 +6,17 @@ NeMo-RL       step_10/policy/weights/ ...   each renamed from tmp_step_10 once i
 
 from __future__ import annotations
 
-import re
 from functools import partial
 from typing import Any
 
 from ckptconv.formats.text import read_json
+from ckptconv.patterns import Pattern
 from ckptconv.readers.megatron import reader
 from ckptconv.runs.run import Run, Saved, Trial, as_metric, read_saved
 from ckptconv.runs.trainers import ITERATION_MARKER, mark_latest, number_in, read_latest, subfolders
 from ckptconv.storage.tree import Folder
 
-_NEMO_RL_STEP = re.compile(r"step_[0-9]{1,18}")
+_NEMO_RL_STEP = Pattern(r"step_[0-9]{1,18}")
 _NEMO_RL_METRICS = "training_info.json"
 
 

@@ -18,6 +18,7 @@ from functools import cached_property, partial
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError
+from ckptconv.patterns import Pattern
 from ckptconv.readers import detect
 from ckptconv.readers.sb3 import zoo
 from ckptconv.readers.sb3.pairing import CALLBACKS_NAME, callbacks_statistics_name
@@ -110,7 +111,7 @@ def _evaluations_in(folder: Folder) -> File | None:
 def _zips_of_callbacks_below(folder: Folder, at_the_top: list[File]) -> list[File]:
     """Those of each callback that has just one sub-folder, if it is of the same training."""
     found = []
-    for pattern in (re.escape(_BEST), rf"{CALLBACKS_NAME.pattern}\.zip"):
+    for pattern in (Pattern(re.escape(_BEST)), Pattern(rf"{CALLBACKS_NAME.pattern}\.zip")):
         by_folder = [[file for _, file in inner.matching(pattern)] for inner in _below(folder)]
         filled = list(filter(None, by_folder))
         if len(filled) == 1 and not any(folder.matching(pattern)):

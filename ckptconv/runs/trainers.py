@@ -17,6 +17,7 @@ from ckptconv.core.model import Checkpoint
 from ckptconv.errors import CkptconvError, IncompleteError
 from ckptconv.formats.text import read_log
 from ckptconv.hf.trainer_state import trainer_step
+from ckptconv.patterns import Pattern
 from ckptconv.readers import detect, huggingface
 from ckptconv.readers.deepspeed import reader as deepspeed
 from ckptconv.readers.rlhf import OPENRLHF_FOLDERS
@@ -24,10 +25,10 @@ from ckptconv.runs.run import FINAL_MODEL_PATH, Run, Saved, Trial, read_saved
 from ckptconv.runs.trainer_logs import TrainerHistory, logged_value, tag_metric_names, tag_value
 from ckptconv.storage.tree import Folder
 
-_DEFAULT_TAG = re.compile(r"global_step[0-9]{1,18}")
-_TRAINER_CHECKPOINT = re.compile(r"checkpoint-[0-9]{1,18}")
+_DEFAULT_TAG = Pattern(r"global_step[0-9]{1,18}")
+_TRAINER_CHECKPOINT = Pattern(r"checkpoint-[0-9]{1,18}")
 _TRAINER_STATE = "trainer_state.json"  # the Trainer writes it last
-_VERL_CHECKPOINT = re.compile(r"global_step_[0-9]{1,18}")
+_VERL_CHECKPOINT = Pattern(r"global_step_[0-9]{1,18}")
 ITERATION_MARKER = "latest_checkpointed_iteration.txt"  # of verl's, and of Megatron-LM's
 _VERL_DATALOADER = "data.pt"
 _LONGEST_LATEST = 300  # characters
@@ -61,7 +62,7 @@ def _is_tag(folder: Folder) -> bool:
     return bool(_DEFAULT_TAG.fullmatch(folder.name)) and not folder.files
 
 
-def subfolders(folder: Folder, pattern: re.Pattern[str]) -> dict[str, Folder]:
+def subfolders(folder: Folder, pattern: Pattern) -> dict[str, Folder]:
     return {name: inner for name, inner in folder.folders.items() if pattern.fullmatch(name)}
 
 

@@ -6,7 +6,6 @@ metrics are looked up: in the experiment's records if they know it, or else in t
 
 from __future__ import annotations
 
-import re
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from ckptconv.errors import CkptconvError
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import dig, fields
 from ckptconv.formats.text import read_log
+from ckptconv.patterns import Pattern
 from ckptconv.readers import detect
 from ckptconv.readers.rllib.old_api import SINGLE_FILE
 from ckptconv.readers.rllib.weights import recorded_iteration
@@ -23,10 +23,10 @@ from ckptconv.runs.tune_logs import ITERATION, Logs, ResultRow, lookup
 from ckptconv.runs.tune_records import TrialRecord
 from ckptconv.storage.tree import File, Folder
 
-_CHECKPOINT = re.compile(r"checkpoint_[0-9]{1,18}")
+_CHECKPOINT = Pattern(r"checkpoint_[0-9]{1,18}")
 # A trial's folder is named like PPO_Pendulum-v1_dc709_00001_1_lr=0.0030_DATE. There the id is
 # dc709_00001, and the number that starts the trial's experiment tag is 1.
-_TRIAL_NAME = re.compile(r"_(?P<id>[0-9a-f]{5}_[0-9]{5}|[0-9a-f]{8})_(?P<number>[0-9]+)_")
+_TRIAL_NAME = Pattern(r"_(?P<id>[0-9a-f]{5}_[0-9]{5}|[0-9a-f]{8})_(?P<number>[0-9]+)_")
 # What Ray writes to error.txt when the checkpoint that a trial should restore has been deleted.
 _DELETED_CHECKPOINT = "Could not recover from checkpoint as it does not exist"
 _LONGEST_FAILURE = 200  # characters

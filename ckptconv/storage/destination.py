@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptconv.errors import OutputError
+from ckptconv.patterns import Pattern
 
 ONE_FILE = ""  # the name under which an output that is a single file is planned and listed
 
@@ -18,14 +17,13 @@ ONE_FILE = ""  # the name under which an output that is a single file is planned
 IsEntryPoint = Callable[[str], bool]
 
 
-@dataclass(frozen=True)
-class Rules:
+class Rules(NamedTuple):
     """How an output takes the place of what is there."""
 
     force: bool = False
     sync: bool = True
     # Write among what the folder holds, and replace only the files whose names match this.
-    replaces_only: re.Pattern[str] | None = None
+    replaces_only: Pattern | None = None
 
 
 class Blank(NamedTuple):

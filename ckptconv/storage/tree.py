@@ -11,12 +11,13 @@ from functools import cached_property
 from typing import IO, NamedTuple
 
 from ckptconv.errors import CkptconvError, DamagedError, DeniedError, IncompleteError
+from ckptconv.patterns import Pattern
 from ckptconv.storage.ledger import Ledger
 from ckptconv.storage.sources import Source
 
-_NUMBER = re.compile(r"([0-9]{1,18})")
+_NUMBER = Pattern(r"([0-9]{1,18})")
 # What macOS, git, fsck and our own staging leave in a folder.
-_LITTER = re.compile(r"\._.*|\.DS_Store|__MACOSX|\.git|lost\+found|\..*\.ckptconv-\w+", re.DOTALL)
+_LITTER = Pattern(r"\._.*|\.DS_Store|__MACOSX|\.git|lost\+found|\..*\.ckptconv-\w+", re.DOTALL)
 
 
 class Stamp(NamedTuple):
@@ -229,11 +230,10 @@ class Folder:
                 return self.files[name]
         return None
 
-    def matching(self, pattern: str | re.Pattern[str]) -> Iterator[tuple[re.Match[str], File]]:
+    def matching(self, pattern: Pattern) -> Iterator[tuple[re.Match[str], File]]:
         """Each file whose whole name matches, with the match."""
-        compiled = re.compile(pattern)
         for name, file in self.files.items():
-            if match := compiled.fullmatch(name):
+            if match := pattern.fullmatch(name):
                 yield match, file
 
     def below(self, *names: str) -> Folder | None:

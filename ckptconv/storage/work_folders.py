@@ -10,10 +10,11 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from ckptconv.patterns import Pattern
 from ckptconv.storage import paths, system
 from ckptconv.storage.destination import ONE_FILE
 
-NAME = re.compile(r"\.(?P<output>.*)\.ckptconv-[0-9a-f]{8}", re.DOTALL)
+NAME = Pattern(r"\.(?P<output>.*)\.ckptconv-[0-9a-f]{8}", re.DOTALL)
 _MOST_LISTED = 100_000  # files in a destination
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -13,10 +12,11 @@ from ckptconv.hf import base_views, quantization
 from ckptconv.hf.config import config_in, config_of
 from ckptconv.hf.critic import LANGUAGE_HEAD
 from ckptconv.hf.peft_names import plain_name
+from ckptconv.patterns import Pattern
 from ckptconv.transforms import float8
 from ckptconv.transforms.names import unwrapped
 
-_PARAMETER = re.compile(r"(.*\.)?\w*(weight|bias)\w*")
+_PARAMETER = Pattern(r"(.*\.)?\w*(weight|bias)\w*")
 
 
 def placeholders(model: Model) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from ckptconv.core import dtypes
@@ -19,11 +18,12 @@ from ckptconv.hf.gguf import names, settings, tokenizer
 from ckptconv.hf.gguf.families import not_for_gguf, text_config
 from ckptconv.hf.gguf.options import ModelOptions
 from ckptconv.hf.identify import identify
+from ckptconv.patterns import Pattern
 
 _TIED = without_warning("tied; llama.cpp uses the embedding")
 _VALUE_HEAD = Reason("a value head, which llama.cpp cannot run")
 _OF_IMAGES = Reason("for images; only the language model is written")
-_FOR_IMAGES = re.compile(r"model\.(vision_tower|multi_modal_projector)\..*")
+_FOR_IMAGES = Pattern(r"model\.(vision_tower|multi_modal_projector)\..*")
 _GENERATES = {"AutoModelForCausalLM", "AutoModelForImageTextToText"}
 _ONLY_THE_ACTOR = "Only a model that generates text can be; of an RLHF run, pass --model actor."
 _AS_THEY_ARE = (dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16)

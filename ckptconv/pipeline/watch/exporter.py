@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ckptconv.errors import listing
 from ckptconv.pipeline.output import Output
@@ -86,7 +86,7 @@ class Exporter:
         if record.best_copy and record.best_copy.of == folder:
             record.best_copy.of = None
         self.state.save()
-        forced = replace(self.writing, rules=replace(self.writing.rules, force=True))
+        forced = self.writing._replace(rules=self.writing.rules._replace(force=True))
         publish(output, self.state.path(folder), forced)
         record.entries[record.entries.index(partial)] = entry
 

@@ -8,6 +8,7 @@ from textwrap import indent
 
 from ckptconv.core.policy_files import C_HEADER, C_SOURCE
 from ckptconv.errors import UnsupportedError
+from ckptconv.patterns import Pattern
 from ckptconv.policy.backend_options import C_PREFIX, USUAL_C_PREFIX
 from ckptconv.policy.c.acting import FlatPart, parts_of, state_members, write_body
 from ckptconv.policy.c.body import Body
@@ -15,7 +16,7 @@ from ckptconv.policy.c.memory import SCRATCH
 from ckptconv.policy.program import Program
 
 _MOST_NUMBERS = 20_000_000  # their text has 17 bytes for each, and a compiler needs far more
-_FUNCTIONS_NAME = re.compile(r"^static \w+ (\w+)\(", re.MULTILINE)
+_FUNCTIONS_NAME = Pattern(r"^static \w+ (\w+)\(", re.MULTILINE)
 _HEADER = """\
 /* A trained policy, in C99. Compile {source} with your program, and link with libm.
 

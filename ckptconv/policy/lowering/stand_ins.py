@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ckptconv.core.agent import Flatten, ObservationStep, Observer, Unknown
 from ckptconv.core.spaces import Space
 from ckptconv.errors import UsageError
+from ckptconv.patterns import Pattern
 from ckptconv.policy.graph import Graph
 from ckptconv.policy.lowering import tf_nameless
 from ckptconv.policy.lowering.settings import Settings
@@ -16,7 +17,7 @@ from ckptconv.policy.lowering.space_text import parse_space
 from ckptconv.policy.refusals import CannotRun
 
 # The weights of the layers that give dist_inputs, in RLlib's stock networks.
-_HEAD_WEIGHT = re.compile(
+_HEAD_WEIGHT = Pattern(
     r"""
       (pi|af|_pi_head)\.net\.mlp\.\d+\.weight                # the new API
     | (.*\.)?(_logits\w*|A|action_out)\._model\.\d\.weight   # the old API, on torch

@@ -5,7 +5,6 @@ A pickled index lists each tensor's chunks, and a rank's chunks lie in its .dist
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,6 +15,7 @@ from ckptconv.core.model import Checkpoint, Model
 from ckptconv.errors import UnsupportedError
 from ckptconv.hf.files import assets_in
 from ckptconv.hf.trainer_state import trainer_step
+from ckptconv.patterns import Pattern
 from ckptconv.readers.fsdp.dcp_index import INDEX_NAME, DcpIndex, FlatName
 from ckptconv.readers.reader import Reader
 from ckptconv.readers.saved_tree import Flattened, SavedTree
@@ -44,7 +44,7 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
 # A rank's file goes unread only if it holds nothing but entries that are recorded as left out.
 READER = Reader(
     by_name=find,
-    spare_files={re.compile(r"((pytorch_model\w*|actor|critic)/)?[^/]*\.distcp"): TRAINING_STATE},
+    spare_files={Pattern(r"((pytorch_model\w*|actor|critic)/)?[^/]*\.distcp"): TRAINING_STATE},
 )
 
 

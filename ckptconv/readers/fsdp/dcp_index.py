@@ -7,7 +7,6 @@ that lists only its own chunks, and nothing records how many ranks there were.
 from __future__ import annotations
 
 import math
-import re
 from functools import partial, reduce
 from itertools import product
 from operator import add
@@ -25,17 +24,18 @@ from ckptconv.formats.records import Record, class_name, dig, fields
 from ckptconv.formats.shapes import as_count, as_shape
 from ckptconv.formats.sniff import refuse_stand_in
 from ckptconv.formats.torch_tensors import any_dtype_of
+from ckptconv.patterns import Pattern
 from ckptconv.readers import ranks
 from ckptconv.readers.fsdp import replicas
 from ckptconv.readers.fsdp.dcp_chunks import DataFile, DcpChunk
 from ckptconv.storage.sources import Memory, Source
 from ckptconv.storage.tree import File, Folder
 
-INDEX_NAME = re.compile(r"(__[0-9]{1,6})?\.metadata")
+INDEX_NAME = Pattern(r"(__[0-9]{1,6})?\.metadata")
 
 _WHOLE_INDEX = ".metadata"
-_RANK_INDEX = re.compile(r"__(?P<rank>[0-9]{1,6})\.metadata")
-_RANK_DATA = re.compile(r"__(?P<rank>[0-9]{1,6})_[0-9]+\.distcp")
+_RANK_INDEX = Pattern(r"__(?P<rank>[0-9]{1,6})\.metadata")
+_RANK_DATA = Pattern(r"__(?P<rank>[0-9]{1,6})_[0-9]+\.distcp")
 # How much of a file is looked at to tell it from a Git LFS pointer or an error page.
 _INDEX_HEAD_BYTES = 512
 _DATA_HEAD_BYTES = 64

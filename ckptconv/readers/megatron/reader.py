@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from functools import partial
 
 from ckptconv.core.left_out import TRAINING_STATE
@@ -12,6 +11,7 @@ from ckptconv.hf.files import assets_in
 from ckptconv.hf.megatron.arguments import MegatronArguments
 from ckptconv.hf.megatron.model import model_of
 from ckptconv.hf.megatron.names import MegatronWeights
+from ckptconv.patterns import Pattern
 from ckptconv.readers import huggingface
 from ckptconv.readers.fsdp import dcp
 from ckptconv.readers.fsdp.dcp_index import INDEX_NAME
@@ -21,9 +21,9 @@ from ckptconv.readers.reader import Opener, Probe, Reader
 from ckptconv.storage.tree import File, Folder
 
 FORMAT = "megatron"
-ITERATION = re.compile(r"iter_[0-9]{1,18}|release")
+ITERATION = Pattern(r"iter_[0-9]{1,18}|release")
 _OF_VERL = "dist_ckpt"
-_COUNTERS = re.compile(r"(latest_)?train_state\.pt")
+_COUNTERS = Pattern(r"(latest_)?train_state\.pt")
 
 
 def find(place: File | Folder) -> Opener | None:
@@ -102,7 +102,7 @@ READER = Reader(
     by_name=find,
     by_content=_find_by_content,
     spare_files={
-        re.compile(
+        Pattern(
             r"(.*/)?(optimizer|extra)/dist_ckpt/.*"
             r"|(.*/)?(dist_ckpt|iter_[0-9]+)/[^/]*\.distcp"  # unread only if it has no weights
             r"|(.*/)?mp_rank_[0-9_]+/distrib_optim\.pt"

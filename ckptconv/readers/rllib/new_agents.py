@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.gym_spaces import read_space
 from ckptconv.formats.portable import portable, portable_space
 from ckptconv.formats.records import dig, fields, qualified_name
+from ckptconv.patterns import Pattern
 from ckptconv.readers.rllib import weights_alone
 from ckptconv.readers.rllib.connectors import ActionPipeline, ObservationPipeline
 from ckptconv.readers.rllib.ctor import Ctor
@@ -20,7 +20,7 @@ from ckptconv.readers.rllib.files import CTOR_FILE, MODULE_METADATA, NEW_ALGORIT
 from ckptconv.readers.rllib.versions import major_and_minor
 from ckptconv.storage.tree import Folder
 
-_STOCK_MODULE = re.compile(
+_STOCK_MODULE = Pattern(
     r"ray\.rllib\.algorithms\..*\."
     r"(?:Default)?(?P<algorithm>PPO|APPO|BC|DQN|SAC|CQL)(?:Rainbow)?TorchRLModule"
 )

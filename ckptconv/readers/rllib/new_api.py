@@ -17,7 +17,6 @@ module_state_dir/module_state.pt.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -27,6 +26,7 @@ from ckptconv.core.model import Checkpoint, Model
 from ckptconv.errors import CkptconvError, IncompleteError, damaged, listing
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import fields
+from ckptconv.patterns import Pattern
 from ckptconv.readers.reader import Reader
 from ckptconv.readers.rllib.ctor import Ctor
 from ckptconv.readers.rllib.files import (
@@ -76,9 +76,9 @@ def find(place: File | Folder) -> Callable[[], Checkpoint] | None:
 READER = Reader(
     by_name=find,
     spare_files={
-        re.compile(r"(.*/)?(class_and_ctor_args|rl_module/module_state)\.\w+"): NO_WEIGHTS,
-        re.compile(r"(eval_)?env_runner/rl_module/.*"): ANOTHER_COPY,
-        re.compile(
+        Pattern(r"(.*/)?(class_and_ctor_args|rl_module/module_state)\.\w+"): NO_WEIGHTS,
+        Pattern(r"(eval_)?env_runner/rl_module/.*"): ANOTHER_COPY,
+        Pattern(
             r"((eval_)?env_runner|learner(_group)?|\w+_connector|local_replay_buffer)/"
             r"(.*/)?(state\.\w+|optimizer_state/.*)"
         ): TRAINING_STATE,

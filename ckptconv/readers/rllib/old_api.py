@@ -19,7 +19,6 @@ And policy.export_model writes model.pt, which is one whole pickled network.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -32,6 +31,7 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.numpy_arrays import as_source
 from ckptconv.formats.records import Record, dig, fields
 from ckptconv.formats.text import read_json
+from ckptconv.patterns import Pattern
 from ckptconv.readers.reader import Opener, Probe, Reader
 from ckptconv.readers.rllib.files import CHECKPOINT_JSON, OLD_ALGORITHM_STATE, root_above
 from ckptconv.readers.rllib.versions import producer_name, version_in_json, version_in_tune_metadata
@@ -41,7 +41,7 @@ from ckptconv.readers.state_dicts import tree_of
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import File, Folder
 
-SINGLE_FILE = re.compile(r"checkpoint-([0-9]{1,18})")  # the number is the iteration
+SINGLE_FILE = Pattern(r"checkpoint-([0-9]{1,18})")  # the number is the iteration
 
 _FORMAT = "rllib-old"
 _POLICY_STATE = ("policy_state.pkl", "policy_state.msgpck")  # RLlib's own spelling
@@ -68,7 +68,7 @@ def _probe(probe: Probe) -> Opener | None:
 READER = Reader(
     by_name=find,
     by_content=_probe,
-    spare_files={re.compile(r"algorithm_state\.\w+|.*\.tune_metadata"): TRAINING_STATE},
+    spare_files={Pattern(r"algorithm_state\.\w+|.*\.tune_metadata"): TRAINING_STATE},
 )
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
+
+from ckptconv.patterns import Pattern
 
 if TYPE_CHECKING:
     from ckptconv.core.agent import Agent
@@ -33,7 +34,7 @@ NO_CONNECTORS = (
 )
 
 # How weights' names start in RLlib's own networks, in the new API and in the old.
-_TELLING_NAME = re.compile(
+_TELLING_NAME = Pattern(
     r"(?P<prefix>(\w+\.){0,3}?)"
     r"((?P<of_the_new_api>(pi|af|_pi_head)\.net\.mlp\.)"
     r"|(_hidden_layers|_convs)\.0\._model\.|action_model\._logits\.)"

@@ -8,7 +8,6 @@ model.zip
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,6 +15,7 @@ from functools import partial
 from ckptconv.core.left_out import NO_WEIGHTS, OF_NO_MODEL, TRAINING_STATE, LeftOut, Reason
 from ckptconv.core.model import Checkpoint, single
 from ckptconv.formats.text import decode
+from ckptconv.patterns import Pattern
 from ckptconv.readers.reader import Opener, Probe, Reader
 from ckptconv.readers.sb3.members import DATA, WEIGHTS, members_of
 from ckptconv.readers.single_file import read_state_dict
@@ -26,7 +26,7 @@ FORMAT = "stable-baselines3"
 _VERSION = "_stable_baselines3_version"
 _MOST_VERSION_BYTES = 20
 # pytorch_variables.pth, which was once tensors.pth, has SAC's entropy coefficient.
-_TRAINING_MEMBER = re.compile(r".*optimizer\.pth|pytorch_variables\.pth|tensors\.pth")
+_TRAINING_MEMBER = Pattern(r".*optimizer\.pth|pytorch_variables\.pth|tensors\.pth")
 
 
 def _find_unpacked(place: File | Folder) -> Opener | None:
@@ -49,8 +49,8 @@ READER = Reader(
     by_name=_find_unpacked,
     by_content=_probe,
     spare_files={
-        re.compile(r"(.*/)?evaluations\.npz"): NO_WEIGHTS,
-        re.compile(r"pytorch_variables\.pth"): TRAINING_STATE,
+        Pattern(r"(.*/)?evaluations\.npz"): NO_WEIGHTS,
+        Pattern(r"pytorch_variables\.pth"): TRAINING_STATE,
     },
 )
 
