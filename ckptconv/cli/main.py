@@ -67,7 +67,6 @@ def main() -> None:
         _complete()
     # The engine has its own threads, and BLAS's would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(200_000)  # parsing makes many objects, and hardly any cycles
     _stop_on_signals()
     output = streams.guard()
     try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv.core.tensor import Shape, Tensor
 
@@ -62,13 +62,19 @@ def boxes(shape: Shape, start: int, count: int) -> Iterator[tuple[Shape, Shape]]
         count -= steps * strides[axis]
 
 
-def targets(
-    tensor: Tensor, start: int, out: memoryview
-) -> Iterator[tuple[Shape, Shape, memoryview]]:
-    """Split a read into boxes, each with its origin, its size and its part of `out`."""
+class WantedBox(NamedTuple):
+    """One box of a read, with the bytes that it is to fill."""
+
+    origin: Shape
+    size: Shape
+    out: memoryview
+
+
+def targets(tensor: Tensor, start: int, out: memoryview) -> Iterator[WantedBox]:
+    """Split a read into boxes."""
     for origin, size in boxes(tensor.shape, start, len(out) // tensor.dtype.size):
         length = math.prod(size) * tensor.dtype.size
-        yield origin, size, out[:length]
+        yield WantedBox(origin, size, out[:length])
         out = out[length:]
 
 

@@ -7,11 +7,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ckptconv.core.boxes import contiguous_strides, opaque, replaced, targets
+from ckptconv.core.boxes import WantedBox, contiguous_strides, opaque, replaced, targets
 from ckptconv.core.scratch import scratch
 from ckptconv.core.tensor import Joined, Segment, Shape, Tensor
 from ckptconv.storage.ledger import Ledger
-from ckptconv.storage.sources import CHUNK
 
 _MOST_CUT_AXES = 6  # no mesh has more dimensions, and a box's corners double with each
 # Runs of this many bytes are copied one by one faster than a disk, and with no NumPy to import.
@@ -118,49 +117,64 @@ class Tiled(Tensor):
         self.first_rows = [tile.origin[0] for tile in tiles]
         self.tallest = max(tile.tensor.shape[0] for tile in tiles)
 
-    @property
-    def best_read(self) -> int:
-        return 2 * CHUNK  # a read's first and last rows each cost as many calls as all the rest
-
     def read_into(self, start: int, out: memoryview, ledger: Ledger | None) -> None:
-        for origin, size, target in targets(self, start, out):
-            for tile in self._tiles_near(first_row=origin[0], rows=size[0]):
-                _copy(tile, origin, size, target, ledger)
+        boxes = list(targets(self, start, out))
+        if not boxes:
+            return
+        first_row = boxes[0].origin[0]
+        stop_row = boxes[-1].origin[0] + boxes[-1].size[0]
+        for tile in self._tiles_near(first_row, stop_row):
+            _copy(tile, boxes, ledger)
 
-    def _tiles_near(self, first_row: int, rows: int) -> Sequence[Tile]:
+    def _tiles_near(self, first_row: int, stop_row: int) -> Sequence[Tile]:
         """The tiles that may reach into some rows: all that do, and perhaps a few more."""
         first = bisect_right(self.first_rows, first_row - self.tallest)
-        stop = bisect_left(self.first_rows, first_row + rows)
+        stop = bisect_left(self.first_rows, stop_row)
         return self.tiles[first:stop]
 
 
-def _copy(
-    tile: Tile, origin: Shape, size: Shape, target: memoryview, ledger: Ledger | None
-) -> None:
-    """Copy the part of a tile that lies in a box into `target`, which has that box's bytes.
+class _SharedPart(NamedTuple):
+    """The part of a tile that lies in a box."""
 
-    The box is contiguous in the whole, so the part is contiguous in the tile: one read.
+    box: WantedBox
+    place_in_box: Sequence[range]
+    start_in_tile: int  # the number of the part's first element
+    nbytes: int
+
+
+def _copy(tile: Tile, boxes: Sequence[WantedBox], ledger: Ledger | None) -> None:
+    """Copy what a tile has of some boxes into them.
+
+    Together the boxes are one run of the whole, so their parts are one run of the tile: one read.
     """
+    parts = [part for box in boxes if (part := _shared_part(tile, box))]
+    if not parts:
+        return
+    with scratch(sum(part.nbytes for part in parts)) as data:
+        tile.tensor.read_into(parts[0].start_in_tile, data, ledger)
+        for part in parts:
+            _scatter(data[: part.nbytes], part.box, part.place_in_box, tile.tensor.dtype.size)
+            data = data[part.nbytes :]
+
+
+def _shared_part(tile: Tile, box: WantedBox) -> _SharedPart | None:
     place_in_box = []
-    start_in_tile = 0  # the number of the part's first element, built up an axis at a time
+    start_in_tile = 0
     for axis, tile_size in enumerate(tile.tensor.shape):
-        tile_start, box_start = tile.origin[axis], origin[axis]
+        tile_start, box_start = tile.origin[axis], box.origin[axis]
         low = max(tile_start, box_start)
-        high = min(tile_start + tile_size, box_start + size[axis])
+        high = min(tile_start + tile_size, box_start + box.size[axis])
         if low >= high:
-            return
+            return None
         place_in_box.append(range(low - box_start, high - box_start))
         start_in_tile = start_in_tile * tile_size + (low - tile_start)
-    element_size = tile.tensor.dtype.size
-    with scratch(math.prod(map(len, place_in_box)) * element_size) as data:
-        tile.tensor.read_into(start_in_tile, data, ledger)
-        _scatter(data, place_in_box, size, target, element_size)
+    nbytes = math.prod(map(len, place_in_box)) * tile.tensor.dtype.size
+    return _SharedPart(box, place_in_box, start_in_tile, nbytes)
 
 
-def _scatter(
-    data: memoryview, place: Sequence[range], size: Shape, target: memoryview, element_size: int
-) -> None:
-    """Do what NumPy writes as target[place] = data, where `target` is an array of this `size`."""
+def _scatter(data: memoryview, box: WantedBox, place: Sequence[range], element_size: int) -> None:
+    """Do what NumPy writes as box[place] = data."""
+    size, target = box.size, box.out
     cut_axes = [axis for axis, span in enumerate(place) if len(span) < size[axis]]
     last_cut = max(cut_axes, default=0)
     strides = [stride * element_size for stride in contiguous_strides(size)]

@@ -17,7 +17,7 @@ def of_the_recipe(recipe: Recipe, models: Collection[Model]) -> Iterator[str]:
     kinds = {model.kind for model in models}
     if recipe.lora_alpha is not None:
         yield from _of_the_alpha(recipe, kinds)
-    if recipe.layout.max_shard_size != Layout.max_shard_size:
+    if recipe.layout.max_shard_size != Layout().max_shard_size:
         yield from _of_the_shard_size(recipe, kinds)
     if recipe.naming.unwrap and not any(names.wrappers_in(model.tensors) for model in models):
         yield no_effect("--unwrap", "no name has a wrapper in it")

@@ -66,7 +66,7 @@ def test_small_tensors_share_a_write(monkeypatch):
     writes, real = [], os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda *arguments: writes.append(1) or real(*arguments))
     ckptconv.convert("in.pt", "out.safetensors")
-    assert len(writes) == 3  # everything, in two writes of up to 256 kB, and then its checksum
+    assert len(writes) == 2  # everything, and then its checksum
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
