@@ -27,7 +27,10 @@ def with_assets(model: Model, config: Config, base: Base | None) -> Model:
     """The model with its config, its tokenizer and whatever else its folder or its base has."""
     tokenizer_files = tokenizer.files_for(model, base)
     if not tokenizer_files and not config.values.keys().isdisjoint(["vocab_size", TEXT_PART]):
-        model = model.warned(f"{model.label} has no tokenizer. Pass a --base that has one.")
+        nor_the_base = f", nor has {base.label}" if base else ""
+        model = model.warned(
+            f"{model.label} has no tokenizer{nor_the_base}. Pass a --base that has one."
+        )
     if "auto_map" in config.values:
         model = model.warned(
             f"{model.label} has a config that names custom code, which is not copied."

@@ -60,6 +60,8 @@ def merge(model: Model, preparation: Preparation, keeps_the_bases_names: bool) -
         tensors = spelling.on_disk(tensors, unmerged.blueprint, unmerged.rules_used).tensors
 
     note = f"merged LoRA into {len(targets.all):,} weights, with alpha {settings.alpha:g}"
+    if settings.mapping("alpha_pattern"):
+        note += " where alpha_pattern gives no other"
     return Merged(_as_a_whole_model(unmerged, tensors).noted(note), dtype)
 
 

@@ -85,6 +85,13 @@ def test_a_merge_computes_what_the_adapted_model_does(cli, options):
     assert not any(name.startswith("base_model") for name in load_file("out/model.safetensors"))
 
 
+def test_a_merge_tells_of_other_alphas_and_of_a_base_without_a_tokenizer():
+    adapted(alpha_pattern={"q_proj": 20})
+    report = ckptconv.convert("adapter", "out", base="base", merge_lora=True)
+    assert "with alpha 6 where alpha_pattern gives no other" in "\n".join(report.notes)
+    assert "has no tokenizer, nor has base." in "\n".join(report.warnings)
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_added_tokens_merge(cli, tied):
     model = tiny(tie_word_embeddings=tied)

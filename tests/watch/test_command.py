@@ -198,7 +198,9 @@ def test_changed_flags_are_named_until_an_export_has_them(once):
     assert once("--to", "safetensors", "--keep", 5)["warnings"] == []
     other_flags = ("--to", "pt", "--dtype", "bfloat16")
     (warning,) = once(*other_flags)["warnings"]
-    assert "--dtype was not given and is bfloat16, --to was safetensors and is pt" in warning
+    assert (
+        "--dtype was not given and is now bfloat16, --to was safetensors and is now pt" in warning
+    )
     save("run", 20)
     assert once(*other_flags)["warnings"] == [warning]
     assert once(*other_flags)["warnings"] == []

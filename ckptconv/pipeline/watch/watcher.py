@@ -248,13 +248,13 @@ class Watcher:
         if before is None or before == now:
             return
         changes = [
-            f"{flag} was {before.get(flag, 'not given')} and is {now.get(flag, 'not given')}"
+            f"{flag} was {before.get(flag, 'not given')} and is now {now.get(flag, 'not given')}"
             for flag in sorted({*before, *now})
             if before.get(flag) != now.get(flag)
         ]
         self._journal.warn_once(
             f"the exports in {self._watch.dst} were made with other flags: {listing(changes)}. "
-            "They are not made again; for that, choose a new destination."
+            "They are not made again, even with --force; for that, choose a new destination."
         )
 
 
