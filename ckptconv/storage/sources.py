@@ -12,7 +12,7 @@ from ckptconv.errors import OutputError, damaged
 from ckptconv.storage import system
 from ckptconv.storage.ledger import KnownCrc, Ledger
 
-CHUNK = 1 << 20  # small enough to stay in the processor's cache between read, checksum and write
+CHUNK = 1 << 20  # the unit of reads, small enough that a few stay in the processor's cache
 
 
 class Source(ABC):
