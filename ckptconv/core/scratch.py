@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_PAGE_BYTES = 4096
+from ckptconv.storage.sources import PAGE_BYTES
 
 
 class _Spares(threading.local):
@@ -22,7 +22,7 @@ _spares = _Spares()
 @contextmanager
 def scratch(size: int) -> Iterator[memoryview]:
     """So many bytes of any content, for the length of the block."""
-    buffer = _spares.buffers.pop() if _spares.buffers else page_aligned(size)
+    buffer = _spares.buffers.pop() if _spares.buffers else memoryview(bytearray())
     if len(buffer) < size:
         buffer = page_aligned(size)
     yield buffer[:size]
@@ -37,6 +37,6 @@ def page_aligned(size: int) -> memoryview:
     """
     import ctypes
 
-    block = bytearray(size + _PAGE_BYTES)
+    block = bytearray(size + PAGE_BYTES)
     address = ctypes.addressof(ctypes.c_char.from_buffer(block))
-    return memoryview(block)[-address % _PAGE_BYTES :]
+    return memoryview(block)[-address % PAGE_BYTES :]

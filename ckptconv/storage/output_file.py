@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 from ckptconv.storage import system
 from ckptconv.storage.destination import Writer
+from ckptconv.storage.sources import PAGE_BYTES
 
 _WORTH_PREALLOCATING = 8 << 20  # bytes
-_PAGE_BYTES = 4096
 
 
 class _OutputFile(Writer):
@@ -29,7 +29,7 @@ class _OutputFile(Writer):
     def write(self, offset: int, data: memoryview) -> None:
         with self._kept_open():
             system.write_at(self.descriptor, offset, data)
-            if self._sync and len(data) > _PAGE_BYTES:
+            if self._sync and len(data) > PAGE_BYTES:
                 system.start_write_back(self.descriptor, offset, len(data))
 
     def fill_in(self, offset: int, data: bytes) -> None:

@@ -12,6 +12,7 @@ from ckptconv.errors import OutputError, damaged
 from ckptconv.storage import system
 from ckptconv.storage.ledger import KnownCrc, Ledger
 
+PAGE_BYTES = 4096
 CHUNK = 1 << 20  # the unit of reads, small enough that a few stay in the processor's cache
 
 
