@@ -87,10 +87,18 @@ class _Payload(Source):
     def label(self) -> str:
         return self.archive.label
 
-    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
+    @property
+    def start(self) -> int:
         if self._start is None:
             self._start = self._find_start()
-        self.archive.read_into(self._start + offset, out, ledger)
+        return self._start
+
+    @property
+    def position(self) -> int:
+        return self.archive.position + self.start
+
+    def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
+        self.archive.read_into(self.start + offset, out, ledger)
 
     def hand_to_store(self, spool: IO[bytes]) -> None:
         self.archive.hand_to_store(spool)

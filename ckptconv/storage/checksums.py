@@ -26,15 +26,20 @@ class Checked(Source):
     def label(self) -> str:
         return self.parent.label
 
+    @property
+    def position(self) -> int:
+        return self.parent.position
+
     # Equal by value, since Ray's workers send back copies.
     def __hash__(self) -> int:
-        return hash((self.crc, self.part))  # many tensors can have the same bytes
+        return hash((self.position, self.crc))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checked) and self._identity() == other._identity()
 
-    def _identity(self) -> tuple[int, int, str, str]:
-        return self.crc, self.size, self.part, self.label
+    def _identity(self) -> tuple[str, int, int, int]:
+        """Equal chunks of a DCP file differ only in their position, and each needs its check."""
+        return self.label, self.position, self.size, self.crc
 
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
         self.parent.read_into(offset, out, None)

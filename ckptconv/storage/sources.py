@@ -27,6 +27,11 @@ class Source(ABC):
     def label(self) -> str:
         """The file to name in a message."""
 
+    @property
+    def position(self) -> int:
+        """Where in that file the bytes start."""
+        return 0
+
     @abstractmethod
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
         """Fill `out`. The ledger, if there is one, learns what was read."""
@@ -62,6 +67,10 @@ class Window(Source):
     @property
     def label(self) -> str:
         return self.parent.label
+
+    @property
+    def position(self) -> int:
+        return self.parent.position + self.offset
 
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> KnownCrc:
         return self.parent.read_into(self.offset + offset, out, ledger)
@@ -159,6 +168,10 @@ class Decoded(Source):
     @property
     def label(self) -> str:
         return self.encoded.label
+
+    @property
+    def position(self) -> int:
+        return self.encoded.position
 
     def read_into(self, offset: int, out: memoryview, ledger: Ledger | None) -> None:
         # A small one is decoded again each time, so that many of them cost no descriptors.
