@@ -20,6 +20,9 @@ from ckptconv.storage.sources import CHUNK, Decoded, Source
 # we need the signature, and the lengths of those two.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _LOCAL_SIGNATURE = b"PK\3\4"
+# A writer that cannot seek, as torch's is, repeats each member's CRC in a descriptor after it.
+_DESCRIPTOR = struct.Struct("<4sI")
+_DESCRIPTOR_SIGNATURE = b"PK\7\x08"
 _DIRECTORY_ENTRY_SIGNATURE = b"PK\1\2"
 _ENCRYPTED_FLAG = 1
 _KNOWN_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -48,6 +51,17 @@ def read_members(source: Source) -> dict[str, Source]:
     if len(members) != len(entries):
         raise damaged(source.label, "two members of the zip have one name")
     return members
+
+
+def member_at(archive: Source, start: int, size: int, name: str) -> Checked | None:
+    """An uncompressed member whose place is known, without the directory. None if it has no CRC."""
+    descriptor = archive.read(start + size, _DESCRIPTOR.size)
+    if len(descriptor) < _DESCRIPTOR.size:
+        return None
+    signature, crc = _DESCRIPTOR.unpack(descriptor)
+    if signature != _DESCRIPTOR_SIGNATURE or crc == 0:
+        return None
+    return Checked(archive.window(start, size), crc, name)
 
 
 def _is_compressed(entry: zipfile.ZipInfo) -> bool:

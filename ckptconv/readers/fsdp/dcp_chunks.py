@@ -14,12 +14,12 @@ from ckptconv.core.dtypes import DType
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.core.tiles import Tile
 from ckptconv.errors import damaged
-from ckptconv.formats.document import Document
 from ckptconv.formats.records import dig
 from ckptconv.formats.safetensors_file import SafetensorsFile, read_safetensors
 from ckptconv.formats.shapes import as_shape
 from ckptconv.formats.sniff import kind_of
 from ckptconv.formats.text import parse_json
+from ckptconv.readers.fsdp.zipped_chunks import ZippedChunks
 from ckptconv.storage.tree import File
 
 # What DCP adds to a safetensors file's metadata. The first is JSON: {name: {"saved_offsets": []}}.
@@ -53,8 +53,9 @@ class DcpChunk(NamedTuple):
 class DataFile:
     """One .distcp file. Its form is found out when the first chunk is opened."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, zipped_chunks: ZippedChunks) -> None:
         self.file = file
+        self._zipped_chunks = zipped_chunks
         # By name, in the safetensors form. It is empty in the other, and None until that is known.
         self._tiles: dict[str, Tile] | None = None
 
@@ -75,8 +76,8 @@ class DataFile:
         return tiles_in(read_safetensors(rest), self.file.label)
 
     def _zipped(self, chunk: DcpChunk) -> Tile:
-        document = Document(self.file.window(chunk.offset, chunk.length))
-        return Tile(chunk.origin, document.tensor(document.root, "a chunk"))
+        torch_file = self.file.window(chunk.offset, chunk.length)
+        return Tile(chunk.origin, self._zipped_chunks.open(torch_file, chunk.dtype, chunk.shape))
 
 
 def _is_as_described(tile: Tile, chunk: DcpChunk) -> bool:

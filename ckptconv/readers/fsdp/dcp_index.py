@@ -28,6 +28,7 @@ from ckptconv.patterns import Pattern
 from ckptconv.readers import ranks
 from ckptconv.readers.fsdp import replicas
 from ckptconv.readers.fsdp.dcp_chunks import DataFile, DcpChunk
+from ckptconv.readers.fsdp.zipped_chunks import ZippedChunks
 from ckptconv.storage.sources import Memory, Source
 from ckptconv.storage.tree import File, Folder
 
@@ -54,7 +55,7 @@ class DcpIndex:
         files = _index_files(folder)
         self.label = folder.label if self._is_per_rank else files[0].label
         self._listed_in: dict[Any, list[_IndexFile]] = {}  # by flat name
-        for index in ranks.read_each(files, partial(_IndexFile, folder)):
+        for index in ranks.read_each(files, partial(_IndexFile, folder, ZippedChunks())):
             for name in index.entries:
                 self._listed_in.setdefault(name, []).append(index)
 
@@ -178,8 +179,9 @@ def _inner_dict(root: dict[Any, Any], keys: list[Any], label: str) -> dict[Any, 
 class _IndexFile:
     """One index file, of the whole save or of one rank."""
 
-    def __init__(self, folder: Folder, file: File) -> None:
+    def __init__(self, folder: Folder, zipped_chunks: ZippedChunks, file: File) -> None:
         self._folder = folder
+        self._zipped_chunks = zipped_chunks
         self._file = file
         self.label = file.label
         refuse_stand_in(self.label, file.read(0, _INDEX_HEAD_BYTES))
@@ -261,7 +263,7 @@ class _IndexFile:
                 f"{self._folder.label} lacks {name}. Collect the files from every node."
             )
         refuse_stand_in(file.label, file.read(0, _DATA_HEAD_BYTES))
-        self._data_files[name] = DataFile(file)
+        self._data_files[name] = DataFile(file, self._zipped_chunks)
         return self._data_files[name]
 
 

@@ -1,0 +1,70 @@
+"""DCP's chunks in their usual form, where each is a whole torch.save file.
+
+A save has thousands of chunks of only a few shapes, and parsing a small one takes longer than
+copying it. Those of one shape open with the same bytes, so only the first of them is parsed:
+
+    | data.pkl | byteorder | storage | its CRC | version | directory |
+    |<---- the opening --->|
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ckptconv.core.dtypes import DType
+from ckptconv.core.tensor import Shape, Stored, Tensor
+from ckptconv.formats.document import Document
+from ckptconv.formats.zip_archive import member_at
+from ckptconv.storage.checksums import Checked
+from ckptconv.storage.sources import Source
+
+_LONGEST_OPENING = 2000  # bytes; torch's have about 700
+_MOST_OPENINGS = 1000
+
+
+class _Opening(NamedTuple):
+    """All that comes before the storage in a file whose tensor is just that storage."""
+
+    data: bytes
+    storage_name: str
+
+
+class ZippedChunks:
+    """Opens the chunks of one save."""
+
+    def __init__(self) -> None:
+        self._openings: dict[tuple[DType, Shape], _Opening] = {}
+
+    def open(self, chunk: Source, dtype: DType, shape: Shape) -> Tensor:
+        """The tensor in `chunk`. It is for the caller to check that it has this dtype and shape."""
+        return self._like_an_earlier_one(chunk, dtype, shape) or self._parsed(chunk)
+
+    def _like_an_earlier_one(self, chunk: Source, dtype: DType, shape: Shape) -> Tensor | None:
+        opening = self._openings.get((dtype, shape))
+        if opening is None or chunk.read(0, len(opening.data)) != opening.data:
+            return None
+        size = math.prod(shape) * dtype.size
+        storage = member_at(chunk, len(opening.data), size, opening.storage_name)
+        return Stored(dtype, shape, storage) if storage else None
+
+    def _parsed(self, chunk: Source) -> Tensor:
+        document = Document(chunk)
+        tensor = document.tensor(document.root, "a chunk")
+        has_room = len(self._openings) < _MOST_OPENINGS
+        if has_room and (opening := _opening_of(chunk, document, tensor)):
+            self._openings[tensor.dtype, tensor.shape] = opening
+        return tensor
+
+
+def _opening_of(chunk: Source, document: Document, tensor: Tensor) -> _Opening | None:
+    """None unless the bytes before the storage say everything about the tensor."""
+    if not isinstance(tensor, Stored):
+        return None
+    storage = tensor.source
+    if not isinstance(storage, Checked) or storage.size != tensor.nbytes:
+        return None
+    length = storage.position - chunk.position
+    if length > _LONGEST_OPENING or document.members["data.pkl"].position > storage.position:
+        return None
+    return _Opening(chunk.read(0, length), storage.part)
