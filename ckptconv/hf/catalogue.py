@@ -1,18 +1,20 @@
 """What transformers does for each model type, as `make catalogue` recorded it.
 
-catalogue.tsv has a row on each line: a key such as `class LlamaModel`, a tab, and JSON. Only the
-rows that a conversion needs are parsed.
+catalogue.tsv has a row on each line: a key such as `class LlamaModel`, a tab, and JSON. The lines
+are sorted, so that a conversion reads only the rows that it needs.
 """
 
 from __future__ import annotations
 
 import json
 import os
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any, BinaryIO, NamedTuple
 
 FILE = os.path.join(os.path.dirname(__file__), "catalogue.tsv")
+_AFTER_EVERY_LINE = b"\xff"
 
 # A tensor's shape, such as "vocab_size,hidden_size", or a part: a model inside the model.
 # catalogue/layout.py describes both.
@@ -93,15 +95,16 @@ def _row(key: str) -> Any:
     """The row with this key, or None. The key may hold any text from a checkpoint."""
     if not key.isascii() or not key.isprintable():
         return None
-    text = _text()
     label = f"{key}\t".encode()
-    start = 0 if text.startswith(label) else text.find(b"\n" + label) + 1
-    if not text.startswith(label, start):
-        return None
-    return json.loads(text[start + len(label) : text.index(b"\n", start)])
-
-
-@cache
-def _text() -> bytes:
     with open(FILE, "rb") as file:
-        return file.read()
+        offsets = range(os.path.getsize(FILE))
+        line = _line_from(file, bisect_left(offsets, label, key=partial(_line_from, file)))
+    return json.loads(line.removeprefix(label)) if line.startswith(label) else None
+
+
+def _line_from(file: BinaryIO, offset: int) -> bytes:
+    """The first line that starts after `offset`, or for 0 the first of all."""
+    file.seek(offset)
+    if offset:
+        file.readline()
+    return file.readline() or _AFTER_EVERY_LINE

@@ -42,6 +42,15 @@ def test_it_was_made_from_the_pinned_release():
     assert [name for name in CONFIG_MAPPING_NAMES if catalogue.family(name) is None] == []
 
 
+def test_every_type_is_found_and_no_name_between_two_of_them():
+    """The search counts on the order of the lines."""
+    keys = [line.partition("\t")[0] for line in Path(catalogue.FILE).read_text().splitlines()]
+    assert keys == sorted(keys)
+    for model_type in [key.removeprefix("type ") for key in keys if key.startswith("type ")]:
+        assert catalogue.family(model_type).model_type == model_type
+        assert catalogue.family(f"{model_type}~") is None
+
+
 def test_some_rows_are_what_transformers_gives():
     assert "rows agree" in check("--only", "mixtral", "gpt_neox", "exaone")
 
