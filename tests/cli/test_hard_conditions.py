@@ -65,7 +65,8 @@ def test_where_no_thread_can_be_started_one_does(monkeypatch):
     assert Path("one.pt").read_bytes() == Path("many.pt").read_bytes()
 
 
-@pytest.mark.parametrize(("megabytes", "code"), [(70, 3), (400, 0)])
+# From about 70 to 100 MB, NumPy's OpenBLAS loads and then ends the process by itself.
+@pytest.mark.parametrize(("megabytes", "code"), [(50, 3), (400, 0)])
 def test_a_limit_on_memory(megabytes, code):
     def limit():
         resource.setrlimit(resource.RLIMIT_AS, (megabytes << 20, megabytes << 20))
