@@ -161,8 +161,7 @@ class Preparation(NamedTuple):
     dtype: DType | None  # that the tensors will be cast to afterwards
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     """One save of a trainer, or one file: its models by name, and what lies beside them."""
 
     format: str
@@ -171,13 +170,13 @@ class Checkpoint:
     producer: str | None = None  # the framework that wrote it, and its version
     left_out: tuple[LeftOut, ...] = ()  # what belongs to none of the models
     warnings: tuple[str, ...] = ()
-    never_saved: Mapping[str, str] = field(default_factory=dict)  # a model's name: why not
+    never_saved: Mapping[str, str] = {}  # a model's name: why not
     may_be_unfinished: bool = False  # usable, but a trainer in mid-save would leave just this
 
     def leaving_out(self, things: Collection[LeftOut], label: str) -> Checkpoint:
         """Record what was passed over in the file `label`, and warn of whatever calls for it."""
         warnings = (*self.warnings, *warnings_about(things, label))
-        return replace(self, left_out=(*self.left_out, *things), warnings=warnings)
+        return self._replace(left_out=(*self.left_out, *things), warnings=warnings)
 
 
 def single(format: str, model: Model, producer: str | None = None) -> Checkpoint:

@@ -40,7 +40,7 @@ def plan_policies(
             )
         return plan_models(source, wanted, recipe, _FOLDERS_OF_ROLES)
 
-    if replace(recipe, with_value=False) != Recipe():
+    if recipe._replace(with_value=False) != Recipe():
         raise UsageError(
             f"{source.label} is not a language model, so --dtype, --base, --max-shard-size and the "
             "LoRA flags don't apply."

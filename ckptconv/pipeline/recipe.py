@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptconv.core.dtypes import DType
@@ -44,22 +43,20 @@ class Layout(NamedTuple):
     max_shard_size: int = parse_size(DEFAULT_SHARD_SIZE)
 
 
-@dataclass(frozen=True)
-class Naming:
+class Naming(NamedTuple):
     """Which tensors are written, and under which names."""
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    rename: Mapping[str, str] = field(default_factory=dict)
+    rename: Mapping[str, str] = {}
     unwrap: bool = False
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """Everything that `convert` does to a model. The default changes nothing."""
 
-    layout: Layout = field(default_factory=Layout)
-    naming: Naming = field(default_factory=Naming)
+    layout: Layout = Layout()
+    naming: Naming = Naming()
     dtype: DType | None = None
     base: PathLike | None = None
     merge_lora: bool = False

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ckptconv.core.dtypes import FLOAT32
 from ckptconv.errors import UnsupportedError
 from ckptconv.patterns import Pattern
@@ -41,7 +39,7 @@ def plan_as_the_script(
     )
     recipe = Recipe(layout, dtype=FLOAT32)
     if source.load(None)["model"].lacks_frozen:  # the script writes what is there, and so do we
-        recipe = replace(recipe, naming=Naming(include=("*",)))
+        recipe = recipe._replace(naming=Naming(include=("*",)))
     output = plan_models(source, None, recipe)
     # The script is often told to write beside `latest`, so only the tags count as its input.
     other_tags = trainers.tags_in(tag_folder.parent).values()

@@ -68,7 +68,7 @@ def with_roles_and_kinds(checkpoint: Checkpoint, place: File | Folder) -> Checkp
     models = {
         name: partial(_load_with_kind, load) for name, load in checkpoint.model_loaders.items()
     }
-    return replace(checkpoint, model_loaders=models)
+    return checkpoint._replace(model_loaders=models)
 
 
 def loose_parts(folder: Folder) -> dict[str, File | Folder]:

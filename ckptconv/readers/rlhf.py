@@ -61,15 +61,15 @@ def with_roles(checkpoint: Checkpoint, place: File | Folder) -> Checkpoint:
         return checkpoint
     model = checkpoint.model_loaders["model"]()
     if _holds_both_roles(model):
-        return replace(checkpoint, model_loaders=_split_into_roles(model))
+        return checkpoint._replace(model_loaders=_split_into_roles(model))
 
     folder = place if isinstance(place, Folder) else place.parent
     is_of_trl = checkpoint.format in ("huggingface", "peft") and _is_trl_ppo(folder)
     has_deepspeed_shards = "latest" in folder.files
     if is_of_trl and not has_deepspeed_shards:
-        checkpoint = replace(checkpoint, never_saved={"critic": _TRL_NO_CRITIC})
+        checkpoint = checkpoint._replace(never_saved={"critic": _TRL_NO_CRITIC})
     role = "actor" if is_of_trl else _role_by_folder(folder, checkpoint.format)
-    return replace(checkpoint, model_loaders={role or "model": lambda: replace(model, role=role)})
+    return checkpoint._replace(model_loaders={role or "model": lambda: replace(model, role=role)})
 
 
 def _role_by_folder(folder: Folder, format: str) -> str | None:

@@ -23,7 +23,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 
 from ckptconv.errors import OutputError, UsageError
 from ckptconv.storage import output_file, paths, system, work_folders
@@ -41,12 +40,12 @@ _MOST_NAME_CHARACTERS = 50  # of the output's name in a work folder's, to suit a
 _SECONDS_TO_LOCK = 60  # a work folder that is older, and still has no lock, is a dead run's
 
 
-@dataclass(frozen=True)
 class _LocalStage(Stage):
     """Writes files under `root`, which is a work folder's `new`."""
 
-    root: str
-    sync: bool
+    def __init__(self, root: str, sync: bool) -> None:
+        self.root = root
+        self.sync = sync
 
     def writer(
         self, name: str, size: int, blanks: Iterable[Blank]
