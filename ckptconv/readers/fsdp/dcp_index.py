@@ -35,6 +35,7 @@ from ckptconv.storage.tree import File, Folder
 INDEX_NAME = Pattern(r"(__[0-9]{1,6})?\.metadata")
 
 _WHOLE_INDEX = ".metadata"
+_TENSOR_ENTRY = "TensorStorageMetadata"
 _RANK_INDEX = Pattern(r"__(?P<rank>[0-9]{1,6})\.metadata")
 _RANK_DATA = Pattern(r"__(?P<rank>[0-9]{1,6})_[0-9]+\.distcp")
 # How much of a file is looked at to tell it from a Git LFS pointer or an error page.
@@ -68,8 +69,9 @@ class DcpIndex:
                 raise damaged(index.label, "a name in it is malformed")
             *outer_keys, key = path
             parent = _inner_dict(root, outer_keys, index.label)
-            if isinstance(key, str | int):
-                parent[key] = FlatName(name) if index.is_tensor(name) else None
+            if not isinstance(key, str | int) or key in parent:
+                raise damaged(index.label, "a name in it is malformed")
+            parent[key] = FlatName(name) if index.is_tensor(name) else None
         return root
 
     def tensor(self, flat_name: FlatName, name_in_model: str) -> Tensor:
@@ -90,7 +92,8 @@ class DcpIndex:
             return self._of_a_rare_dtype(name_in_model, dtype, shape)
         if any(index.shape(name) != shape or index.dtype(name) != dtype for index in indexes):
             return replicas.differing(dtype, shape, label=self.label, name=name_in_model)
-        return Stored(dtype, shape, Memory(b"")) if 0 in shape else None
+        is_empty = 0 in shape and not any(index.tiles(name) for index in indexes)
+        return Stored(dtype, shape, Memory(b"")) if is_empty else None
 
     def _covering_tiles(self, name: str, name_in_model: str) -> list[Tile]:
         shape = self._shape(name)
@@ -193,10 +196,17 @@ class _IndexFile:
         is_an_idle_ranks = file.name != _WHOLE_INDEX and root.get("state_dict_metadata") == {}
         if not is_an_idle_ranks and not (self.entries and self._locations):
             raise damaged(self.label, "it lists no tensors")
+        self._require_all_stored_to_be_described()
         self._data_files: dict[str, DataFile] = {}
 
+    def _require_all_stored_to_be_described(self) -> None:
+        """The index has no checksum, and a changed byte could otherwise hide a tensor."""
+        for name, locations in self._locations.items():
+            if len(locations) > _count_of_chunks(self.entries.get(name)):
+                raise damaged(self.label, f"it doesn't describe all that is stored of {name}")
+
     def is_tensor(self, name: str) -> bool:
-        return class_name(self.entries[name]) == "TensorStorageMetadata"
+        return class_name(self.entries[name]) == _TENSOR_ENTRY
 
     def shape(self, name: str) -> Shape:
         """Return the shape of the whole tensor."""
@@ -265,6 +275,15 @@ class _IndexFile:
         refuse_stand_in(file.label, file.read(0, _DATA_HEAD_BYTES))
         self._data_files[name] = DataFile(file, self._zipped_chunks)
         return self._data_files[name]
+
+
+def _count_of_chunks(entry: Any) -> int:
+    """How many chunks an entry describes. Anything but a tensor is saved as one."""
+    if class_name(entry) == "BytesStorageMetadata":
+        return 1
+    chunks = dig(entry, "chunks")
+    is_a_tensor = class_name(entry) == _TENSOR_ENTRY and isinstance(chunks, list)
+    return len(chunks) if is_a_tensor else 0
 
 
 def _locations_by_name(storage_data: Any) -> dict[str, list[tuple[Any, Any]]]:
