@@ -97,9 +97,29 @@ def _checked_and_renamed(
         config = fit.blueprint.config.updated(declaration)
         return _without_restored_ties(model, config), config
 
+    model = model.noted(*_notes_on_another_class(model, fit), *_notes_on_lone_ties(fit))
     model, config = ties.without_tied(with_loaded_names(model, fit), fit.blueprint)
     model = _with_saved_names(model, identity, preparation)
     return _with_ignored_layers(model, identity, preparation.base), config.updated(declaration)
+
+
+def _notes_on_another_class(model: Model, fit: Fit) -> list[str]:
+    declared = fit.blueprint.config.architecture
+    if model.architecture or declared in (None, fit.blueprint.name):
+        return []
+    return [
+        f"changed the config's class from {declared} to {fit.blueprint.name}, to suit the tensors"
+    ]
+
+
+def _notes_on_lone_ties(fit: Fit) -> list[str]:
+    """A tie is saved under its owner's name, even if that is the side that was left out."""
+    given = fit.respelt.tensors
+    return [
+        f"{name} is written as {owner}, to which the config ties it"
+        for name, owner in ties.owners(fit.blueprint).items()
+        if name in given and owner not in given
+    ]
 
 
 def unwrapped(model: Model, wrapper: str) -> Model:
@@ -197,7 +217,7 @@ def _checked_without_the_catalogue(model: Model, config: Config, base: Base | No
     """Check a model of custom code, or of a type newer than the catalogue, against its base."""
     if not base or not base.tensors() or _type_of(base) != config.model_type:
         advice = f"Pass a --base of the type {config.model_type}, with weights, to check them."
-        unknown = config.architecture or config.model_type
+        unknown = (config.architecture if config.family else None) or config.model_type
         return model.warned(
             f"{model.label}: names were not checked, since {unknown} is not in the catalogue of "
             f"transformers {catalogue.transformers_version()}. {advice}"

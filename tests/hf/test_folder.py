@@ -121,6 +121,29 @@ def test_a_tie_saved_as_two_copies_stays_tied_only_if_they_are_equal(cli, change
     assert torch.equal(logits(loaded("out")), logits(model))
 
 
+def test_a_tie_that_has_lost_its_owner_is_said_to_take_that_name(cli):
+    model = tiny("gpt2")
+    as_training_leaves_it(model)
+    assert "is written as" not in cli("convert", "in.pt", "whole", "--base", "base").out
+    summary = cli("convert", "in.pt", "out", "--base", "base", "--exclude", "*.wte.*").out
+    assert "lm_head.weight is written as transformer.wte.weight" in summary
+    assert torch.equal(logits(loaded("out")), logits(model))
+
+
+def test_a_change_of_class_is_noted(cli):
+    as_training_leaves_it(tiny("llama"))
+    assert "LlamaModel" not in cli("convert", "in.pt", "whole", "--base", "base").out
+    summary = cli("convert", "in.pt", "out", "--base", "base", "--exclude", "lm_head.*").out
+    assert "class from LlamaForCausalLM to LlamaModel" in summary
+    assert config_of("out")["architectures"] == ["LlamaModel"]
+
+
+def test_an_unknown_type_is_named_and_not_its_known_class(cli):
+    as_training_leaves_it(tiny("llama"))
+    Path("base/config.json").write_text(json.dumps(config_of("base") | {"model_type": "lama"}))
+    assert "lama is not in the catalogue" in cli("convert", "in.pt", "out", "--base", "base").err
+
+
 def test_a_published_base_may_lack_the_prefix(cli):
     model = tiny("gpt2")
     as_training_leaves_it(model)
