@@ -217,7 +217,9 @@ def _checked_without_the_catalogue(model: Model, config: Config, base: Base | No
     """Check a model of custom code, or of a type newer than the catalogue, against its base."""
     if not base or not base.tensors() or _type_of(base) != config.model_type:
         advice = f"Pass a --base of the type {config.model_type}, with weights, to check them."
-        unknown = (config.architecture if config.family else None) or config.model_type
+        unknown = config.model_type
+        if config.family and config.architecture:  # the type is known, so it is the class
+            unknown = config.architecture
         return model.warned(
             f"{model.label}: names were not checked, since {unknown} is not in the catalogue of "
             f"transformers {catalogue.transformers_version()}. {advice}"

@@ -126,9 +126,10 @@ class MegatronWeights(NamedTuple):
         fused = self.tensors[name]
         query_rows = self._columns_of(f"{prefix}self_attention.linear_proj.weight")
         key_rows, is_odd = divmod(fused.shape[0] - query_rows, 2)
-        if is_odd or key_rows <= 0 or query_rows % key_rows or key_rows % (groups or 1):
+        assumed_groups = groups or 1  # any number gives the right shapes
+        if is_odd or key_rows <= 0 or query_rows % key_rows or key_rows % assumed_groups:
             raise damaged(self.label, f"the rows of {name} aren't those of its heads")
-        parts = pieces.queries_keys_values(fused, query_rows, groups or 1)
+        parts = pieces.queries_keys_values(fused, query_rows, assumed_groups)
         if groups:
             return parts
         why = "interleaved by a number of heads that isn't recorded; pass --base"

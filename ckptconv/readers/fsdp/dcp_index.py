@@ -35,9 +35,11 @@ from ckptconv.storage.tree import File, Folder
 INDEX_NAME = Pattern(r"(__[0-9]{1,6})?\.metadata")
 
 _WHOLE_INDEX = ".metadata"
-_TENSOR_ENTRY = "TensorStorageMetadata"
 _RANK_INDEX = Pattern(r"__(?P<rank>[0-9]{1,6})\.metadata")
 _RANK_DATA = Pattern(r"__(?P<rank>[0-9]{1,6})_[0-9]+\.distcp")
+# torch's classes for the index's entries.
+_TENSOR_ENTRY = "TensorStorageMetadata"
+_OBJECT_ENTRY = "BytesStorageMetadata"
 # How much of a file is looked at to tell it from a Git LFS pointer or an error page.
 _INDEX_HEAD_BYTES = 512
 _DATA_HEAD_BYTES = 64
@@ -224,12 +226,9 @@ class _IndexFile:
             as_shape(origin, self.label): location
             for origin, location in self._locations.get(name, ())
         }
-        chunks = dig(self.entries[name], "chunks")
-        if not isinstance(chunks, list):
-            return []
         dtype = self.dtype(name)
         by_origin = {}
-        for chunk in chunks:
+        for chunk in _chunks_in(self.entries[name]):
             origin = as_shape(dig(chunk, "offsets"), self.label)
             shape = as_shape(dig(chunk, "sizes"), self.label)
             if origin not in locations or 0 in shape:
@@ -279,11 +278,16 @@ class _IndexFile:
 
 def _count_of_chunks(entry: Any) -> int:
     """How many chunks an entry describes. Anything but a tensor is saved as one."""
-    if class_name(entry) == "BytesStorageMetadata":
+    if class_name(entry) == _OBJECT_ENTRY:
         return 1
+    if class_name(entry) == _TENSOR_ENTRY:
+        return len(_chunks_in(entry))
+    return 0
+
+
+def _chunks_in(entry: Any) -> list[Any]:
     chunks = dig(entry, "chunks")
-    is_a_tensor = class_name(entry) == _TENSOR_ENTRY and isinstance(chunks, list)
-    return len(chunks) if is_a_tensor else 0
+    return chunks if isinstance(chunks, list) else []
 
 
 def _locations_by_name(storage_data: Any) -> dict[str, list[tuple[Any, Any]]]:
