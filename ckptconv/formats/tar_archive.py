@@ -80,7 +80,19 @@ def _read_entries(source: Source) -> list[tarfile.TarInfo]:
         raise UnsupportedError(
             f"{source.label} is several tar archives in a row. Unpack it with `tar --ignore-zeros`."
         )
+    if source.size - end > _compute_max_padding(source.size):
+        cause = "it ends in more zeros than tar writes, as an interrupted download does"
+        raise make_damaged_error(source.label, cause)
     return entries
+
+
+def _compute_max_padding(size: int) -> int:
+    """Return how much may follow the last member: two blocks, and the rest of a record.
+
+    A record has 20 blocks by default. `tar -b` sets another size, usually a power of two.
+    """
+    largest_power_of_two = size & -size
+    return 2 * tarfile.BLOCKSIZE + max(tarfile.RECORDSIZE, largest_power_of_two)
 
 
 def _decompress(source: Source) -> Iterator[bytes]:

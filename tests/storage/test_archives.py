@@ -169,6 +169,20 @@ def test_an_absolute_link_is_followed_in_an_archive_of_whole_paths(cli):
     cli("diff", tar_with(**members), "model.safetensors")
 
 
+def test_a_tar_whose_last_members_became_zeros_is_damaged(cli):
+    with tarfile.open("run.tar", "w") as archive:
+        for step in (1, 2):
+            torch.save({"w": torch.full((10_000,), step)}, f"model_{step}.pt")
+            archive.add(f"model_{step}.pt")
+    with tarfile.open("run.tar") as archive:
+        start = archive.getmember("model_2.pt").offset
+    whole = Path("run.tar").read_bytes()
+    Path("run.tar").write_bytes(whole[:start].ljust(len(whole), b"\0"))
+    assert "interrupted download" in cli("convert", "run.tar", "out.pt", exits=4).err
+    Path("run.tar").write_bytes(whole[:start].ljust(1 << 20, b"\0"))  # as `tar -b 2048` pads it
+    cli("convert", "run.tar", "out.pt")
+
+
 def test_archives_in_a_row_are_refused(cli):
     Path("two.tgz").write_bytes(
         Path(shutil.make_archive("model", "gztar", SHARDED)).read_bytes() * 2

@@ -372,4 +372,5 @@ def test_a_save_under_a_doubled_slash_is_not_passed_over(cli, bucket):
     key = "run//global_step9/mp_rank_00_model_states.pt"
     s3_client.get_client().put_object(Bucket=bucket.removeprefix("s3://"), Key=key, Body=b"1")
     assert "doubled slash" in cli("convert", f"{bucket}/run", "out.pt", exits=3).err
+    assert "doubled slash" in cli("watch", f"{bucket}/run", "exports", "--once", exits=3).err
     cli("convert", f"{bucket}/run/global_step1", "out.pt")

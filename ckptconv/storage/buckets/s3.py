@@ -60,15 +60,15 @@ class S3Store(BucketStore):
     def entries(self, path: str) -> dict[str, bool]:
         if not path.startswith("s3://"):  # the path is above the bucket
             return {}
-        if path in self._cached_entries:
-            return self._cached_entries[path]
-        versions, folders = self.call_with_retries(path, lambda: self._list(path, Delimiter="/"))
-        if "" in folders and f"{path}/".startswith(f"{self.url}/"):  # they may be its newest save
+        found = self._cached_entries.get(path)
+        if found is None:
+            files, folders = self.call_with_retries(path, lambda: self._list(path, Delimiter="/"))
+            found = dict.fromkeys(files, False) | dict.fromkeys(folders, True)
+        if found.get("") and f"{path}/".startswith(f"{self.url}/"):  # they may be its newest save
             raise UnsupportedError(
                 f"{self.label(path)} has keys with a doubled slash, which cannot be read as files. "
                 "Copy the folder with `aws s3 sync`, or pass a folder inside it."
             )
-        found = dict.fromkeys(versions, False) | dict.fromkeys(folders, True)
         return {name: is_folder for name, is_folder in found.items() if _is_valid_name(name)}
 
     def list_recursively(self, path: str) -> dict[str, FileVersion]:
@@ -76,11 +76,8 @@ class S3Store(BucketStore):
         self._cached_entries = {}
         for relative in file_versions:
             *folder_names, file_name = relative.split("/")
-            if not all(map(_is_valid_name, folder_names)):
-                continue
             folder = add_folders(self._cached_entries, path, folder_names)
-            if _is_valid_name(file_name):
-                self._cached_entries.setdefault(folder, {}).setdefault(file_name, False)
+            self._cached_entries.setdefault(folder, {}).setdefault(file_name, False)
         return file_versions
 
     def _list(self, folder: str, **options: str) -> tuple[dict[str, FileVersion], list[str]]:
