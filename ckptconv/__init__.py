@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from ckptconv.commands.evaluate.command import EvaluateReport, evaluate
     from ckptconv.commands.extract_policy import extract_policy
     from ckptconv.commands.inspect.command import InspectReport, inspect
-    from ckptconv.commands.lazy_access import load_state_dict, open
+    from ckptconv.commands.lazy_access import open
     from ckptconv.commands.reports import OutputReport
+    from ckptconv.commands.state_dict import load_state_dict
 
 __all__ = [
     "CkptconvError",
@@ -57,7 +58,7 @@ _MODULES = {
     "evaluate": "evaluate.command",
     "extract_policy": "extract_policy",
     "inspect": "inspect.command",
-    "load_state_dict": "lazy_access",
+    "load_state_dict": "state_dict",
     "open": "lazy_access",
 }
 

@@ -1,13 +1,16 @@
 """The examples in the README and docs/ are true, and their links lead somewhere."""
 
+import inspect
 import re
 
 import pytest
-import tomllib
+import tomli
 
+import ckptconv
 from ckptconv.core import facts
 from ckptconv.frameworks.registry import POLICY_SETTINGS
 from ckptconv.policy.lowering.settings import COMMON_KEYS
+from tests.support import reference
 from tests.support.cases import ROOT
 from tests.support.transcripts import BLOCK, PAGES, as_of_today
 
@@ -21,7 +24,7 @@ def test_examples_run_and_show_their_real_output(page):
 
 
 def test_every_dependency_has_its_job_in_the_table():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    project = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = {key: v for key, v in project["optional-dependencies"].items() if key != "dev"}
     requirements = [*project["dependencies"], *(one for some in extras.values() for one in some)]
     names = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements} | set(extras)
@@ -46,3 +49,17 @@ def test_links_lead_somewhere(page):
 def test_every_setting_is_documented(page, keys):
     text = (ROOT / "docs" / page).read_text()
     assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    """`python -m tests.support.reference` writes it again."""
+    assert reference.PAGE.read_text() == reference.build_page()
+
+
+def test_the_reference_explains_every_argument():
+    functions = reference.list_public_functions().values()
+    public = filter(inspect.isfunction, (getattr(ckptconv, name) for name in ckptconv.__all__))
+    assert set(public) <= set(functions)
+    for function in functions:
+        explained = dict(reference.parse_docstring(function))["parameters"]
+        assert {one.name for one in explained} == set(inspect.signature(function).parameters)

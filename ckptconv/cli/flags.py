@@ -182,6 +182,7 @@ FLAGS = {
 UPLOAD_KEYS = ("push", "revision", "public")
 TRUST_PT2 = switch("--trust", CHOOSING, "RUN the policy.pt2 of a folder that has one")
 _COMMON_KEYS = ("json", "quiet", "verbose")
+_PYTHON_ONLY_KEYS = ("progress", "statistics")
 
 
 def argument(metavar: str, help: str) -> Any:
@@ -197,7 +198,7 @@ def list_keywords(function: Callable[..., object]) -> list[str]:
     """List the keyword arguments of a command's function that are flags."""
     parameters = inspect.signature(function).parameters.values()
     keywords = [param.name for param in parameters if param.kind is param.KEYWORD_ONLY]
-    return [name for name in keywords if name != "progress"]
+    return [name for name in keywords if name not in _PYTHON_ONLY_KEYS]
 
 
 def pick_keywords(function: Callable[..., object], flags: FlagValues) -> FlagValues:

@@ -53,7 +53,9 @@ def run(src: SrcArgument, flags: FlagValues) -> int:
       ckptconv inspect model.safetensors --check
     """
     with terminal.progress_bar("checking", hidden=flags["quiet"] or not flags["check"]) as progress:
-        report = inspect(src, **pick_keywords(inspect, flags), progress=progress)
+        shows_statistics = flags["json"] or flags["tensors"]
+        keywords = pick_keywords(inspect, flags)
+        report = inspect(src, **keywords, statistics=shows_statistics, progress=progress)
     if flags["tensors"] and not report.models:
         report.warnings.append(make_no_effect_warning("--tensors", NO_CHECKPOINT_SELECTED))
     if flags["json"]:

@@ -1,4 +1,4 @@
-"""Read-only access from Python: `ckptconv.open` and `ckptconv.load_state_dict`.
+"""`ckptconv.open`: read-only access to a checkpoint's tensors, one at a time.
 
 The thin wrappers here are the public API, so that the internal classes stay free to change.
 """
@@ -6,62 +6,92 @@ The thin wrappers here are the public API, so that the internal classes stay fre
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 from ckptconv import extras
-from ckptconv.core.facts import Facts, parse_facts
 from ckptconv.core.model import Model
-from ckptconv.core.tensor import Tensor
+from ckptconv.core.tensor import Shape, Tensor
+from ckptconv.core.views import select
 from ckptconv.errors import UsageError, format_names
+from ckptconv.formats.text import read_json
+from ckptconv.hf import files as hf_files
 from ckptconv.pipeline.accounting import summarize_omissions
-from ckptconv.pipeline.base import open_base, resolve_base
-from ckptconv.pipeline.convert import transform_model
-from ckptconv.pipeline.opening import MAX_NAMES_OFFERED, Input, open_input
-from ckptconv.pipeline.options import ConvertOptions, Layout, NameOptions
+from ckptconv.pipeline.opening import Input, open_input
 from ckptconv.runs.select import SelectOptions
 from ckptconv.storage.locate import PathLike
 from ckptconv.storage.session import ReadSession
-from ckptconv.transforms.cast import parse_dtype
+from ckptconv.storage.sources import CHUNK
 from ckptconv.transforms.completeness import warn_about_assumptions
 from ckptconv.warning_kinds import WarningText
-from ckptconv.writers.formats import PT
+
+# A slice is verified only if its checksum covers no more than this beyond it.
+_MAX_READ_BEYOND_SLICE = CHUNK
 
 
 class _Loader:
-    """The tensor reader of one open checkpoint. No input file stays open between reads."""
+    """The reader of one open checkpoint. No input file stays open between reads."""
 
-    def __init__(self, session: ReadSession) -> None:
+    def __init__(self, session: ReadSession, label: str) -> None:
         self._session = session
+        self._label = label
+        self._is_closed = False
         self._lock = threading.Lock()  # a read returns only once its checksums are verified
 
-    def load(self, tensor: Tensor) -> bytearray:
+    @contextmanager
+    def reading(self) -> Iterator[ReadSession]:
+        """Open the files for one read. Then verify it, and that no file has changed."""
         with self._lock, self._session as session:
-            data = tensor.load(session.tracker)
+            if self._is_closed:
+                raise UsageError(f"{self._label} is closed. Read it inside the `with` block.")
+            yield session
             session.finish()
-        return data
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._session.close_unpacked()
 
 
 class OpenTensor:
-    """A lazily loaded tensor. Its values are read, and their checksums verified, on request.
+    """A lazy tensor. Its values are read, and their checksums verified, on request.
+
+    `np.asarray(tensor)` reads it as `numpy()` does.
 
     Attributes:
         dtype: The name of its dtype, such as "bfloat16".
         shape: Its shape.
+        nbytes: The size in bytes of what `torch()` returns.
     """
 
-    def __init__(self, tensor: Tensor, loader: _Loader) -> None:
+    def __init__(self, tensor: Tensor, loader: _Loader, is_slice: bool = False) -> None:
         """Wrap a tensor without reading its values."""
         self._tensor = tensor
         self._loader = loader
+        self._is_slice = is_slice
         self.dtype: str = tensor.dtype.name
         self.shape: tuple[int, ...] = tensor.shape
+        self.nbytes: int = tensor.nbytes
 
     def __repr__(self) -> str:
         """Return the dtype and shape as text."""
         return f"<Tensor {self.dtype} {list(self.shape)}>"
+
+    def __getitem__(self, key: Any) -> OpenTensor:
+        """Return a lazy slice, such as `tensor[0, 2:10]`, which reads only its own part.
+
+        It takes integers, slices with a positive step, and `...`. A checksum is not verified if
+        that would read over 1 MiB beyond the slice.
+        """
+        part = select(self._tensor, _parse_index(key, self.shape))
+        return OpenTensor(part, self._loader, is_slice=True)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        """Read the values for NumPy."""
+        array = self.numpy()
+        return array if dtype is None else array.astype(dtype, copy=False)
 
     def numpy(self) -> Any:
         """Read the values and return them as a NumPy array.
@@ -70,12 +100,45 @@ class OpenTensor:
         """
         from ckptconv.core.arrays import decode_values
 
-        data = self._loader.load(self._tensor)
-        return decode_values(data, self._tensor.dtype).reshape(self.shape)
+        return decode_values(self._read(), self._tensor.dtype).reshape(self.shape)
 
     def torch(self) -> Any:
         """Read the values and return them as a torch tensor on the CPU. Requires torch."""
-        return _to_torch(self._loader.load(self._tensor), self._tensor)
+        return to_torch(self._read(), self._tensor)
+
+    def _read(self) -> bytearray:
+        with self._loader.reading() as session:
+            data = self._tensor.load(session.tracker)
+            if self._is_slice:
+                session.tracker.abandon_distant(_MAX_READ_BEYOND_SLICE)
+        return data
+
+
+def _parse_index(key: Any, shape: Shape) -> list[int | range]:
+    """Turn a subscript into an index or a range for each axis, by NumPy's rules."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [position for position, part in enumerate(parts) if part is ...]
+    missing = len(shape) - len(parts) + len(ellipses)
+    if missing < 0 or len(ellipses) > 1:
+        raise IndexError(f"too many indices for a tensor of shape {list(shape)}")
+    position = ellipses[0] if ellipses else len(parts)
+    parts[position : position + 1] = [slice(None)] * missing
+    return [_parse_axis_index(part, size) for part, size in zip(parts, shape, strict=True)]
+
+
+def _parse_axis_index(part: Any, size: int) -> int | range:
+    if isinstance(part, slice):
+        indices = range(size)[part]
+        if indices.step < 0:
+            raise ValueError("a lazy tensor's step must be positive. Reverse what numpy() returns")
+        return indices
+    if isinstance(part, bool) or not isinstance(part, Integral):
+        raise TypeError(
+            "a lazy tensor takes integers, slices and `...`. Index what numpy() returns"
+        )
+    if not -size <= int(part) < size:
+        raise IndexError(f"index {part} is out of range for an axis of size {size}")
+    return int(part) % size
 
 
 class OpenModel(Mapping[str, OpenTensor]):
@@ -89,9 +152,19 @@ class OpenModel(Mapping[str, OpenTensor]):
     def __init__(self, model: Model, loader: _Loader) -> None:
         """Wrap a model without reading its tensors."""
         self._tensors = model.tensors
+        self._assets = model.assets
         self._loader = loader
         self.step: int | None = model.step
         self.warnings: list[WarningText] = [*model.history.warnings, *warn_about_assumptions(model)]
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """Its `config.json`, or an adapter's `adapter_config.json`. None if it has neither."""
+        for name in (hf_files.ADAPTER_CONFIG, hf_files.CONFIG):
+            if name in self._assets:
+                with self._loader.reading():
+                    return dict(read_json(self._assets[name]))
+        return None
 
     def __getitem__(self, name: str) -> OpenTensor:
         """Return the tensor of this name without reading it, or raise `KeyError`."""
@@ -113,6 +186,8 @@ class OpenModel(Mapping[str, OpenTensor]):
 class OpenCheckpoint:
     """A checkpoint whose metadata has been read, as `ckptconv.open` returns it.
 
+    It works in a `with` block, which closes it.
+
     Attributes:
         format: The name of the checkpoint's format.
         models: Its models by name.
@@ -121,11 +196,11 @@ class OpenCheckpoint:
 
     def __init__(self, source: Input) -> None:
         """Load the metadata of every model in `source`."""
-        loader = _Loader(source.session)
+        self._loader = _Loader(source.session, source.label)
         models = source.load(None)
         self.format: str = source.checkpoint.format
         self.models: Mapping[str, OpenModel] = {
-            name: OpenModel(model, loader) for name, model in models.items()
+            name: OpenModel(model, self._loader) for name, model in models.items()
         }
         self.warnings: list[WarningText] = source.warnings
         self.warnings += summarize_omissions(source, models).warnings
@@ -133,6 +208,18 @@ class OpenCheckpoint:
     def __repr__(self) -> str:
         """Return the format and the model names as text."""
         return f"<Checkpoint {self.format}: {format_names(self.models)}>"
+
+    def __enter__(self) -> OpenCheckpoint:
+        """Return the checkpoint."""
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Close the checkpoint."""
+        self.close()
+
+    def close(self) -> None:
+        """Delete the temporary copy of a compressed input. No tensor can be read after this."""
+        self._loader.close()
 
 
 # At run time these keep their public names. In the source, those names belong to core's classes.
@@ -176,77 +263,8 @@ def open(
         return OpenCheckpoint(open_input(src, select_options, session))
 
 
-def load_state_dict(
-    src: PathLike,
-    *,
-    model: str | None = None,
-    dtype: object = None,
-    base: PathLike | None = None,
-    unwrap: bool = False,
-    settings: Mapping[str, object] | None = None,
-    tag: str | None = None,
-    trial: str | None = None,
-    iteration: int | None = None,
-    best: str | None = None,
-    mode: str | None = None,
-) -> dict[str, Any]:
-    """Load one model's whole state dict into memory as torch tensors on the CPU.
-
-    There is no report, so warnings are issued through the `warnings` module.
-
-    Args:
-        src: A run, a checkpoint or a file in one: a path, `s3://...` or `hf://org/name`.
-        model: The model to load, such as "actor" or a policy's id. Required if there are several.
-        dtype: Cast floating-point tensors to float32, bfloat16, float16 or float64. Takes a name
-            or a torch dtype.
-        base: The model that training started from, as a folder or a Hub id. It supplies what the
-            checkpoint lacks, such as frozen weights.
-        unwrap: Remove `module.`, `_orig_mod.` and other wrapper prefixes from tensor names.
-        settings: Values that the checkpoint doesn't record, as with `--set KEY=VALUE`.
-        tag: Select the checkpoint that has this name, or this path within the source.
-        trial: Select this trial of a run that has several.
-        iteration: Select the checkpoint of this iteration or step.
-        best: Select the best checkpoint by this metric.
-        mode: "max" or "min": which end of `best` is better, if the run doesn't record that.
-
-    Returns:
-        A dict from names to torch tensors. Tied names share one tensor.
-
-    Raises:
-        UsageError: An argument is invalid, a choice or a setting is needed, or torch is missing.
-        UnsupportedError: `src` is not a checkpoint, is not supported, or exceeds a limit.
-        DamagedError: A file is corrupt.
-        IncompleteError: Files are missing or unreachable, or changed while being read.
-    """
-    extras.require("torch", "torch", "load_state_dict")
-    options = ConvertOptions(Layout(PT), NameOptions(unwrap=unwrap), parse_dtype(dtype))
-    facts = Facts(parse_facts(settings))
-    with ReadSession() as session:
-        source = open_input(src, SelectOptions(tag, trial, iteration, best, mode), session, model)
-        opened_base = open_base(base, session)
-        models, general_warnings = source.load_with_weights(model, base=opened_base)
-        if len(models) > 1:
-            raise UsageError(
-                f"{source.label} holds several models ({format_names(models, MAX_NAMES_OFFERED)}). "
-                "Choose one with model=."
-            )
-        (selected,) = models.values()
-        selected = replace(selected, metadata={})  # only the tensors are returned
-        model_base = resolve_base(selected, opened_base, options, facts)
-        converted = transform_model(selected, options, model_base, source, facts)
-        loaded = {
-            tensor: _to_torch(tensor.load(session.tracker), tensor)
-            for tensor in converted.unique_tensors
-        }
-        session.finish()
-        general_warnings += summarize_omissions(source, models).warnings
-
-    for warning in (*general_warnings, *converted.history.warnings):
-        warnings.warn(warning, stacklevel=2)
-    return {name: loaded[tensor] for name, tensor in converted.tensors.items()}
-
-
-def _to_torch(data: bytearray, tensor: Tensor) -> Any:
+def to_torch(data: bytearray, tensor: Tensor) -> Any:
+    """Return a torch tensor over `data`, which holds the elements of `tensor`."""
     torch = extras.require("torch", "torch", "a torch tensor")
     dtype = torch.float32 if tensor.dtype.is_quantized else getattr(torch, tensor.dtype.name)
     if not data:  # frombuffer refuses an empty buffer

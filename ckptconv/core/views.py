@@ -56,6 +56,24 @@ def narrow(base: Tensor, axis: int, start: int, length: int) -> Tensor:
     return view(base, start * strides[axis], shape, strides)
 
 
+def select(base: Tensor, indices: Sequence[int | range]) -> Tensor:
+    """Return a part of `base`, given an index or a range for each axis. An index drops its axis."""
+    whole = base.strided if isinstance(base, SpooledTranspose) else base
+    if isinstance(whole, Strided):
+        root, offset, strides = whole.base, whole.offset, whole.strides
+    else:
+        root, offset, strides = whole, 0, contiguous_strides(whole.shape)
+    part_shape, part_strides = [], []
+    for index, stride in zip(indices, strides, strict=True):
+        if isinstance(index, int):
+            offset += index * stride
+            continue
+        offset += index.start * stride
+        part_shape.append(len(index))
+        part_strides.append(index.step * stride)
+    return view(root, offset, tuple(part_shape), tuple(part_strides))
+
+
 class Strided(Tensor):
     """A view whose elements are not consecutive in its base, such as a transpose or a column."""
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptconv.core.arithmetic import decode_numbers
+from ckptconv.core.dtypes import DType
 from ckptconv.core.scratch import scratch
 from ckptconv.core.tensor import Tensor
 from ckptconv.engine.progress import Progress, make_progress_counter
@@ -16,6 +17,7 @@ from ckptconv.storage.session import ReadSession
 
 _ELEMENTS_PER_READ = 1 << 18
 _BLOCK = 1 << 16  # elements, whose copy in float64 then stays in the processor's cache
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80_0000}
 
 
 @dataclass(frozen=True)
@@ -68,13 +70,19 @@ class _RunningStatistics:
 
 
 def compute_statistics(
-    tensors: Iterable[Tensor], session: ReadSession, progress: Progress | None
+    tensors: Iterable[Tensor],
+    session: ReadSession,
+    progress: Progress | None,
+    counts_only: bool = False,
 ) -> dict[Tensor, Statistics]:
+    """Measure each tensor. `counts_only` is faster, and gives only its NaN and infinity counts."""
     accumulators = {tensor: _RunningStatistics() for tensor in tensors}
     advance = make_progress_counter(sum(tensor.nbytes for tensor in accumulators), progress)
 
     def measure(tensor: Tensor, data: list[bytearray]) -> _RunningStatistics:
         total, size = _RunningStatistics(), _BLOCK * tensor.dtype.size
+        if counts_only and _has_only_finite_bits(data[0], tensor.dtype):
+            return total
         with scratch(4 * _BLOCK) as buffer, scratch(8 * _BLOCK) as wide:
             for start in range(0, len(data[0]), size):
                 block = memoryview(data[0])[start : start + size]
@@ -82,11 +90,26 @@ def compute_statistics(
         return total
 
     def collect(tensor: Tensor, count: int, piece: _RunningStatistics) -> None:
-        accumulators[tensor].add(piece)
+        accumulators[tensor].add(replace(piece, count=0) if counts_only else piece)
         advance(count * tensor.dtype.size)
 
     scan({tensor: [tensor] for tensor in accumulators}, measure, collect, session)
     return {tensor: accumulator.result() for tensor, accumulator in accumulators.items()}
+
+
+def _has_only_finite_bits(data: bytearray, dtype: DType) -> bool:
+    """Return whether the raw bits of a common float rule out NaN and infinity.
+
+    Those have the largest bits of their sign: as signed integers if positive, else as unsigned.
+    """
+    import numpy as np
+
+    if dtype.name not in _INFINITY_BITS:
+        return False
+    infinity, sign = _INFINITY_BITS[dtype.name], 1 << (8 * dtype.size - 1)
+    positive = np.frombuffer(data, f"i{dtype.size}").max()
+    negative = np.frombuffer(data, f"u{dtype.size}").max()
+    return bool(positive < infinity and negative < sign + infinity)
 
 
 def is_finite(tensor: Tensor, allows_infinity: bool = False) -> bool:

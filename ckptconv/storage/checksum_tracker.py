@@ -100,6 +100,13 @@ class ChecksumTracker:
             self._finished.add(source)
             self.verified.add(source.label)
 
+    def abandon_distant(self, max_unread: int) -> None:
+        """Forget each checksum whose finishing would read over `max_unread` more bytes."""
+        for source, spans in list(self._unfinished.items()):
+            read = sum(length for length, _ in spans.by_start.values())
+            if source.size - read > max_unread:
+                del self._unfinished[source]
+
     def abandon_unfinished(self) -> None:
         """Forget the reads of a job that failed, which no result depends on."""
         self._unfinished.clear()

@@ -117,6 +117,11 @@ class ReadSession:
         for store in self._stores:
             store.clear_state()
 
+    def close_unpacked(self) -> None:
+        """Delete the temporary copies of what was decoded or downloaded."""
+        for store in self._stores:
+            store.close_unpacked()
+
     def _raise_any_outage(self) -> None:
         """Raise a store's outage, which readers may have skipped as one unreadable file."""
         for store in self._stores:
@@ -138,5 +143,5 @@ class ReadSession:
         self.tracker.abandon_unfinished()
         for store in self._stores:
             store.close_files()
-            if not self._keeps_unpacked:
-                store.close_unpacked()
+        if not self._keeps_unpacked:
+            self.close_unpacked()

@@ -12,26 +12,26 @@ from ckptconv.errors import UsageError, format_names
 from ckptconv.hf import quantization
 from ckptconv.warning_kinds import Warn
 
-_ALIASES = {
-    "fp64": "float64",
-    "double": "float64",
-    "fp32": "float32",
-    "float": "float32",
-    "fp16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
+_SPELLINGS = {
+    "float64": ("fp64", "f64", "double"),
+    "float32": ("fp32", "f32", "float", "single"),
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16", "bfp16", "bfloat"),
+    "q8_0": ("q8", "q80"),
 }
+_ALIASES = {alias: name for name, aliases in _SPELLINGS.items() for alias in aliases}
 
 
 def parse_dtype(
     text: object, targets: Sequence[dtypes.DType] = dtypes.CAST_TARGETS
 ) -> dtypes.DType | None:
-    """Parse --dtype from a name or a torch dtype. None means that nothing is cast."""
+    """Parse --dtype from a name, or a dtype of torch or NumPy. None means that nothing is cast."""
     if text is None:
         return None
-    name = str(text).lower().removeprefix("torch.")
+    spelling = str(getattr(text, "__name__", text)).lower().rpartition(".")[2]
+    name = _ALIASES.get(spelling, spelling)
     for dtype in targets:
-        if dtype.name == _ALIASES.get(name, name):
+        if dtype.name == name:
             return dtype
     problem = f"--dtype {text} is not one of {', '.join(map(str, targets))}."
     if name == dtypes.Q8_0.name:

@@ -121,3 +121,15 @@ def test_the_figures_are_the_same_in_every_run():
     save_file({"w": torch.randn(6_000_000, generator=torch.manual_seed(0))}, "w.safetensors")
     reports = [ckptconv.inspect("w.safetensors", check=True).as_dict() for _ in range(6)]
     assert all(report == reports[0] for report in reports)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("value", ["nan", "-nan", "inf", "-inf"])
+def test_a_check_without_statistics_finds_the_same_problems(dtype, value):
+    limits = torch.finfo(dtype)
+    finite = torch.tensor([limits.min, limits.max, -0.0], dtype=dtype)
+    broken = torch.cat([finite, torch.tensor([float(value)], dtype=dtype)])
+    torch.save({"finite": finite, "broken": broken}, "in.pt")
+    (problem,) = ckptconv.inspect("in.pt", check=True, statistics=False).check.problems
+    assert "broken has 1 " in problem
+    assert [problem] == ckptconv.inspect("in.pt", check=True).check.problems

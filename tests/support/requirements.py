@@ -3,12 +3,12 @@
 import re
 import sys
 
-import tomllib
+import tomli
 
 from tests.support.cases import ROOT
 
 if __name__ == "__main__":
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    project = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = list(project["dependencies"])
     for extra in set(sys.argv[1:]) - {"--lowest"}:
         wanted += project["optional-dependencies"][extra]

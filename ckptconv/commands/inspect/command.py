@@ -48,6 +48,7 @@ def inspect(
     *,
     model: str | None = None,
     check: bool = False,
+    statistics: bool = True,
     tag: str | None = None,
     trial: str | None = None,
     iteration: int | None = None,
@@ -63,6 +64,8 @@ def inspect(
         check: Also read every weight, verify checksums, and look for NaN, infinity, placeholders
             and tensors that don't match the config. Findings go to the report's `check`, and are
             not raised. In a run, it also finds the checkpoint at which NaN first appears.
+        statistics: With `check`, also report each tensor's range, mean and standard deviation.
+            Without them the check is faster, and still counts NaN and infinity.
         tag: Select the checkpoint that has this name, or this path within the source.
         trial: Select this trial of a run that has several.
         iteration: Select the checkpoint of this iteration or step.
@@ -113,7 +116,9 @@ def inspect(
         return replace(_make_listing_report(given, None, [], []), exports=exports)
 
     with session:
-        checked = check_weights(models.values(), session, progress) if check else None
+        checked = None
+        if check:
+            checked = check_weights(models.values(), session, progress, counts_only=not statistics)
         description = describe(source, models, selection, checked.statistics if checked else {})
         inventory = take_inventory(located.location, run, source, description.left_out)
         if checked and (divergence := find_divergence(source, models, checked.statistics)):

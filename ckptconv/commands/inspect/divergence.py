@@ -54,7 +54,8 @@ def _read_names(ref: CheckpointRef, source: Input, wanted: list[str]) -> list[st
         present = [name for name in wanted if name in checkpoint.model_loaders]
         models = {name: checkpoint.load(name) for name in present}
         tensors = [tensor for model in models.values() for tensor in model.unique_tensors]
-        return _list_names(models, compute_statistics(tensors, source.session, None))
+        counts = compute_statistics(tensors, source.session, None, counts_only=True)
+        return _list_names(models, counts)
     except CkptconvError:
         return None
 

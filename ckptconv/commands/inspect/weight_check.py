@@ -51,14 +51,14 @@ class CheckResult:
 
 
 def check_weights(
-    models: Collection[Model], session: ReadSession, progress: Progress | None
+    models: Collection[Model], session: ReadSession, progress: Progress | None, counts_only: bool
 ) -> CheckResult:
     """Read every weight of the models, and return the problems found."""
     mismatches = [problem for model in models for problem in _describe_mismatches(model)]
     try:
         models = [model.with_tensors(read_side_tensors(model)) for model in models]
         tensors = [tensor for model in models for tensor in model.unique_tensors]
-        statistics = compute_statistics(tensors, session, progress)
+        statistics = compute_statistics(tensors, session, progress, counts_only)
         folder_problems, warnings = _verify_policy_folders(models)
         for model in models:
             _parse_json_files(model)

@@ -411,7 +411,10 @@ class Policy:
         """Act like act(), but also return the network's outputs and the next state.
 
         Args:
-            obs, reward, explore, mask: As for act().
+            obs: As for act().
+            reward: As for act().
+            explore: As for act().
+            mask: As for act().
             state: The previous Step's `state`, or None to start an episode. With either, the
                 policy's internal state is neither read nor changed, so that many clients and
                 threads can share the policy. By default the internal state is used.
@@ -456,7 +459,10 @@ class Policy:
         """Act like act_batch(), but also return the network's outputs and the next state.
 
         Args:
-            obs, reward, explore, mask: As for act_batch().
+            obs: As for act_batch().
+            reward: As for act_batch().
+            explore: As for act_batch().
+            mask: As for act_batch().
             state: As for step(), with a row for each environment.
 
         Returns:
