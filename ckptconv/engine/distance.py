@@ -13,7 +13,7 @@ from ckptconv.core.dtypes import DType
 from ckptconv.core.scratch import scratch
 from ckptconv.engine.difference import Tolerance, ValueDifference
 
-_BLOCK = 1 << 15  # elements, whose copies in float64 then stay in the processor's cache
+_BLOCK = 1 << 18  # elements: with fewer, the threads spend their time passing the GIL to and fro
 
 
 def measure_distance(
