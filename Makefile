@@ -9,7 +9,7 @@ ROBOT_LIBRARIES := $(addprefix rsl-rl-lib==,2.3.3 3.1.2 4.0.1 5.5.1 6.1.0) \
 	$(addprefix isaaclab==,2.2.0 2.3.2.post1 3.0.0)
 FUZZ_SECONDS ?= 300
 
-.PHONY: demo test lint slow windows bench fuzz catalogue published clean
+.PHONY: demo test lint slow windows bench fuzz catalogue published constraints clean
 
 demo: .venv/demo.done
 	$(BIN)/ckptconv inspect $(DEMO)
@@ -45,6 +45,12 @@ catalogue: .venv/dev.done $(VERSION_4:%=%/done)
 published: .venv/dev.done $(OTHERS)/ds/done $(OTHERS)/llama/done
 	$(BIN)/python -m tests.published_models $(ONLY)
 
+# With UPGRADE=--upgrade it moves every pin to the newest release.
+constraints: | $(BIN)/pip
+	$(BIN)/pip install -q uv
+	$(BIN)/uv pip compile -q pyproject.toml --extra dev --universal --python-version 3.10 $(UPGRADE) \
+		--no-annotate --custom-compile-command 'make constraints' -o constraints.txt
+
 clean:
 	rm -rf .venv build
 
@@ -55,9 +61,9 @@ $(BIN)/pip:
 	$(BIN)/pip install -q -e . gymnasium
 	touch $@
 
-.venv/dev.done: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -q -e '.[dev]'
+.venv/dev.done: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt $(TORCH)
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	touch $@
 
 .venv/tools.done: .venv/dev.done

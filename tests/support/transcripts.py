@@ -22,7 +22,7 @@ from ckptconv.warning_kinds import Warn
 from tests.support.cases import ROOT
 from tests.support.hub import TOKEN, Hub
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(
     r"(?<!<!-- illustration -->\n)^```(console|python)\n(.*?)^```", re.DOTALL | re.MULTILINE
 )
