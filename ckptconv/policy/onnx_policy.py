@@ -33,12 +33,11 @@ _DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(floa
 _AS_GIVEN = Distribution("deterministic", integer_box_is_discrete=False)
 _LOWERING = Lowering(
     algorithms=("ONNX",),
-    algorithm_by_prefix={},
     distribution=lambda algorithm, settings: _AS_GIVEN,
     lower=lambda context: Outputs(context.observation.require_single_array()),
     unused_weights=(),
     scale=lambda context, action, box: context.graph.cast(action, box.dtype),
-    builder=Builder("", ()),
+    builder=Builder(""),
     flattens_by_default=False,
 )
 
@@ -53,11 +52,9 @@ class _Session:
     outputs: list[str]  # the action, and then the next states
 
     def run_row(self, row: Sequence[Array]) -> list[Array]:
-        pairs = zip(self.inputs, row, strict=True)
-        feed = {
-            port.name: array.reshape(_get_shape(port)).astype(_DTYPES[port.type])
-            for port, array in pairs
-        }
+        feed = {}
+        for port, array in zip(self.inputs, row, strict=True):
+            feed[port.name] = array.reshape(_get_shape(port)).astype(_DTYPES[port.type])
         try:
             return list(self.session.run(self.outputs, feed))
         except Exception as error:  # onnxruntime's errors have no base class of their own
@@ -79,8 +76,7 @@ class OnnxPolicy(runtime.Policy):
 
 def load(graph: bytes, label: str) -> tuple[Program, runtime.Policy]:
     """Load a graph, or raise UnsupportedError unless its inputs and outputs are a policy's."""
-    onnxruntime = extras.require("onnxruntime", "onnx", f"running {label}")
-    onnxruntime.set_default_logger_severity(_LOG_SEVERITY_FATAL)
+    onnxruntime = import_runtime(f"running {label}")
     try:
         loaded = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     except Exception as error:  # as above
@@ -89,6 +85,13 @@ def load(graph: bytes, label: str) -> tuple[Program, runtime.Policy]:
     program = _make_program(session)
     contents = runtime._Contents(program.arrays)
     return program, OnnxPolicy(contents, program.spec, "numpy", network=session, seed=0)
+
+
+def import_runtime(purpose: str) -> Any:
+    """Import onnxruntime and silence its log, since we report its errors ourselves."""
+    onnxruntime = extras.require("onnxruntime", "onnx", purpose)
+    onnxruntime.set_default_logger_severity(_LOG_SEVERITY_FATAL)
+    return onnxruntime
 
 
 def describe_failure(error: Exception) -> str:
@@ -125,26 +128,29 @@ def _get_shape(port: Any) -> tuple[int, ...]:
     return tuple(size if isinstance(size, int) and size > 0 else 1 for size in port.shape)
 
 
-def _make_program(session: _Session) -> Program:
+def _take_first_step(session: _Session) -> tuple[Array, list[int]]:
+    """Run the graph on zeros. Return its action, and the size of each state."""
     shapes = [_get_shape(port) for port in session.inputs]
     action, *next_states = session.run_row([np.zeros(shape) for shape in shapes])
     sizes = [math.prod(shape) for shape in shapes[1:]]
     if not isinstance(action, np.ndarray) or action.dtype.kind not in "iuf" or not action.size:
-        raise _make_error(
-            session.label, f"its {session.outputs[0][:100]} is not an array of numbers"
-        )
+        name = session.outputs[0][:100]
+        raise _make_error(session.label, f"its {name} is not an array of numbers")
     if [np.size(state) for state in next_states] != sizes:
         raise _make_error(session.label, "its states change their size from one step to the next")
-    has_batch = len(shapes[0]) > 1 and shapes[0][0] == 1
-    observation_space = _make_box(shapes[0][has_batch:], _DTYPES[session.inputs[0].type])
-    action_space = _make_box(
-        action.shape[has_batch and action.shape[:1] == (1,) :], action.dtype.name
-    )
-    preprocessor = Preprocessor(observation_space)
-    policy_spec = PolicySpec(_LOWERING, "ONNX", action_space, {None: preprocessor})
-    context = begin_graph(
-        Model({}, session.label), preprocessor, Settings(policy_spec, {}), is_external=True
-    )
+    return action, sizes
+
+
+def _make_program(session: _Session) -> Program:
+    action, sizes = _take_first_step(session)
+    shape = _get_shape(session.inputs[0])
+    if len(shape) > 1 and shape[0] == 1:  # a batch, which the spaces don't have
+        shape = shape[1:]
+        action = action.squeeze(0) if action.shape[:1] == (1,) else action
+    preprocessor = Preprocessor(_make_box(shape, _DTYPES[session.inputs[0].type]))
+    action_space = _make_box(action.shape, action.dtype.name)
+    settings = Settings(PolicySpec(_LOWERING, "ONNX", action_space, {None: preprocessor}), {})
+    context = begin_graph(Model({}, session.label), preprocessor, settings, is_external=True)
 
     graph = context.graph
     states = [graph.new_state(f"network{index}", (size,)) for index, size in enumerate(sizes)]

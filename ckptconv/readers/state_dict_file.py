@@ -7,7 +7,7 @@ from ckptconv.errors import format_names, make_damaged_error
 from ckptconv.formats.document import Document
 from ckptconv.formats.safetensors.header import SafetensorsFile, read_safetensors
 from ckptconv.formats.sniff import detect_kind
-from ckptconv.readers.state_dicts import as_model, make_tree
+from ckptconv.readers.state_dicts import read_model
 from ckptconv.storage.sources import Source
 from ckptconv.warning_kinds import Warn
 
@@ -19,8 +19,7 @@ def read_state_dict(source: Source) -> Model:
     document = Document(source)
     if not isinstance(document.root, dict):
         raise make_damaged_error(source.label, "it should hold a state dict, and does not")
-    tree = make_tree(document)
-    return as_model(tree, tree.flatten(document.root))
+    return read_model(document, document.root)
 
 
 def make_safetensors_model(content: SafetensorsFile, label: str) -> Model:

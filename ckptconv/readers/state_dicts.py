@@ -69,6 +69,12 @@ def as_model(tree: SavedTree, contents: Flattened) -> Model:
     return model.with_warnings(warning)
 
 
+def read_model(document: Document, node: Any) -> Model:
+    """Return all the arrays under one node of a document as a model."""
+    tree = make_tree(document)
+    return as_model(tree, tree.flatten(node))
+
+
 def find_models(tree: SavedTree, root: Any) -> Findings:
     """Find every model under `root`. If there is only one, it is named "model"."""
     finder = _Finder(tree)

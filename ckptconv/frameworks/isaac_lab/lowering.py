@@ -21,6 +21,7 @@ from ckptconv.policy.refusals import CustomNetwork
 from ckptconv.storage.tree import File
 
 _STATES = ("hidden_state", "cell_state")
+_INPUT_WEIGHTS = ("weight", "weight_ih_l0")
 _HEADS = ("means", "squashed", "beta")  # each takes the two halves of the last layer
 
 
@@ -30,15 +31,14 @@ def load_policy(file: File, document: Document, tensors: Tensors) -> PolicySpec:
         _require_zero_state(tensors)
     except CustomNetwork as refusal:
         policy_spec = torch_lowering.load_policy(file.path, None)
-        return replace(
-            policy_spec, custom_code=replace(policy_spec.custom_code, network=str(refusal))
-        )
+        custom_code = replace(policy_spec.custom_code, network=str(refusal))
+        return replace(policy_spec, custom_code=custom_code)
     steps: vectors.Steps = ()
     if found and found[0].kind == "normalizer":
-        steps = _read_normalizer(found.pop(0), tensors)
-    first_layers = [
-        f"{layer.name}.{name}" for layer in found for name in ("weight", "weight_ih_l0")
-    ]
+        normalizer = found.pop(0)
+        epsilon = vectors.as_number(normalizer.attributes.get("eps"), 0)
+        steps = vectors.read_empirical_normalizer(tensors, normalizer.name, epsilon)
+    first_layers = [f"{layer.name}.{name}" for layer in found for name in _INPUT_WEIGHTS]
     outputs = vectors.get_size(tensors, 0, *(f"{layer.name}.weight" for layer in reversed(found)))
     if outputs and any(layer.kind in _HEADS for layer in found):
         outputs //= 2
@@ -58,12 +58,6 @@ def _require_zero_state(tensors: Tensors) -> None:
         raise CustomNetwork("TorchScript whose memory was not empty when it was saved")
 
 
-def _read_normalizer(layer: ScriptLayer, tensors: Tensors) -> vectors.Steps:
-    epsilon = vectors.as_number(layer.attributes.get("eps"), 0)
-    names = f"{layer.name}._mean", f"{layer.name}._std"
-    return vectors.read_normalizer(tensors, names, lambda std: std + epsilon, None, layer.name)
-
-
 def _make_lowering(found: list[ScriptLayer]) -> Lowering:
     return Lowering(
         algorithms=("Exported",),
@@ -73,7 +67,7 @@ def _make_lowering(found: list[ScriptLayer]) -> Lowering:
         # The text of `forward` has shown which weights count, unless an RNN is bidirectional.
         unused_weights=(r"(?!.*(_reverse|weight_hr_l[0-9]+)$).*",),
         scale=clip_action,
-        builder=Builder("plain_modules", ("gymnasium",), may_be_forked=True),
+        builder=Builder("plain_modules", may_be_forked=True),
     )
 
 
@@ -98,14 +92,13 @@ def _add_head(graph: Graph, x: Value, layer: ScriptLayer) -> Value:
     first, second = vectors.split_in_two(graph, x)
     if layer.kind == "means":
         return first
-    names = ("range_scale", "range_offset")
     if layer.kind == "squashed":
         x = graph.op("tanh", first)
-        scale, offset = (
-            vectors.read_vector(graph, f"{layer.name}.{name}", x.size) for name in names
-        )
+        scale = vectors.read_vector(graph, f"{layer.name}.range_scale", x.size)
+        offset = vectors.read_vector(graph, f"{layer.name}.range_offset", x.size)
         return graph.add(graph.mul(x, scale), offset)
-    factor, shift = (vectors.as_number(layer.attributes.get(name), 0) for name in names)
+    factor = vectors.as_number(layer.attributes.get("range_scale"), 0)
+    shift = vectors.as_number(layer.attributes.get("range_offset"), 0)
     return graph.add(graph.mul(compute_beta_mean(graph, first, second), factor), shift)
 
 

@@ -18,9 +18,8 @@ def find_settings_file(checkpoint: File, *names: str) -> File | None:
     if checkpoint.parent.name in ("nn", "checkpoints", "exported"):
         folders += checkpoint.parent.ancestors(1)
     paths = [path for name in names for path in (f"params/{name}", name)]
-    return next(
-        filter(None, (folder.find_file(path) for folder in folders for path in paths)), None
-    )
+    files = (folder.find_file(path) for folder in folders for path in paths)
+    return next(filter(None, files), None)
 
 
 def read_settings(checkpoint: File, *names: str) -> tuple[str, dict[Any, Any]]:
@@ -43,10 +42,7 @@ def explain_missing_config(checkpoint: File, source: str, *limits: str) -> tuple
 
 def describe_export(file: File) -> dict[str, Any]:
     """Describe the robot, with the clipping that an exported file leaves to its user."""
-    limit = None
-    if config := find_settings_file(file, "agent.yaml"):
-        with config.warn_if_unreadable():
-            limit = get_nested(read_yaml(config, is_typed=True), "clip_actions")
+    limit = _read_if_readable(file, "agent.yaml").get("clip_actions")
     return describe_robot(file) | ({"action_limit": _plain(limit)} if limit else {})
 
 
@@ -61,11 +57,7 @@ def describe_robot(checkpoint: File, groups: Any = None) -> dict[str, Any]:
 
     `groups` are the names of the observation's groups, in the order in which the policy joins them.
     """
-    file = find_settings_file(checkpoint, "env.yaml")
-    env = {}
-    if file:
-        with file.warn_if_unreadable():
-            env = get_fields(read_yaml(file, is_typed=True))
+    env = _read_if_readable(checkpoint, "env.yaml")
     by_group = get_fields(env.get("observations"))
     if not isinstance(groups, list) or not groups:
         groups = [next((name for name in ("policy", "actor") if name in by_group), "policy")]
@@ -77,6 +69,14 @@ def describe_robot(checkpoint: File, groups: Any = None) -> dict[str, Any]:
         "default_joint_positions": _plain(get_nested(robot, "init_state", "joint_pos")),
     }
     return {key: value for key, value in described.items() if value}
+
+
+def _read_if_readable(checkpoint: File, name: str) -> dict[Any, Any]:
+    """Read settings that only the README uses. If they are damaged, that is only a warning."""
+    if file := find_settings_file(checkpoint, name):
+        with file.warn_if_unreadable():
+            return get_fields(read_yaml(file, is_typed=True))
+    return {}
 
 
 def _find_period(env: dict[Any, Any]) -> float | None:
@@ -97,10 +97,7 @@ def _list_terms(group_name: str, by_group: dict[Any, Any]) -> list[dict[str, Any
                 "name": f"{group_name}.{name}",
                 "function": _get_short_name(term["func"]),
                 "joints": get_nested(term, "params", "asset_cfg", "joint_names"),
-                "modifiers": [
-                    _get_short_name(get_nested(one, "func"))
-                    for one in _as_list(term.get("modifiers"))
-                ],
+                "modifiers": _list_function_names(term.get("modifiers")),
                 "clip": term.get("clip"),
                 "scale": term.get("scale"),
                 "history": term.get("history_length") if history is None else history,
@@ -131,8 +128,9 @@ def _list_actions(env: dict[Any, Any]) -> list[dict[str, Any]]:
     return actions
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
+def _list_function_names(modifiers: Any) -> list[str | None]:
+    listed = modifiers if isinstance(modifiers, list) else []
+    return [_get_short_name(get_nested(modifier, "func")) for modifier in listed]
 
 
 def _get_short_name(qualified: Any) -> str | None:

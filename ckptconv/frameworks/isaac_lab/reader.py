@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ckptconv.core.model import Base, Checkpoint, Model, Opener
 from ckptconv.formats.document import Document
 from ckptconv.formats.probe import Probe
-from ckptconv.formats.records import get_qualified_name
+from ckptconv.formats.records import get_class_name
 from ckptconv.frameworks.torch import torchscript
 from ckptconv.frameworks.torch.reader import read_document
 from ckptconv.storage.tree import File
@@ -27,7 +27,7 @@ _LAYER_TENSOR = re.compile(r"[0-9]+\.(weight|bias)")
 def find_by_content(probe: Probe) -> Opener | None:
     if not probe.document or not torchscript.is_torchscript(probe.document):
         return None
-    class_name = get_qualified_name(probe.document.root).rpartition(".")[2]
+    class_name = get_class_name(probe.document.root)
     if class_name in _BARE_NETWORKS or _EXPORTER.fullmatch(class_name):
         return partial(_read, probe.file, probe.document, class_name in _BARE_NETWORKS)
     return None
@@ -40,9 +40,8 @@ def _read(file: File, document: Document, is_bare: bool) -> Checkpoint:
 
     def load(base: Base | None) -> Model:
         model = checkpoint.model_loaders["model"](base)
-        is_mlp = all(
-            _LAYER_TENSOR.fullmatch(name) and len(t.shape) < 3 for name, t in model.tensors.items()
-        )
+        has_kernels = any(len(tensor.shape) > 2 for tensor in model.tensors.values())
+        is_mlp = all(map(_LAYER_TENSOR.fullmatch, model.tensors)) and not has_kernels
         if is_bare and not is_mlp:
             return model
         return replace(model, load_policy=partial(_load_policy, file, document, model))

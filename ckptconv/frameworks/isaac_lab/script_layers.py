@@ -75,9 +75,8 @@ def _walk(
         yield ScriptLayer(kind, ".".join(path), attributes)
         return
     takes_means = _MEANS_OF.fullmatch(forward.result)  # as rsl_rl 4 does, with no module for it
-    children = _list_children(
-        takes_means["input"] if takes_means else forward.result, forward.effects
-    )
+    result = takes_means["input"] if takes_means else forward.result
+    children = _list_children(result, forward.effects)
     if not children or len(path) > _MAX_DEPTH:
         raise make_unknown_error(class_name)
     for name, is_rnn in children:
@@ -117,7 +116,7 @@ def _list_children(result: str, effects: list[str]) -> list[tuple[str, bool]]:
 
 
 def _list_state_updates(call: str, has_cell: bool) -> list[str]:
-    parts = (
-        {"hidden_state": "[1][0]", "cell_state": "[1][1]"} if has_cell else {"hidden_state": "[1]"}
-    )
+    parts = {"hidden_state": "[1]"}
+    if has_cell:
+        parts = {"hidden_state": "[1][0]", "cell_state": "[1][1]"}
     return [f"torch.copy_(torch.slice(self.{name}), {call}{part})" for name, part in parts.items()]

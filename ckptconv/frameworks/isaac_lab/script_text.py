@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import permutations
 from typing import Any
 
 from ckptconv.formats.document import Document
@@ -40,9 +41,10 @@ def read_functions(document: Document) -> dict[str, ast.FunctionDef]:
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             continue  # so its functions are unknown ones
         for statement in statements:
-            is_class = isinstance(statement, ast.ClassDef)
-            owner = f"{module}.{statement.name}" if isinstance(statement, ast.ClassDef) else module
-            for part in ast.iter_child_nodes(statement) if is_class else [statement]:
+            owner, parts = module, [statement]
+            if isinstance(statement, ast.ClassDef):
+                owner, parts = f"{module}.{statement.name}", statement.body
+            for part in parts:
                 if isinstance(part, ast.FunctionDef):
                     functions[f"{owner}.{part.name}"] = part
     return functions
@@ -52,9 +54,8 @@ def reduce_forward(
     functions: Mapping[str, ast.FunctionDef], class_name: str, attributes: Mapping[str, Any]
 ) -> Forward:
     """Reduce a class's `forward`. Raises CustomNetwork if it is more than a sequence of calls."""
-    flags = {
-        f"self.{name}": str(value) for name, value in attributes.items() if type(value) is bool
-    }
+    booleans = [name for name, value in attributes.items() if type(value) is bool]
+    flags = {f"self.{name}": str(attributes[name]) for name in booleans}
     reducer = _Reducer(functions, class_name, flags)
     try:
         result = reducer.inline(f"{class_name}.forward", ["self", "x"])
@@ -64,16 +65,13 @@ def reduce_forward(
     if len(set(reducer.calls)) != len(reducer.calls):
         raise make_unknown_error(class_name)
     effects = [call for call in reducer.calls if call not in result]
-    outermost = [
-        call for call in effects if not any(call in other for other in set(effects) - {call})
-    ]
-    return Forward(result, outermost)
+    nested = {call for call, other in permutations(effects, 2) if call in other}
+    return Forward(result, [call for call in effects if call not in nested])
 
 
 def make_unknown_error(class_name: str) -> CustomNetwork:
-    return CustomNetwork(
-        f"TorchScript in which {class_name.rpartition('.')[2][:100]} has an unknown forward"
-    )
+    name = class_name.rpartition(".")[2][:100]
+    return CustomNetwork(f"TorchScript in which {name} has an unknown forward")
 
 
 @dataclass
@@ -132,9 +130,8 @@ class _Reducer:
             case ast.Call(func=ast.Name(id="getattr"), args=[owner, ast.Constant(value=str(name))]):
                 text = f"{self._reduce(owner, names)}.{name}"
             case ast.Call(func=function, args=arguments, keywords=[]):
-                text = self._call(
-                    self._reduce(function, names), [self._reduce(part, names) for part in arguments]
-                )
+                callee = self._reduce(function, names)
+                text = self._call(callee, [self._reduce(part, names) for part in arguments])
             case _:
                 text = ""
         if not 0 < len(text) < _MAX_EXPRESSION:

@@ -16,7 +16,7 @@ from ckptconv.frameworks.fsdp.replicas import Replicated
 from ckptconv.frameworks.meta.params import PARAMS
 from ckptconv.frameworks.torch.reader import read_document
 from ckptconv.readers import ranks
-from ckptconv.readers.state_dicts import as_model, make_tree
+from ckptconv.readers.state_dicts import read_model
 from ckptconv.storage.tree import File, Folder
 
 _RANK_FILE = re.compile(r"consolidated\.(?P<rank>[0-9]{1,6})\.pth")
@@ -55,8 +55,7 @@ def _read(folder: Folder, files: dict[int, File]) -> Checkpoint:
 
 def _read_rank(file: File) -> Model:
     document = ranks.open_rank(file)
-    tree = make_tree(document)
-    return as_model(tree, tree.flatten(document.root))
+    return read_model(document, document.root)
 
 
 def _count_ranks(part: Model, params: File | None) -> int | None:

@@ -43,10 +43,8 @@ def _lower(context: Context) -> Outputs:
 
 def _is_rnn_first(graph: Graph, rnn: str, size: int, settings: Settings) -> bool:
     """Return whether the RNN comes before the MLP: as stated, or else as only one order fits."""
-    first_layers = f"{rnn}.weight_ih_l0", f"{MLP}.0.weight"
-    rnn_fits, mlp_fits = (
-        vectors.get_size(graph.available, -1, name) == size for name in first_layers
-    )
+    rnn_fits = vectors.get_size(graph.available, -1, f"{rnn}.weight_ih_l0") == size
+    mlp_fits = vectors.get_size(graph.available, -1, f"{MLP}.0.weight") == size
     # Without a normalizer, the observation's size was itself taken from one of the two.
     is_proven = rnn_fits != mlp_fits and graph.has("running_mean_std.running_mean")
     if settings.peek("before_mlp") is None and is_proven:
@@ -62,9 +60,8 @@ def _add_mlp(graph: Graph, x: Value, settings: Settings) -> Value:
     if layers.has_prefix(graph, f"{MLP}.linears."):  # D2RL feeds the input to every layer
         start = x
         for index in layers.list_layer_indexes(graph, f"{MLP}.linears."):
-            x = layers.linear(
-                graph, graph.concat([x, start]) if index else x, f"{MLP}.linears.{index}"
-            )
+            inputs = graph.concat([x, start]) if index else x
+            x = layers.linear(graph, inputs, f"{MLP}.linears.{index}")
             x = layers.activate(graph, x, activation)
         return x
     position = 0
@@ -72,13 +69,13 @@ def _add_mlp(graph: Graph, x: Value, settings: Settings) -> Value:
         name = f"{MLP}.{index}"
         if index != position:
             raise CustomNetwork(f"its {MLP} has layers that rl_games doesn't build")
-        if len(vectors.get_shape(graph.available, f"{name}.weight")) == 1:
-            x, position = layers.layer_norm(graph, x, name, _LAYER_NORM_EPSILON), index + 1
+        weight = graph.available.get(f"{name}.weight")
+        if weight is not None and len(weight.shape) == 1:
+            x = layers.layer_norm(graph, x, name, _LAYER_NORM_EPSILON)
+            position += 1
         else:
-            x, position = (
-                layers.activate(graph, layers.linear(graph, x, name), activation),
-                index + 2,
-            )
+            x = layers.activate(graph, layers.linear(graph, x, name), activation)
+            position += 2  # the activation has a number too
     return x
 
 
@@ -119,13 +116,10 @@ def _guess_widths(graph: Graph, settings: Settings) -> NetworkWidths:
 
 LOWERING = Lowering(
     algorithms=("PPO",),
-    algorithm_by_prefix={},
     distribution=lambda algorithm, settings: GAUSSIAN,
     lower=_lower,
     unused_weights=(_SPARE_WEIGHTS,),
     scale=_scale,
-    builder=Builder(
-        "plain_modules", ("gymnasium",), may_be_forked=True, spare_weights=_SPARE_WEIGHTS
-    ),
+    builder=Builder("plain_modules", may_be_forked=True, spare_weights=_SPARE_WEIGHTS),
     guess_widths=_guess_widths,
 )

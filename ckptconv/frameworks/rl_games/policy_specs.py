@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ckptconv.core.policy_spec import Clip, CustomCode, PolicySpec, Preprocessor, SavedConfig
 from ckptconv.core.spaces import Space
 from ckptconv.formats.records import get_fields, get_nested
@@ -20,11 +18,9 @@ from ckptconv.policy.lowering import vectors
 from ckptconv.policy.lowering.vectors import Tensors
 
 _COMPILED = "_orig_mod."
-_EPSILON, _CLIP = 1e-5, 5.0  # of the normalizer, which no file records
-_STOCK_NAMES = (
-    *("actor_critic", "continuous_a2c", "continuous_a2c_logstd"),
-    *("discrete_a2c", "multi_discrete_a2c"),
-)
+_NORMALIZER = "running_mean_std"
+_STOCK_MODELS = ("continuous_a2c", "continuous_a2c_logstd", "discrete_a2c", "multi_discrete_a2c")
+_STOCK_NAMES = ("actor_critic", *_STOCK_MODELS)
 _STOCK_TENSOR = re.compile(
     r"(running|value)_mean_std\.(running_mean|running_var|count)"
     r"|a2c_network\.(sigma|(actor_mlp(\.linears)?\.[0-9]+|mu|sigma|logits(\.[0-9]+)?|(a_)?layer_norm)"
@@ -37,8 +33,11 @@ def load_policy(agent: SavedAgent, overrides: Mapping[str, Any]) -> PolicySpec:
     tensors = {name.removeprefix(prefix): tensor for name, tensor in agent.tensors.items()}
     source, config = _read_config(agent, tensors)
     values = _list_settings(config)
-    steps = (Clip("clip_observations"), *_read_normalizer(agent, prefix))
-    network = vectors.describe_unexplained([*tensors, *agent.list_unknown_entries()], _STOCK_TENSOR)
+    # Releases before 1.2 save the normalizer beside the model.
+    statistics = agent.read_entry(_NORMALIZER, prefix) or agent.tensors
+    normalizer = vectors.read_running_mean_std(statistics, prefix + _NORMALIZER, _NORMALIZER)
+    steps = (Clip("clip_observations"), *normalizer)
+    network = agent.describe_custom_network(_STOCK_TENSOR, prefix)
     size = vectors.get_normalized_size(steps)
     if size is None and not network:
         size = _find_input_size(tensors, {**values, **overrides})
@@ -68,7 +67,7 @@ def _read_config(agent: SavedAgent, tensors: Tensors) -> tuple[str, dict[Any, An
         limits = {"clip_observations": env.get("clipObservations"), "clip_actions": 1.0}
         config = {**get_fields(get_nested(root, "train", "params")), "env": limits}
     units = get_nested(config, "network", "mlp", "units")
-    widths = [outputs for outputs, _ in vectors.list_matrices(tensors, MLP)]
+    widths = vectors.list_widths(tensors, MLP)
     return ("", {}) if isinstance(units, list) and widths and units != widths else (source, config)
 
 
@@ -84,22 +83,9 @@ def _list_settings(config: dict[Any, Any]) -> dict[str, Any]:
         "clip_observations": get_nested(config, "env", "clip_observations"),
         "clip_actions": get_nested(config, "config", "clip_actions"),
     }
-    if rnn:
-        values |= {
-            key: rnn.get(key, False) for key in ("before_mlp", "concat_input", "concat_output")
-        }
+    for key in ("before_mlp", "concat_input", "concat_output") if rnn else ():
+        values[key] = rnn.get(key, False)
     return {key: value for key, value in values.items() if value is not None}
-
-
-def _read_normalizer(agent: SavedAgent, prefix: str) -> tuple[Any, ...]:
-    """Read the normalizer, which releases before 1.2 save beside the model."""
-    tensors, module = dict(agent.tensors), f"{prefix}running_mean_std"
-    if outside := agent.read_entry("running_mean_std"):
-        tensors = {f"{module}.{name}": tensor for name, tensor in outside.items()}
-    names = f"{module}.running_mean", f"{module}.running_var"
-    return vectors.read_normalizer(
-        tensors, names, lambda variance: np.sqrt(variance + _EPSILON), _CLIP, "running_mean_std"
-    )
 
 
 def _find_input_size(tensors: Tensors, values: Mapping[str, Any]) -> int | None:
@@ -113,8 +99,8 @@ def _make_action_space(tensors: Tensors, limit: Any) -> Space | None:
     """Return the actions. Without Isaac Lab's limit, no file has the bounds of continuous ones."""
     if choices := vectors.get_size(tensors, 0, f"{NETWORK}.logits.weight"):
         return Space("Discrete", sizes=(choices,))
-    if heads := vectors.list_matrices(tensors, f"{NETWORK}.logits"):
-        return Space("MultiDiscrete", (len(heads),), sizes=tuple(outputs for outputs, _ in heads))
+    if heads := vectors.list_widths(tensors, f"{NETWORK}.logits"):
+        return Space("MultiDiscrete", (len(heads),), sizes=tuple(heads))
     limit = vectors.as_number(limit, math.nan)
     size = vectors.get_size(tensors, 0, f"{NETWORK}.mu.weight")
     return vectors.make_box(size, -limit, limit) if limit > 0 else None

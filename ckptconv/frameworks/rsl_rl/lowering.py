@@ -55,14 +55,11 @@ class Names:
 def make_lowering(names: Names) -> Lowering:
     return Lowering(
         algorithms=("PPO", "SAC", "Distillation"),
-        algorithm_by_prefix={},
         distribution=_get_distribution,
         lower=partial(_lower, names),
         unused_weights=(r"(?!mlp\.|actor\.|student\.|memory_[as]\.|rnn\.).*",),
         scale=clip_action,
-        builder=Builder(
-            "rsl_rl_forks", ("gymnasium",), may_be_forked=True, spare_weights=_SPARE_WEIGHTS
-        ),
+        builder=Builder("rsl_rl_forks", may_be_forked=True, spare_weights=_SPARE_WEIGHTS),
     )
 
 

@@ -19,6 +19,7 @@ from ckptconv.frameworks.rsl_rl.reader import JOINT_ENTRY
 from ckptconv.frameworks.torch.agents import SavedAgent
 from ckptconv.policy.lowering import vectors
 
+_OUTER_NORMALIZER = "obs_norm_state_dict"
 _EPSILON = 0.01  # of the normalizer, which no file records
 _STOCK_CLASS = re.compile(
     r"(rsl_rl[\w.]*[.:])?((ActorCritic|StudentTeacher)(Recurrent)?|(MLP|RNN)Model"
@@ -45,8 +46,7 @@ def load_policy(agent: SavedAgent, overrides: Mapping[str, Any]) -> PolicySpec:
     source, config, section = _read_config(agent, role, names)
     values = _list_settings(config, section)
     steps = _read_normalizer(agent, names)
-    known = _JOINT_TENSOR if is_joint else _ROLE_TENSOR
-    network = vectors.describe_unexplained([*tensors, *agent.list_unknown_entries()], known)
+    network = agent.describe_custom_network(_JOINT_TENSOR if is_joint else _ROLE_TENSOR)
     inputs = vectors.get_size(tensors, -1, f"{names.rnn}.weight_ih_l0", f"{names.mlp}.0.weight")
     size = vectors.get_normalized_size(steps) or (None if network else inputs)
     groups = get_fields(config.get("obs_groups"))
@@ -80,7 +80,7 @@ def _read_config(
     source, config = params.read_settings(agent.file, "agent.yaml")
     section = get_fields(config.get("policy" if agent.keys == (JOINT_ENTRY,) else role))
     hidden = section.get("hidden_dims", section.get(f"{role}_hidden_dims"))
-    widths = [outputs for outputs, _ in vectors.list_matrices(agent.tensors, names.mlp)[:-1]]
+    widths = vectors.list_widths(agent.tensors, names.mlp)[:-1]
     is_other = isinstance(hidden, list) and widths and -1 not in hidden and hidden != widths
     if is_other and _find_unknown_class(config, section) is None:
         return "", {}, {}
@@ -126,35 +126,29 @@ def _get_algorithm(agent: SavedAgent, role: str) -> str:
     return "SAC" if "target_critic_state_dict" in agent.entries else "PPO"
 
 
-def _read_normalizer(agent: SavedAgent, names: Names) -> tuple[Any, ...]:
+def _read_normalizer(agent: SavedAgent, names: Names) -> vectors.Steps:
     """Read the normalizer, which release 2 saves beside the model and later ones inside it."""
-    tensors = dict(agent.tensors)
-    prefix = names.normalizer
-    if outside := agent.read_entry("obs_norm_state_dict"):
-        prefix = "obs_norm_state_dict"
-        tensors = {f"{prefix}.{name}": tensor for name, tensor in outside.items()}
-    saved = f"{prefix}._mean", f"{prefix}._std"
-    return vectors.read_normalizer(tensors, saved, lambda std: std + _EPSILON, None, prefix)
+    if outside := agent.read_entry(_OUTER_NORMALIZER):
+        return vectors.read_empirical_normalizer(outside, _OUTER_NORMALIZER, _EPSILON)
+    return vectors.read_empirical_normalizer(agent.tensors, names.normalizer, _EPSILON)
 
 
 def _make_action_space(agent: SavedAgent, names: Names, values: Mapping[str, Any]) -> Space | None:
     tensors = agent.tensors
     size = vectors.get_size(tensors, -1, *lowering.DEVIATIONS)
-    matrices = vectors.list_matrices(tensors, names.mlp)
-    if size is None and matrices:
+    widths = vectors.list_widths(tensors, names.mlp)
+    if size is None and widths:
         is_whole = values.get("distribution") == "none" and lowering.SCALE not in tensors
-        size = matrices[-1][0] if is_whole else max(1, matrices[-1][0] // 2)
+        size = widths[-1] if is_whole else max(1, widths[-1] // 2)
     if lowering.SCALE in tensors and lowering.OFFSET in tensors:
         scale, offset = (to_numpy(tensors[name]) for name in (lowering.SCALE, lowering.OFFSET))
         fits = scale.shape == offset.shape and scale.shape in ((), (size,))
         return vectors.make_box(size, offset - scale, offset + scale) if fits else None
     if values.get("distribution") == "beta":
         return vectors.make_box(size, *vectors.as_range(values.get("action_range"), (-1, 1)))
-    limit = values.get("clip_actions")
-    is_clipped = type(limit) in (int, float) and vectors.as_number(limit, 0) > 0
-    return (
-        vectors.make_box(size, -float(limit or 0), limit) if is_clipped else vectors.make_box(size)
-    )
+    given = values.get("clip_actions")
+    limit = vectors.as_number(given, 0) if type(given) in (int, float) else 0
+    return vectors.make_box(size, -limit, limit) if limit > 0 else vectors.make_box(size)
 
 
 def _make_build_config(agent: SavedAgent, section: dict[Any, Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from functools import partial
 
 from ckptconv.core.model import Opener
 from ckptconv.formats.probe import Probe
-from ckptconv.formats.records import get_fields
 from ckptconv.frameworks.torch.agents import Library, get_state_keys, read_agent
 
 FILE_NAME = re.compile(r"model_(?P<step>[0-9]{1,18})\.pt")
@@ -27,16 +26,19 @@ _ACTOR_TENSOR = re.compile(r"(actor|student)\w*\..*")
 
 
 def find_by_content(probe: Probe) -> Opener | None:
-    if not probe.document or "iter" not in get_fields(probe.document.root):
-        return None
-    entries = [
-        key for key in ("actor_state_dict", "student_state_dict") if get_state_keys(probe, key)
-    ]
-    if not entries and any(map(_ACTOR_TENSOR.fullmatch, get_state_keys(probe, JOINT_ENTRY))):
-        entries = [JOINT_ENTRY]
-    if not entries or "infos" not in get_fields(probe.document.root):
+    has_own_entries = {"iter", "infos"}.issubset(get_state_keys(probe))
+    entry = _find_policy_entry(probe) if has_own_entries else None
+    if entry is None:
         return None
     # Release 1 doesn't update `iter` while it trains.
     named = FILE_NAME.fullmatch(probe.file.name)
     step = int(named["step"]) if named else None
-    return partial(read_agent, probe, _LIBRARY, [(entries[0],)], step)
+    return partial(read_agent, probe, _LIBRARY, [(entry,)], step)
+
+
+def _find_policy_entry(probe: Probe) -> str | None:
+    for key in ("actor_state_dict", "student_state_dict"):
+        if get_state_keys(probe, key):
+            return key
+    has_actor = any(map(_ACTOR_TENSOR.fullmatch, get_state_keys(probe, JOINT_ENTRY)))
+    return JOINT_ENTRY if has_actor else None

@@ -31,7 +31,6 @@ from ckptconv.policy.lowering.settings import Settings
 from ckptconv.storage.tree import File
 
 _NORMALIZER = "obs_normalizer.running_mean_std.running_mean_std"
-_EPSILON, _CLIP = 1e-5, 5.0  # of the normalizer, which no file records
 _HEAD = "action_parameterization.distribution_linear"
 _LOG_STD = "action_parameterization.learned_stddev"
 _UNUSED = r"(returns_normalizer|obs_normalizer|critic_\w+)\..*"
@@ -46,14 +45,11 @@ _STOCK_TENSOR = re.compile(
 def load_policy(agent: SavedAgent, overrides: Mapping[str, Any]) -> PolicySpec:
     tensors = agent.tensors
     config = _read_config(agent.file)
-    network = vectors.describe_unexplained([*tensors, *agent.list_unknown_entries()], _STOCK_TENSOR)
+    network = agent.describe_custom_network(_STOCK_TENSOR)
     key, *other_keys = _list_observation_keys(tensors)
     if other_keys:
         network = network or f"for a Dict of observations ({format_names([key, *other_keys])})"
-    names = f"{_NORMALIZER}.{key}.running_mean", f"{_NORMALIZER}.{key}.running_var"
-    steps = vectors.read_normalizer(
-        tensors, names, lambda variance: np.sqrt(variance + _EPSILON), _CLIP, "obs_normalizer"
-    )
+    steps = vectors.read_running_mean_std(tensors, f"{_NORMALIZER}.{key}", "obs_normalizer")
     encoder, core, decoder = _list_modules(tensors)
     first_layers = [f"{encoder}.0.weight", f"{core}.weight_ih_l0", f"{decoder}.0.weight"]
     inputs = None if network else vectors.get_size(tensors, -1, *first_layers, f"{_HEAD}.weight")
@@ -74,8 +70,8 @@ def load_policy(agent: SavedAgent, overrides: Mapping[str, Any]) -> PolicySpec:
 
 def _read_config(checkpoint: File) -> dict[str, Any]:
     """Read the config.json of the experiment, which is above checkpoint_p0 and its milestones."""
-    folders = [checkpoint.parent, *checkpoint.parent.ancestors(2)]
-    policies = [folder for folder in folders[:2] if folder.name.startswith("checkpoint_p")]
+    folders = [checkpoint.parent, *checkpoint.parent.ancestors(1)]
+    policies = [folder for folder in folders if folder.name.startswith("checkpoint_p")]
     experiment = policies[0].parent if policies else checkpoint.parent
     file = experiment.first("config.json", "cfg.json")
     return read_json(file) if file else {}
@@ -127,11 +123,10 @@ def _guess_widths(graph: Graph, settings: Settings) -> NetworkWidths:
 
 _LOWERING = Lowering(
     algorithms=("APPO",),
-    algorithm_by_prefix={},
     distribution=lambda algorithm, settings: GAUSSIAN,
     lower=_lower,
     unused_weights=(_UNUSED,),
     scale=lambda context, action, box: action,
-    builder=Builder("plain_modules", ("gymnasium",), may_be_forked=True),
+    builder=Builder("plain_modules", may_be_forked=True),
     guess_widths=_guess_widths,
 )

@@ -22,6 +22,5 @@ def find_by_content(probe: Probe) -> Opener | None:
     if not probe.document or not any(name.startswith("action_parameterization.") for name in names):
         return None
     frames = probe.document.number(get_nested(probe.document.root, "env_steps"))
-    return partial(
-        read_agent, probe, _LIBRARY, [("model",)], frames if type(frames) is int else None
-    )
+    step = frames if type(frames) is int else None
+    return partial(read_agent, probe, _LIBRARY, [("model",)], step)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ckptconv.core.spaces import Space
 from ckptconv.formats.records import get_nested
 from ckptconv.policy.graph import Graph, Value
 from ckptconv.policy.lowering import layers, vectors
-from ckptconv.policy.lowering.actions import DETERMINISTIC, GAUSSIAN, Outputs
+from ckptconv.policy.lowering.actions import DETERMINISTIC, GAUSSIAN, Distribution, Outputs
 from ckptconv.policy.lowering.context import Builder, Context, Lowering
 from ckptconv.policy.lowering.fallbacks import NetworkWidths
 from ckptconv.policy.lowering.settings import Settings
@@ -25,17 +26,7 @@ HEAD = "policy_layer"  # where the value function shares the rest. Otherwise it 
 _SPARE_WEIGHTS = rf"{LOG_STD}|_(m?g_)?log_std|value_layer\..*"  # skrl 1 may save it twice
 _LOG_STD_RANGE = (-20, 2)
 # skrl takes any other name for no activation.
-_ACTIVATIONS = (
-    "elu",
-    "leaky_relu",
-    "relu",
-    "selu",
-    "sigmoid",
-    "softmax",
-    "softplus",
-    "softsign",
-    "tanh",
-)
+_ACTIVATION = re.compile("elu|leaky_relu|relu|selu|sigmoid|softmax|softplus|softsign|tanh")
 
 
 def list_containers(tensors: Tensors, configured: Any) -> list[str]:
@@ -44,6 +35,10 @@ def list_containers(tensors: Tensors, configured: Any) -> list[str]:
         return [f"{get_nested(part, 'name')}_container" for part in configured]
     modules = dict.fromkeys(name.partition(".")[0] for name in tensors)
     return [name for name in modules if name.endswith("_container")]
+
+
+def _get_distribution(algorithm: str, settings: Settings) -> Distribution:
+    return DETERMINISTIC if algorithm in ("DDPG", "TD3") else GAUSSIAN
 
 
 def _lower(context: Context) -> Outputs:
@@ -76,7 +71,7 @@ def _add_configured(graph: Graph, x: Value, parts: list[Any], ends_with_output: 
         container, position = f"{part.get('name')}_container", 0
         for activation in _list_activations(part):
             x = layers.linear(graph, x, f"{container}.{position}")
-            is_known = activation in _ACTIVATIONS
+            is_known = _ACTIVATION.fullmatch(activation)
             x = layers.activate(graph, x, activation) if is_known else x
             position += 2 if is_known else 1
     return layers.linear(graph, x, f"{container}.{position}") if ends_with_output else x
@@ -103,24 +98,18 @@ def _clip(context: Context, action: Value, box: Space) -> Value:
 
 
 def _guess_widths(graph: Graph, settings: Settings) -> NetworkWidths:
-    shapes = [
-        t.shape for name, t in graph.available.items() if len(t.shape) == 2 and "value" not in name
-    ]
+    acting = [tensor for name, tensor in graph.available.items() if "value" not in name]
+    shapes = [tensor.shape for tensor in acting if len(tensor.shape) == 2]
     limit = 1 if settings.is_set("clip_actions") else math.inf
     return NetworkWidths(shapes[0][1], shapes[-1][0], limit) if shapes else NetworkWidths(1, 1)
 
 
 LOWERING = Lowering(
     algorithms=ALGORITHMS,
-    algorithm_by_prefix={},
-    distribution=lambda algorithm, settings: (
-        DETERMINISTIC if algorithm in ("DDPG", "TD3") else GAUSSIAN
-    ),
+    distribution=_get_distribution,
     lower=_lower,
     unused_weights=(_SPARE_WEIGHTS,),
     scale=_clip,
-    builder=Builder(
-        "skrl_models", ("gymnasium",), may_be_forked=True, spare_weights=_SPARE_WEIGHTS
-    ),
+    builder=Builder("skrl_models", may_be_forked=True, spare_weights=_SPARE_WEIGHTS),
     guess_widths=_guess_widths,
 )

@@ -34,8 +34,9 @@ def load_policy(agent: SavedAgent, overrides: Mapping[str, Any]) -> PolicySpec:
     source, config, policy = _read_config(agent)
     settings = get_fields(config.get("agent"))
     is_version_2 = _OBSERVATION_SCALER in agent.entries or _OBSERVATION_SCALER in settings
-    network = vectors.describe_unexplained([*tensors, *agent.list_unknown_entries()], _STOCK_TENSOR)
-    network = network or _describe_expression(policy, is_version_2)
+    network = agent.describe_custom_network(_STOCK_TENSOR) or _describe_expression(
+        policy, is_version_2
+    )
     first_layers = [f"{name}.0.weight" for name in list_containers(tensors, policy.get("network"))]
     size = None if network else vectors.get_size(tensors, -1, *first_layers)
     steps = _read_scaler(agent, settings, is_version_2, size)
@@ -68,9 +69,9 @@ def _read_config(agent: SavedAgent) -> tuple[str, dict[Any, Any], dict[Any, Any]
     parts = policy.get("network")
     for part in parts if isinstance(parts, list) else ():
         sizes = get_nested(part, "layers")
-        matrices = vectors.list_matrices(agent.tensors, f"{get_nested(part, 'name')}_container")
+        widths = vectors.list_widths(agent.tensors, f"{get_nested(part, 'name')}_container")
         is_plain = isinstance(sizes, list) and all(type(size) is int for size in sizes)
-        if is_plain and sizes != [outputs for outputs, _ in matrices[: len(sizes)]]:
+        if is_plain and sizes != widths[: len(sizes)]:
             return "", {}, {}
     return source, config, policy
 
@@ -97,18 +98,17 @@ def _list_settings(policy: dict[Any, Any]) -> dict[str, Any]:
     if not policy:
         return {}
     output = _OUTPUT.fullmatch(str(policy.get("output")))
+    # A Gaussian's clip_actions applies only to its samples.
     is_deterministic = policy.get("class") == "DeterministicMixin"
+    clip_key = "clip_actions" if is_deterministic else "clip_mean_actions"
     log_std_range = [policy.get("min_log_std"), policy.get("max_log_std")]
+    if policy.get("clip_log_std") is False:
+        log_std_range = [-np.inf, np.inf]
     return {
         "network": policy.get("network"),
         "output_activation": (output and output["activation"]) or "none",
-        # A Gaussian's clip_actions applies only to its samples.
-        "clip_actions": policy.get(
-            "clip_actions" if is_deterministic else "clip_mean_actions", False
-        ),
-        "log_std_range": [-np.inf, np.inf]
-        if policy.get("clip_log_std") is False
-        else log_std_range,
+        "clip_actions": policy.get(clip_key, False),
+        "log_std_range": log_std_range,
     }
 
 
@@ -122,18 +122,15 @@ def _get_algorithm(agent: SavedAgent, settings: dict[Any, Any]) -> str:
 
 def _read_scaler(
     agent: SavedAgent, settings: dict[Any, Any], is_version_2: bool, size: int | None
-) -> tuple[Any, ...]:
+) -> vectors.Steps:
     """Read the actor's scaler. In release 2, the one under release 1's name is the critic's."""
     key = _OBSERVATION_SCALER if is_version_2 else _STATE_SCALER
-    tensors = {f"{key}.{name}": tensor for name, tensor in agent.read_entry(key).items()}
+    tensors = agent.read_entry(key)
     names = f"{key}.running_mean", f"{key}.running_variance"
     if tensors and names[0] not in tensors:
         return (UnknownStep(f"its {key} is not skrl's RunningStandardScaler"),)
-    if (
-        not is_version_2
-        and not settings
-        and size not in (None, vectors.get_size(tensors, -1, *names))
-    ):
+    fits_actor = size in (None, vectors.get_size(tensors, -1, *names))
+    if not (fits_actor or is_version_2 or settings):
         return ()  # so it is release 2 after all
     configured = _OBSERVATION_SCALER if _OBSERVATION_SCALER in settings else _STATE_SCALER
     options = get_fields(settings.get(f"{configured}_kwargs"))
@@ -149,8 +146,8 @@ def _make_action_space(tensors: Tensors, policy: dict[Any, Any]) -> Space | None
     if LOG_STD in tensors:
         return vectors.make_box(vectors.get_size(tensors, -1, LOG_STD))
     containers = list_containers(tensors, policy.get("network"))
-    matrices = vectors.list_matrices(tensors, containers[-1]) if containers else []
-    size = vectors.get_size(tensors, 0, f"{HEAD}.weight") or (matrices[-1][0] if matrices else None)
+    widths = vectors.list_widths(tensors, containers[-1]) if containers else []
+    size = vectors.get_size(tensors, 0, f"{HEAD}.weight") or (widths[-1] if widths else None)
     if policy.get("class") == "CategoricalMixin" and size:
         return Space("Discrete", sizes=(size,))
     return vectors.make_box(size) if policy.get("class") == "DeterministicMixin" else None

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import pkgutil
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ckptconv.core.left_out import STRAY_TENSORS, TRAINING_STATE
+from ckptconv.core.left_out import STRAY_TENSORS, TRAINING_STATE, LeftOut
 from ckptconv.core.model import Base, Checkpoint, Model, ModelLoader
 from ckptconv.core.tensor import Tensor
+from ckptconv.errors import format_names
 from ckptconv.formats.document import Document
 from ckptconv.formats.probe import Probe
 from ckptconv.formats.records import get_fields, get_nested
 from ckptconv.frameworks.torch.reader import read_document
-from ckptconv.readers.state_dicts import as_model, make_tree
+from ckptconv.readers.state_dicts import make_tree, read_model
 from ckptconv.storage.tree import File
 
 if TYPE_CHECKING:
@@ -48,19 +49,25 @@ class SavedAgent:
     def entries(self) -> dict[Any, Any]:
         return get_fields(get_nested(self.document.root, *self.keys[:-1]))
 
-    def read_entry(self, key: str) -> Mapping[str, Tensor]:
-        """Return the tensors of an entry beside the policy. There are none if it is absent."""
-        tree = make_tree(self.document)
-        return as_model(tree, tree.flatten(self.entries.get(key))).tensors
+    def read_entry(self, key: str, prefix: str = "") -> dict[str, Tensor]:
+        """Return the tensors of an entry beside the policy, named as a sub-module's would be."""
+        tensors = read_model(self.document, self.entries.get(key)).tensors
+        return {f"{prefix}{key}.{name}": tensor for name, tensor in tensors.items()}
 
-    def list_unknown_entries(self) -> list[str]:
-        """List the entries that hold tensors, and that the library itself doesn't save."""
+    def describe_custom_network(self, stock: re.Pattern[str], prefix: str = "") -> str | None:
+        """Return how messages name a network with weights that the library doesn't save, or None.
+
+        `stock` matches the names of a stock network's tensors, after `prefix`.
+        """
+        names = [name.removeprefix(prefix) for name in self.tensors]
         tree = make_tree(self.document)
-        names = {tree.name_of(key): value for key, value in self.entries.items()}
-        unknown = [name for name in names if not self.library.known_entries.fullmatch(name)]
-        return [
-            name for name in unknown if tree.entries(names[name]) and tree.holds_arrays(names[name])
-        ]
+        entries = {tree.name_of(key): value for key, value in self.entries.items()}
+        for name, value in entries.items():
+            is_known = self.library.known_entries.fullmatch(name)
+            if not is_known and tree.entries(value) and tree.holds_arrays(value):
+                names.append(name)
+        unexplained = [name for name in names if not stock.fullmatch(name)]
+        return f"a custom one, with {format_names(unexplained, 3)}" if unexplained else None
 
 
 def get_state_keys(probe: Probe, *keys: str) -> list[str]:
@@ -88,28 +95,24 @@ def read_agent(
         return replace(model, load_policy=partial(_load_policy, agent))
 
     loaders = checkpoint.model_loaders
-    left_out = [
-        replace(item, reason=TRAINING_STATE, load=None)
-        if item.reason == STRAY_TENSORS and item.kind == "tensor" and _is_known(item.name, library)
-        else item
-        for item in checkpoint.left_out
-    ]
     return replace(
         checkpoint,
         model_loaders={name: partial(load, name, loaders[name]) for name in loaders},
         producer=library.name,
-        left_out=tuple(left_out),
+        left_out=tuple(_excuse_known(item, library) for item in checkpoint.left_out),
         policies=[name for name in keys_by_name if name in loaders],
     )
 
 
-def _is_known(name: str, library: Library) -> bool:
-    return bool(library.known_entries.fullmatch(name))
+def _excuse_known(item: LeftOut, library: Library) -> LeftOut:
+    """Count a loose tensor as training state if the library is known to save it."""
+    is_stray = item.reason == STRAY_TENSORS and item.kind == "tensor"
+    if is_stray and library.known_entries.fullmatch(item.name):
+        return replace(item, reason=TRAINING_STATE, load=None)
+    return item
 
 
 def _load_policy(agent: SavedAgent, overrides: Mapping[str, Any] | None) -> PolicySpec:
     # Lowering imports NumPy, which reading the weights doesn't need.
-    policy_spec: PolicySpec = pkgutil.resolve_name(agent.library.load_policy)(
-        agent, overrides or {}
-    )
-    return policy_spec
+    load: Callable[..., PolicySpec] = pkgutil.resolve_name(agent.library.load_policy)
+    return load(agent, overrides or {})

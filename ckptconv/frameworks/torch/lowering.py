@@ -55,7 +55,7 @@ LOWERING = Lowering(
     distribution=_get_distribution,
     lower=_lower,
     scale=_scale,
-    builder=Builder("plain_modules", ("gymnasium",), takes_any_module=True),
+    builder=Builder("plain_modules", takes_any_module=True),
     flattens_by_default=False,
     unused_weights=(),
 )

@@ -12,8 +12,6 @@ from ckptconv.policy.folder import examples as example_steps
 from ckptconv.policy.folder.examples import Steps
 from ckptconv.policy.program import Program
 
-_LOG_SEVERITY_FATAL = 4  # an onnxruntime log severity
-
 
 def write(
     program: Program,
@@ -51,8 +49,7 @@ def check_graph(graph: bytes, program: Program, examples: Steps, names: str | No
 
     Without `examples`, the graph only has to load.
     """
-    onnxruntime = extras.require("onnxruntime", "onnx", f"checking {ONNX_GRAPH}")
-    onnxruntime.set_default_logger_severity(_LOG_SEVERITY_FATAL)
+    onnx_policy.import_runtime(f"checking {ONNX_GRAPH}")
     try:
         if names:  # it gives only the action
             _, policy = onnx_policy.load(graph, ONNX_GRAPH)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckptconv.core.policy_spec import ObservationStep
 from ckptconv.core.spaces import Space
@@ -34,13 +34,12 @@ class Builder:
     """How the child process of --code and --trust rebuilds a framework's custom networks."""
 
     module: str  # a module in trust/child that has a `build` function
-    packages: tuple[str, ...]  # required besides torch
+    packages: tuple[str, ...] = ("gymnasium",)  # required besides torch
     unpickling_module: str | None = None  # the module that --trust uses instead
     takes_any_module: bool = False  # if so, a normalizer may be saved beside the weights
     may_be_forked: bool = False  # if so, --code is used even where the weights look stock
-    spare_weights: str = (
-        ""  # a pattern for those that the user's class may lack, such as a critic's
-    )
+    # A pattern for the weights that the user's class may lack, such as a critic's.
+    spare_weights: str = ""
     takes_original_space: bool = False  # the network is built for the space before preprocessing
     # Whether the policy class, which --code doesn't run, turns the network's output into an action.
     policy_class_picks_action: bool = False
@@ -53,8 +52,6 @@ class Lowering:
     """How to lower the policies of one framework."""
 
     algorithms: tuple[str, ...]
-    # For a checkpoint that names no algorithm: the first prefix that matches a weight decides it.
-    algorithm_by_prefix: Mapping[str, str]
     distribution: Callable[[str, Settings], Distribution]  # an algorithm's action distribution
     lower: Callable[[Context], Outputs]  # adds a stock network to the graph
     # Patterns that fully match the names of weights that inference may skip, such as a critic's.
@@ -62,6 +59,8 @@ class Lowering:
     # Scales the chosen action of one Box for the environment.
     scale: Callable[[Context, Value, Space], Value]
     builder: Builder
+    # For a checkpoint that names no algorithm: the first prefix that matches a weight decides it.
+    algorithm_by_prefix: Mapping[str, str] = field(default_factory=dict)
     # Whether to flatten a nested or discrete observation whose preprocessing wasn't saved.
     flattens_by_default: bool = True
     guess_widths: Callable[[Graph, Settings], NetworkWidths] | None = None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from itertools import count, takewhile
 from typing import Any
 
 from ckptconv.policy.graph import Graph, Value
@@ -147,25 +146,32 @@ def lstm(graph: Graph, x: Value, prefix: str, state_prefix: str = "") -> Value:
 
     Its states are named h and c, then h1 and c1 and so on, each prefixed by `state_prefix`.
     """
+    for layer in range(_count_rnn_layers(graph, prefix)):
+        x = _lstm_layer(graph, x, prefix, layer, state_prefix)
+    return x
+
+
+def _count_rnn_layers(graph: Graph, prefix: str) -> int:
     depth = 1
     while graph.has(f"{prefix}.weight_hh_l{depth}"):
         depth += 1
-    for layer in range(depth):
-        x = _lstm_layer(graph, x, prefix, layer, state_prefix)
-    return x
+    return depth
+
+
+def _project_gates(graph: Graph, x: Value, prefix: str, ending: str, width: int) -> Value:
+    """Apply one of an RNN layer's two matrices, whose name ends in the like of ih_l0 or hh_l0."""
+    gates = affine(graph, x, f"{prefix}.weight_{ending}", f"{prefix}.bias_{ending}")
+    return graph.reshape(gates, (width,))
 
 
 def _lstm_layer(graph: Graph, x: Value, prefix: str, layer: int, state_prefix: str) -> Value:
     _, size = graph.weight(f"{prefix}.weight_hh_l{layer}", None, None).shape
     suffix = str(layer) if layer else ""
 
-    def project(source: Value, kind: str) -> Value:
-        ending = f"{kind}_l{layer}"
-        gates = affine(graph, source, f"{prefix}.weight_{ending}", f"{prefix}.bias_{ending}")
-        return graph.reshape(gates, (_LSTM_GATES * size,))
-
     def gates(hidden: Value) -> Value:
-        return graph.add(project(x, "ih"), project(hidden, "hh"))
+        from_input = _project_gates(graph, x, prefix, f"ih_l{layer}", _LSTM_GATES * size)
+        from_state = _project_gates(graph, hidden, prefix, f"hh_l{layer}", _LSTM_GATES * size)
+        return graph.add(from_input, from_state)
 
     return lstm_cell(graph, gates, size, (f"{state_prefix}h{suffix}", f"{state_prefix}c{suffix}"))
 
@@ -194,7 +200,7 @@ def recur(graph: Graph, x: Value, prefix: str) -> Value:
         return lstm(graph, x, prefix)
     if rows != _GRU_GATES * size:
         raise CannotRun(f"its {prefix} is neither an LSTM nor a GRU")
-    for layer in takewhile(lambda layer: graph.has(f"{prefix}.weight_hh_l{layer}"), count()):
+    for layer in range(_count_rnn_layers(graph, prefix)):
         x = _gru_layer(graph, x, prefix, layer, size)
     return x
 
@@ -203,9 +209,8 @@ def _gru_layer(graph: Graph, x: Value, prefix: str, layer: int, size: int) -> Va
     hidden = graph.new_state(f"h{layer or ''}", (size,))
 
     def project(source: Value, kind: str) -> list[Value]:
-        ending = f"{kind}_l{layer}"
-        gates = affine(graph, source, f"{prefix}.weight_{ending}", f"{prefix}.bias_{ending}")
-        return graph.split(graph.reshape(gates, (_GRU_GATES * size,)), [size] * _GRU_GATES)
+        gates = _project_gates(graph, source, prefix, f"{kind}_l{layer}", _GRU_GATES * size)
+        return graph.split(gates, [size] * _GRU_GATES)
 
     with graph.in_layer(f"GRU of {size}"):
         x_reset, x_update, x_new = project(x, "ih")

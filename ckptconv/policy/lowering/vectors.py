@@ -11,13 +11,14 @@ import numpy as np
 from ckptconv.core.arrays import Array, to_numpy
 from ckptconv.core.policy_spec import Moments, Normalize, UnknownStep
 from ckptconv.core.spaces import Space
-from ckptconv.core.tensor import Shape, Tensor
-from ckptconv.errors import format_names
+from ckptconv.core.tensor import Tensor
 from ckptconv.policy.graph import Graph, Value
 from ckptconv.policy.refusals import CannotRun
 
 Tensors = Mapping[str, Tensor]
 Steps = tuple[Normalize | UnknownStep, ...]
+
+_EPSILON, _CLIP = 1e-5, 5.0  # of RunningMeanStd, which no file records
 
 
 def make_box(size: int | None, low: Any = -np.inf, high: Any = np.inf) -> Space | None:
@@ -28,27 +29,18 @@ def make_box(size: int | None, low: Any = -np.inf, high: Any = np.inf) -> Space 
     return Space("Box", shape=(size,), dtype="float32", low=low, high=high)
 
 
-def list_matrices(tensors: Tensors, prefix: str) -> list[tuple[int, int]]:
-    """List the (outputs, inputs) of the numbered layers under a prefix, in their order."""
-    pattern = re.compile(re.escape(prefix) + r"\.([0-9]{1,6})\.weight")
-    by_index = {int(m[1]): tensors[m[0]].shape for m in map(pattern.fullmatch, tensors) if m}
-    return [(shape[0], shape[1]) for _, shape in sorted(by_index.items()) if len(shape) == 2]
-
-
-def get_shape(tensors: Tensors, name: str) -> Shape:
-    return tensors[name].shape if name in tensors else ()
+def list_widths(tensors: Tensors, prefix: str) -> list[int]:
+    """List the outputs of each numbered linear layer under a prefix, in their order."""
+    pattern = re.compile(re.escape(prefix) + r"\.(?P<index>[0-9]{1,6})\.weight")
+    matches = filter(None, map(pattern.fullmatch, tensors))
+    shapes = {int(match["index"]): tensors[match.string].shape for match in matches}
+    return [shape[0] for _, shape in sorted(shapes.items()) if len(shape) == 2]
 
 
 def get_size(tensors: Tensors, axis: int, *names: str) -> int | None:
     """Return the size along an axis of the first of these tensors that exists."""
     shapes = (tensors[name].shape for name in names if name in tensors)
     return next((shape[axis] for shape in shapes if shape), None)
-
-
-def describe_unexplained(names: Iterable[str], known: re.Pattern[str]) -> str | None:
-    """Return how messages name a network that has weights of its own, or None if it has none."""
-    unexplained = [name for name in names if not known.fullmatch(name)]
-    return f"a custom one, with {format_names(unexplained, 3)}" if unexplained else None
 
 
 def read_normalizer(
@@ -71,6 +63,18 @@ def read_normalizer(
     with np.errstate(all="ignore"):
         moments = Moments(mean, to_scale(spread))
     return (Normalize((moments,), clip, source, precision="float32", weight_names=names),)
+
+
+def read_running_mean_std(tensors: Tensors, module: str, source: str) -> Steps:
+    """Read the RunningMeanStd of rl_games, or Sample Factory's copy of that class."""
+    names = f"{module}.running_mean", f"{module}.running_var"
+    return read_normalizer(tensors, names, lambda var: np.sqrt(var + _EPSILON), _CLIP, source)
+
+
+def read_empirical_normalizer(tensors: Tensors, module: str, epsilon: float) -> Steps:
+    """Read the EmpiricalNormalization of rsl_rl, which its exported files have too."""
+    names = f"{module}._mean", f"{module}._std"
+    return read_normalizer(tensors, names, lambda std: std + epsilon, None, module)
 
 
 def get_normalized_size(steps: Iterable[object]) -> int | None:

@@ -16,20 +16,22 @@ _PROBE_STEPS = 4
 Compute = Callable[[Any, list[Any]], Any]  # from a module and an observation to its output
 
 
+def is_recurrent(module: Any) -> bool:
+    kinds = (torch.nn.RNNBase, torch.nn.RNNCellBase)
+    return any(isinstance(part, kinds) for part in module.modules())
+
+
 def find_initial_state(module: Any, compute: Compute, draw: Callable[[], list[Any]]) -> list[Any]:
     """Return the zeros that an episode starts with, or none if the module remembers nothing.
 
     Raises CannotExport if it remembers more than the states of its LSTMs and GRUs.
     """
-    layers = _list_layers(module)
-    if not any(
-        isinstance(part, torch.nn.RNNBase | torch.nn.RNNCellBase) for part in module.modules()
-    ):
+    if not is_recurrent(module):
         return []
     observations = [draw() for _ in range(_PROBE_STEPS)]
     zeros = [
         torch.zeros(layer.num_layers, layer.hidden_size)
-        for layer in layers
+        for layer in _list_layers(module)
         for _ in range(_count_states(layer))
     ]
     with torch.no_grad():

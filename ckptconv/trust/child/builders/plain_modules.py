@@ -11,7 +11,8 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
+from functools import partial
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -32,27 +33,23 @@ from ..live import (
 )
 from ..recording import draw_inputs
 
-# The methods with which those libraries compute actions. One of these is preferred to forward().
-_ACTING_METHODS = ("act_inference", "get_action_and_value", "get_action")
 _OBSERVATION_PATTERN = r"(n_|num_)?(actor_|critic_)?(obs|observation|state|input)s?"
 _ACTION_PATTERN = r"(n_|num_)?(act|action)s?"
 _STATE_PATTERN = r"\w*(state|hidden|memory|carry|hx)s?\w*|h0?"
-_RECURRENT_LAYERS = (torch.nn.RNNBase, torch.nn.RNNCellBase)
 
 
 class Convention:
     """How a library's classes are constructed and called. These are the ways of a plain module."""
 
-    acting_methods: tuple[str, ...] = _ACTING_METHODS
+    # The methods with which they compute actions. One of these is preferred to forward().
+    acting_methods: tuple[str, ...] = ("act_inference", "get_action_and_value", "get_action")
 
     def list_arguments(self, build_request: BuildRequest, make: Any) -> dict[str, Any]:
         """Return the arguments that the library itself would pass to a constructor."""
         return {}
 
     def call(self, module: Any, method: str, obs: Any) -> Any:
-        return (
-            module(obs) if method == "forward" else reduce(getattr, method.split("."), module)(obs)
-        )
+        return module(obs) if method == "forward" else attrgetter(method)(module)(obs)
 
 
 def build(build_request: BuildRequest, convention: Convention | None = None) -> LiveNetwork:
@@ -185,10 +182,10 @@ def _require_stateless(module: Any, method: str) -> None:
 
     Tianshou's default of `state=None` would otherwise make it look stateless.
     """
-    target = reduce(getattr, method.split("."), module)
+    target = attrgetter(method)(module)
     _, *others = inspect.signature(getattr(target, "forward", target)).parameters or [""]
     states = [name for name in others if re.fullmatch(_STATE_PATTERN, name)]
-    if states and any(isinstance(part, _RECURRENT_LAYERS) for part in module.modules()):
+    if states and memory.is_recurrent(module):
         raise CannotExport(
             f"it is recurrent, and takes its memory as `{states[0]}`. Have the class keep it in "
             "an attribute, as rsl_rl's do"

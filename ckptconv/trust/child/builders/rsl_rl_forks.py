@@ -11,9 +11,6 @@ from ..build_request import BuildRequest
 from ..live import LiveNetwork
 from . import plain_modules
 
-_ACTOR_ROLES = ("policy", "actor", "student")
-_CRITIC_ROLES = ("critic", "teacher")
-
 
 def build(build_request: BuildRequest) -> LiveNetwork:
     return plain_modules.build(build_request, _RslRl())
@@ -26,9 +23,8 @@ class _RslRl(plain_modules.Convention):
 
     def list_arguments(self, build_request: BuildRequest, make: Any) -> dict[str, Any]:
         parameters = inspect.signature(make).parameters
-        (size,), (actions,) = (
-            build_request[f"{key}_space"].shape for key in ("observation", "action")
-        )
+        (size,) = build_request["observation_space"].shape
+        (actions,) = build_request["action_space"].shape
         critic_size = build_request["critic_size"] or size
         known = {
             "num_student_obs": size,
@@ -37,19 +33,16 @@ class _RslRl(plain_modules.Convention):
         }
         self._takes_groups = "obs_groups" in parameters
         if self._takes_groups:
-            groups = {role: ["policy"] for role in _ACTOR_ROLES} | {
-                role: ["critic"] for role in _CRITIC_ROLES
-            }
+            groups = {role: ["policy"] for role in ("policy", "actor", "student")}
+            groups |= {role: ["critic"] for role in ("critic", "teacher")}
             obs = {"policy": torch.zeros(1, size), "critic": torch.zeros(1, critic_size)}
             known |= {"obs": obs, "obs_groups": groups, "obs_set": "actor", "output_dim": actions}
-        # Isaac Lab writes an unset one as {} or null.
-        saved = {
-            key: value
-            for key, value in build_request["arguments"].items()
-            if value not in (None, {})
-        }
         takes_any = any(part.kind is part.VAR_KEYWORD for part in parameters.values())
-        saved = {key: value for key, value in saved.items() if takes_any or key in parameters}
+        saved = {}
+        for key, value in build_request["arguments"].items():
+            is_set = value not in (None, {})  # Isaac Lab writes an unset one as {} or null
+            if is_set and (takes_any or key in parameters):
+                saved[key] = value
         return saved | {key: value for key, value in known.items() if key in parameters}
 
     def call(self, module: Any, method: str, obs: Any) -> Any:
