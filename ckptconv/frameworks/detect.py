@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from ckptconv.core.model import Base, Checkpoint, Model, Opener
@@ -146,6 +147,8 @@ def read_unless_empty(folder: Folder) -> Checkpoint:
     return read(folder)
 
 
-def make_step_ref(folder: Folder, step: int | None) -> CheckpointRef:
+def make_step_ref(
+    folder: Folder, step: int | None, read: Callable[[Folder], Checkpoint] = read_run_checkpoint
+) -> CheckpointRef:
     """Make a reference to a checkpoint that is a sub-folder of its run."""
-    return CheckpointRef(folder.name, [folder], partial(read_run_checkpoint, folder), lambda: step)
+    return CheckpointRef(folder.name, [folder], partial(read, folder), lambda: step)

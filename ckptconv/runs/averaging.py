@@ -31,9 +31,8 @@ def select_averaged(run: Run, options: SelectOptions) -> list[Selection]:
     training = owners[first]
     if options.best:
         mode = options.mode or ranking.find_mode(run, options.best)
-        candidates = ranking.rank_by_metric(
-            run, list(filter(options.admits, owners)), options.best, mode
-        )
+        admitted = list(filter(options.admits, owners))
+        candidates = ranking.rank_by_metric(run, admitted, options.best, mode)
     else:
         candidates = training.saved[: training.saved.index(first) + 1][::-1]
     chosen = list(islice(_iter_distinct(run, candidates, owners), options.average))
@@ -71,16 +70,13 @@ def _require_one_training(
     names = format_names(ref.path for ref in chosen)
     trainings = list(dict.fromkeys(owners[ref] for ref in chosen))
     if len(trainings) > 1:
-        raise UsageError(
-            f"{run.folder.label}: {names} are of different trainings, so their mean is no model.",
-            [
-                Suggestion(
-                    f"For {one.id}:",
-                    ["--trial", one.id, "--average", str(min(len(chosen), len(one.saved)))],
-                )
-                for one in trainings[:_MAX_SUGGESTED]
-            ],
-        )
+        suggestions = []
+        for training in trainings[:_MAX_SUGGESTED]:
+            count = min(len(chosen), len(training.saved))
+            flags = ["--trial", training.id, "--average", str(count)]
+            suggestions.append(Suggestion(f"For {training.id}:", flags))
+        problem = f"{names} are of different trainings, so their mean is no model."
+        raise UsageError(f"{run.folder.label}: {problem}", suggestions)
     steps = [ref.step for ref in chosen if ref.step is not None]
     for step, other in trainings[0].exploits if steps else ():
         if min(steps) <= step < max(steps):

@@ -90,9 +90,8 @@ def _decode_varint(data: bytes) -> int:
 
 
 def _sample_ends(data: bytes) -> list[bytes]:
-    return (
-        [data] if len(data) < 2 * _SAMPLE_BYTES else [data[:_SAMPLE_BYTES], data[-_SAMPLE_BYTES:]]
-    )
+    is_short = len(data) < 2 * _SAMPLE_BYTES
+    return [data] if is_short else [data[:_SAMPLE_BYTES], data[-_SAMPLE_BYTES:]]
 
 
 def _list_tags(data: bytes) -> Iterator[str]:

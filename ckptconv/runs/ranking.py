@@ -70,10 +70,7 @@ def list_contenders(
 
     def get_scores(ref: CheckpointRef) -> list[float]:
         values: Sequence[float | None] = ref.ambiguous_values.get(metric) or [ref.value(metric)]
-        return [
-            sign * value if value is not None and is_rankable(value) else -math.inf
-            for value in values
-        ]
+        return [sign * value if is_rankable(value) else -math.inf for value in values]
 
     winner, *others = best_first
     lowest = min(get_scores(winner))

@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from ckptconv.core.model import Checkpoint
 from ckptconv.errors import CkptconvError
@@ -138,12 +138,14 @@ class Run:
 
 def as_metric(value: Any) -> float | None:
     """Return a logged number as a float, NaN included. Anything else gives None."""
-    if isinstance(value, float):
-        return float(value)
     is_integer = isinstance(value, int) and not isinstance(value, bool)
-    if is_integer and abs(value) < _INTEGER_LIMIT:
+    if isinstance(value, float) or (is_integer and abs(value) < _INTEGER_LIMIT):
         return float(value)
     return None
+
+
+def list_metric_names(logged: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in logged.items() if as_metric(value) is not None]
 
 
 def as_modes(metric: Any, higher_is_better: Any) -> Modes:
@@ -159,5 +161,5 @@ def list_points(saved: Sequence[CheckpointRef], metric: str) -> Curve:
     return [(step, value) for step, value in points if step is not None and value is not None]
 
 
-def is_rankable(value: float | None) -> bool:
+def is_rankable(value: float | None) -> TypeGuard[float]:
     return value is not None and not math.isnan(value)

@@ -24,16 +24,20 @@ def find_subfolders(folder: Folder, pattern: re.Pattern[str]) -> dict[str, Folde
     return {name: inner for name, inner in folder.folders.items() if pattern.fullmatch(name)}
 
 
+def read_optional_log(folder: Folder, *file_names: str) -> str:
+    """Return the text of the first of these files that exists, or "" if none can be read."""
+    if file := folder.first(*file_names):
+        with file.warn_if_unreadable():
+            return read_log(file)
+    return ""
+
+
 def read_latest(folder: Folder, *file_names: str) -> str | None:
     """Return the text of the first of these files that exists, which names the newest checkpoint.
 
     The trainer may be in the middle of rewriting it, so an empty or unreadable one gives None.
     """
-    file = folder.first(*file_names)
-    if file:
-        with file.warn_if_unreadable():
-            return read_log(file).strip()[:_MAX_LATEST_LENGTH] or None
-    return None
+    return read_optional_log(folder, *file_names).strip()[:_MAX_LATEST_LENGTH] or None
 
 
 def mark_latest(run: Run, latest: str | None) -> None:

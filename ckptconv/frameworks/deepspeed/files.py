@@ -15,7 +15,7 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.records import Record, get_fields, get_nested
 from ckptconv.formats.shapes import as_count, as_shape
 from ckptconv.readers import ranks
-from ckptconv.readers.state_dicts import as_model, get_left_out_reason, make_tree
+from ckptconv.readers.state_dicts import get_left_out_reason, make_tree, read_model
 from ckptconv.storage.tree import File, Folder
 
 # In these names "pp_rank" is the data-parallel rank (dp). "mp_rank" is the model-parallel rank
@@ -80,8 +80,7 @@ def is_stage_3_file(model_file: File) -> bool:
 
 def parse_state_dict(document: Document, state_dict: Any) -> Model:
     """Return the tensors of a state dict in `document`, with a record of its other entries."""
-    tree = make_tree(document)
-    return as_model(tree, tree.flatten(get_fields(state_dict)))
+    return read_model(document, get_fields(state_dict))
 
 
 class ModelFile:

@@ -14,17 +14,9 @@ from ckptconv.frameworks.deepspeed import reader as deepspeed_reader
 from ckptconv.frameworks.deepspeed.tag import read
 from ckptconv.frameworks.detect import read_run_checkpoint, read_unless_empty
 from ckptconv.frameworks.huggingface import reader as hf_reader
-from ckptconv.frameworks.huggingface.trainer_logs import (
-    make_logged_trial,
-    read_tag_value,
-)
-from ckptconv.runs.run import CheckpointRef, Run
-from ckptconv.runs.step_folders import (
-    find_unnumbered,
-    mark_latest,
-    parse_step,
-    read_latest,
-)
+from ckptconv.frameworks.huggingface.trainer_logs import TrainerHistory, read_tag_value
+from ckptconv.runs.run import CheckpointRef, Run, Trial
+from ckptconv.runs.step_folders import find_unnumbered, mark_latest, parse_step, read_latest
 from ckptconv.storage.tree import Folder
 
 _DEFAULT_TAG = re.compile(r"global_step[0-9]{1,18}")
@@ -61,7 +53,8 @@ def find_run(folder: Folder) -> Run | None:
         )
         for name, tag in tags.items()
     ]
-    trial = make_logged_trial(folder, saved, logs=folder)
+    history = TrainerHistory(folder)
+    trial = Trial("", folder, saved, history.curve, history.metric_names)
     trial.beside = folder.without(folder.folders)  # a trainer saves its own files beside the tags
     trial.find_doubt = partial(find_unnumbered, tags)
     run = Run(kind="deepspeed", folder=folder, trials=[trial])

@@ -11,6 +11,7 @@ from typing import Any
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import get_fields
+from ckptconv.frameworks.huggingface.trainer_logs import list_logged_rows
 from ckptconv.runs.run import Lineage, Modes, as_modes
 from ckptconv.storage.tree import Folder
 
@@ -59,22 +60,14 @@ def make_lineage(run: Folder, arguments: Mapping[str, Any], state: Mapping[str, 
     """Describe a save's training by its arguments and its trainer_state.json."""
     settings = list_settings(arguments)
     settings |= {f"state.{name}": state[name] for name in _STATE_SETTINGS if name in state}
-    rows = _list_training_rows(state)
+    # A summary ends the rows of a job. A later job that resumed it lacks that.
+    rows = list(takewhile(lambda row: "train_runtime" not in row, list_logged_rows(state)))
     return Lineage(
         settings=settings,
         log={(row["step"], name): value for row in rows for name, value in row.items()},
         unique_entries=_list_unique_entries(rows),
         time=_find_start_time(run, arguments.get("logging_dir")),
     )
-
-
-def _list_training_rows(state: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Return the logged rows, up to the summary that ends a job. A resumed job lacks that."""
-    rows = state.get("log_history")
-    if not isinstance(rows, list):
-        return []
-    with_steps = (row for row in rows if isinstance(row, dict) and type(row.get("step")) is int)
-    return list(takewhile(lambda row: "train_runtime" not in row, with_steps))
 
 
 def _list_unique_entries(rows: list[dict[str, Any]]) -> list[Hashable]:

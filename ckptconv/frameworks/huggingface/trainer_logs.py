@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from ckptconv.formats.text import read_json_record
 from ckptconv.hf.trainer_state import read_trainer_state, read_trainer_step
-from ckptconv.runs.run import CheckpointRef, Curve, Trial, as_metric
+from ckptconv.runs.run import Curve, as_metric, list_metric_names
 from ckptconv.storage.tree import Folder
 
 _METRIC_FILE = "metric.json"  # {"metric_key": a name, "metric_value": a number}
+
+
+def list_logged_rows(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the dicts in a trainer_state.json's `log_history` that have a step."""
+    rows = state.get("log_history")
+    if not isinstance(rows, list):
+        return []
+    return [row for row in rows if isinstance(row, dict) and type(row.get("step")) is int]
 
 
 class TrainerHistory:
@@ -21,26 +30,15 @@ class TrainerHistory:
 
     @cached_property
     def _rows(self) -> list[dict[str, Any]]:
-        """The logged dicts that have a step."""
-        rows = read_trainer_state(self.folder).get("log_history")
-        if not isinstance(rows, list):
-            return []
-        return [row for row in rows if isinstance(row, dict) and type(row.get("step")) is int]
+        return list_logged_rows(read_trainer_state(self.folder))
 
     def curve(self, metric: str) -> Curve:
         """Return each (step, value) that was logged for `metric`."""
-        curve = []
-        for row in self._rows:
-            value = as_metric(row.get(metric))
-            if value is not None:
-                curve.append((row["step"], value))
-        return curve
+        points = [(row["step"], as_metric(row.get(metric))) for row in self._rows]
+        return [(step, value) for step, value in points if value is not None]
 
     def metric_names(self) -> set[str]:
-        names: set[str] = set()
-        for row in self._rows:
-            names.update(name for name, value in row.items() if as_metric(value) is not None)
-        return names
+        return {name for row in self._rows for name in list_metric_names(row)}
 
 
 def read_logged_value(checkpoint: Folder, metric: str) -> float | None:
@@ -59,7 +57,7 @@ def read_tag_value(tag: Folder, metric: str) -> float | None:
     """
     if _METRIC_FILE not in tag.files:
         return read_logged_value(tag.parent, metric)
-    recorded = _read_metric_file(tag)
+    recorded = read_json_record(tag, _METRIC_FILE)
     if recorded.get("metric_key") != metric:
         return None
     return as_metric(recorded.get("metric_value"))
@@ -67,17 +65,5 @@ def read_tag_value(tag: Folder, metric: str) -> float | None:
 
 def list_tag_metric_names(tags: list[Folder]) -> set[str]:
     """Return the names of the metrics that OpenRLHF recorded in these DeepSpeed tag folders."""
-    records = filter(None, map(_read_metric_file, tags))
-    return {str(recorded.get("metric_key")) for recorded in records}
-
-
-def _read_metric_file(tag: Folder) -> dict[str, Any]:
-    return read_json_record(tag, _METRIC_FILE)
-
-
-def make_logged_trial(folder: Folder, saved: list[CheckpointRef], logs: Folder) -> Trial:
-    """Make a trial whose metrics are those of the trainer_state.json in `logs`."""
-    history = TrainerHistory(logs)
-    return Trial(
-        id="", folder=folder, saved=saved, curve=history.curve, metric_names=history.metric_names
-    )
+    records = [read_json_record(tag, _METRIC_FILE) for tag in tags]
+    return {str(recorded.get("metric_key")) for recorded in records if recorded}

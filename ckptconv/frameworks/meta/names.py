@@ -48,9 +48,8 @@ _EXPERTS = re.compile(
 def translate(model: Model, base: Base | None) -> Model:
     config = layout.require_config(model, base)
     model = layout.remove_common_prefix(check_params(model, config))
-    model = _drop_expert_biases(
-        model.without(filter(_CONSTANT.fullmatch, model.tensors), _CONSTANTS)
-    )
+    model = model.without(filter(_CONSTANT.fullmatch, model.tensors), _CONSTANTS)
+    model = _drop_expert_biases(model)
     heads = layout.count_heads(config, model.label)
     unfused = {name: _unfuse(name, model.tensors, heads) for name in model.tensors}
     model = model.with_replacements({name: parts for name, parts in unfused.items() if parts})
@@ -62,14 +61,11 @@ def _drop_expert_biases(model: Model) -> Model:
     """Drop the biases by which torchtitan balances its experts, provided that they are zero."""
     biases = {name: t for name, t in model.tensors.items() if _EXPERT_BIAS.fullmatch(name)}
     if used := [name for name, bias in biases.items() if any(bias.read(0, bias.numel, None))]:
+        exclude = ["--exclude", "*.expert_bias*"]
         raise UnsupportedError(
             f"{model.label} chooses its experts with a bias ({format_names(used, 2)}), which the "
             "config's model doesn't have. Without it, some tokens would go to other experts.",
-            [
-                Suggestion(
-                    "To drop it, as torchtitan's own script does:", ["--exclude", "*.expert_bias*"]
-                )
-            ],
+            [Suggestion("To drop it, as torchtitan's own script does:", exclude)],
         )
     return model.without(biases, _CONSTANTS)
 
@@ -83,10 +79,8 @@ def _unfuse(name: str, tensors: Mapping[str, Tensor], heads: Heads) -> dict[str,
         head_size, rest = divmod(fused.shape[0], heads.queries + 2 * heads.keys)
         if not rest and heads.queries % heads.keys == 0:
             parts = split_qkv(fused, heads.queries * head_size, groups=heads.keys)
-            return {
-                f"{match['module']}w{x}.{match['kind']}": t
-                for x, t in zip("qkv", parts, strict=True)
-            }
+            names = [f"{match['module']}{part}.{match['kind']}" for part in ("wq", "wk", "wv")]
+            return dict(zip(names, parts, strict=True))
     elif (match := _FUSED_GATE_AND_UP.fullmatch(name)) and fused.shape[0] == 2:
         names = [f"{match['module']}{part}.{match['kind']}" for part in ("w1", "w3")]
         return {name: stacking.select_row(fused, row) for row, name in enumerate(names)}
@@ -100,9 +94,8 @@ def _fuse_experts(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]
         by_layer.setdefault(match["layer"], []).append(match)
     new_by_old_name: dict[str, dict[str, Tensor]] = {}
     for layer, matches in by_layer.items():
-        stacks = {
-            part: _stack_experts(part, matches, tensors) for part in {m["part"] for m in matches}
-        }
+        parts = {match["part"] for match in matches}
+        stacks = {part: _stack_experts(part, matches, tensors) for part in parts}
         gate_and_up, down = _join_gate_and_up(stacks), stacks.get("w2")
         if gate_and_up and down:
             module = f"model.{layer}.mlp.experts"

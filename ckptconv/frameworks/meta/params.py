@@ -29,9 +29,8 @@ def check_params(model: Model, config: Config) -> Model:
         "rope_theta": rope.get("rope_theta") or values.get("rope_theta") or _DEFAULT_THETA,
         "use_scaled_rope": rope.get("rope_type") == "llama3",
     }
-    model = replace(
-        model, assets={name: file for name, file in model.assets.items() if name != PARAMS}
-    )
+    assets = {name: file for name, file in model.assets.items() if name != PARAMS}
+    model = replace(model, assets=assets)
     differences = [
         f"{key} is {str(params[key])[:40]} there, and {str(value)[:40]} by the config"
         for key, value in stated.items()

@@ -48,9 +48,8 @@ def _read(folder: Folder, files: dict[int, File]) -> Checkpoint:
     if count > 1:
         tensors = {name: _join_slices(name, parts, folder.label) for name in model.tensors}
         model = replace(model.with_tensors(tensors), label=folder.label)
-    return make_single_model_checkpoint(
-        "meta", replace(model, assets={PARAMS: params} if params else {})
-    )
+    assets = {PARAMS: params} if params else {}
+    return make_single_model_checkpoint("meta", replace(model, assets=assets))
 
 
 def _read_rank(file: File) -> Model:

@@ -20,9 +20,8 @@ _MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
 def translate(model: Model, base: Base | None) -> Model:
-    if hf_files.ADAPTER_CONFIG not in model.assets and not all(
-        map(_TENSOR.fullmatch, model.tensors)
-    ):
+    has_config = hf_files.ADAPTER_CONFIG in model.assets
+    if not has_config and not all(map(_TENSOR.fullmatch, model.tensors)):
         return model  # a network of the user's own, with such a name in it
     converted = {name: _convert_tensor(name, t, model.label) for name, t in model.tensors.items()}
     settings = _convert_settings(hf_files.read_optional_json(model.assets, hf_files.ADAPTER_CONFIG))

@@ -28,9 +28,7 @@ def find(location: File | Folder) -> Opener | None:
         return None
     if location.name in _ROLES and _find_weights(location):
         return partial(_read, {"model": location}, location.parent)
-    folders = {
-        role: location.folders[name] for name, role in _ROLES.items() if name in location.folders
-    }
+    folders = {_ROLES[name]: inner for name, inner in location.folders.items() if name in _ROLES}
     if "actor" not in folders or not _find_weights(folders["actor"]):
         return None
     return partial(_read, folders if "critic" in folders else {"model": folders["actor"]}, location)

@@ -13,7 +13,7 @@ from ckptconv.formats.text import read_json_record
 from ckptconv.formats.yaml_files import read_yaml
 from ckptconv.frameworks.detect import make_step_ref
 from ckptconv.frameworks.nemo_rl import reader
-from ckptconv.runs.run import Modes, Run, Trial, as_metric, as_modes, list_points
+from ckptconv.runs.run import Modes, Run, Trial, as_metric, as_modes, list_metric_names, list_points
 from ckptconv.runs.step_folders import find_subfolders, parse_step
 from ckptconv.storage.tree import Folder
 
@@ -38,8 +38,7 @@ def _read_metric(step: Folder, name: str) -> float | None:
 
 
 def _list_metrics(step: Folder) -> list[str]:
-    info = read_json_record(step, _METRICS)
-    return [name for name in info if as_metric(info[name]) is not None]
+    return list_metric_names(read_json_record(step, _METRICS))
 
 
 def _read_modes(step: Folder) -> Modes:

@@ -13,7 +13,7 @@ from typing import Any
 from ckptconv.formats.records import get_fields, get_nested
 from ckptconv.formats.text import parse_json, read_log
 from ckptconv.frameworks.detect import make_step_ref
-from ckptconv.runs.run import CheckpointRef, Run, Trial, as_metric, list_points
+from ckptconv.runs.run import CheckpointRef, Run, Trial, as_metric, list_metric_names, list_points
 from ckptconv.runs.step_folders import mark_latest
 from ckptconv.storage.tree import Folder
 
@@ -33,7 +33,7 @@ def find(folder: Folder) -> Run | None:
         checkpoint = folder.find_subfolder(*name.split("/")) if isinstance(name, str) else None
         if checkpoint:
             saved.append(_make_checkpoint_ref(checkpoint, name, number, metrics))
-            metric_names.update(key for key in metrics if as_metric(metrics[key]) is not None)
+            metric_names.update(list_metric_names(metrics))
     trial = Trial("", folder, saved, partial(list_points, saved), lambda: metric_names)
     run = Run("ray-train", folder, [trial])
     latest = get_nested(snapshot, "latest_checkpoint_result", "checkpoint_dir_name")

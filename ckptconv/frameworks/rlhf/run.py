@@ -13,11 +13,7 @@ from ckptconv.core.model import Checkpoint
 from ckptconv.errors import IncompleteError
 from ckptconv.frameworks import detect
 from ckptconv.frameworks.deepspeed.run import list_tags
-from ckptconv.frameworks.detect import read_unless_empty
-from ckptconv.frameworks.huggingface.trainer_logs import (
-    list_tag_metric_names,
-    read_tag_value,
-)
+from ckptconv.frameworks.huggingface.trainer_logs import list_tag_metric_names, read_tag_value
 from ckptconv.frameworks.rlhf.roles import OPENRLHF_FOLDERS
 from ckptconv.runs.run import CheckpointRef, Run, Trial
 from ckptconv.runs.step_folders import (
@@ -87,18 +83,13 @@ def find_verl_run(folder: Folder) -> Run | None:
     saved = []
     for name, checkpoint in checkpoints.items():
         step = parse_step(name) or 0
-        is_past_marker = step > finished_step
         is_pruned = step < finished_step and _lacks_actor(checkpoint)
-        saved.append(
-            CheckpointRef(
-                path=name,
-                locations=[checkpoint],
-                open=partial(_refuse_pruned if is_pruned else _read_verl_step, checkpoint),
-                is_pruned=is_pruned,
-                find_step=partial(parse_step, name),
-                missing_marker=ITERATION_MARKER if expects_marker and is_past_marker else None,
-            )
-        )
+        read = _refuse_pruned if is_pruned else _read_verl_step
+        ref = detect.make_step_ref(checkpoint, step, read)
+        ref.is_pruned = is_pruned
+        if expects_marker and step > finished_step:
+            ref.missing_marker = ITERATION_MARKER
+        saved.append(ref)
     run = Run(kind="verl", folder=folder, trials=[Trial(id="", folder=folder, saved=saved)])
     if latest:
         mark_latest(run, f"global_step_{latest}")
@@ -123,7 +114,7 @@ def _refuse_pruned(step: Folder) -> Checkpoint:
 def _read_verl_step(step: Folder) -> Checkpoint:
     if _lacks_actor(step) and not detect.find_loose_checkpoints(step):
         raise IncompleteError(f"{step.label} has no actor yet. Wait until the save has finished.")
-    return read_unless_empty(step)
+    return detect.read_unless_empty(step)
 
 
 def _looks_like_verl(checkpoint: Folder) -> bool:

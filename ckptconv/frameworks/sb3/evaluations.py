@@ -44,9 +44,6 @@ class Evaluations:
     def curve(self, metric: str) -> Curve:
         return self.curves.get(metric, [])
 
-    def value_at(self, step: int | None, metric: str) -> float | None:
-        return dict(self.curve(metric)).get(step) if step is not None else None
-
     def find_best_step(self) -> int | None:
         """Return the step at which best_model.zip was last written."""
         best = max(self.curve(REWARD), key=lambda point: point[1], default=None)

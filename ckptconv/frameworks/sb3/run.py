@@ -205,9 +205,7 @@ def _group_by_trial(zips: list[_Zip], final_name: str | None) -> dict[str, list[
 
 def _make_trial(name: str, zips: list[_Zip], folder: Folder) -> Trial:
     saved = [_make_checkpoint_ref(one, folder) for one in zips]
-    _mark_pending_statistics(
-        [ref for ref, one in zip(saved, zips, strict=True) if one.callback_name]
-    )
+    _mark_pending_statistics([ref for ref in saved if not ref.is_alias])
     saved.sort(key=lambda ref: (ref.step is None, ref.step or 0, ref.name != _BEST))
     return Trial(name, folder, saved, has_lineage=True)
 
@@ -269,7 +267,7 @@ def _add_metrics(run: Run, log: Evaluations) -> None:
         return set(owner.saved) if owner else set()
 
     def find_value(ref: CheckpointRef, metric: str) -> float | None:
-        value = log.value_at(ref.step, metric)
+        value = dict(log.curve(metric)).get(ref.step) if ref.step is not None else None
         return value if value is not None and ref in list_evaluated() else None
 
     trial.curve = log.curve

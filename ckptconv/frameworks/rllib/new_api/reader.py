@@ -17,11 +17,10 @@ module_state_dir/module_state.pt.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ckptconv.core.model import Checkpoint, Model, accept_unused_base
+from ckptconv.core.model import Checkpoint, Model, Opener, accept_unused_base
 from ckptconv.errors import CkptconvError, IncompleteError, make_damaged_error
 from ckptconv.formats.document import Document
 from ckptconv.formats.records import get_fields
@@ -52,7 +51,7 @@ _MULTI_MODULE_PATHS = (
 _MAX_LEVELS_TO_ROOT = 4  # from a module's folder
 
 
-def find(location: File | Folder) -> Callable[[], Checkpoint] | None:
+def find(location: File | Folder) -> Opener | None:
     """Return a function that reads the checkpoint at `location`, or None if it isn't new-API."""
     if isinstance(location, File) and location.name not in _MODULE_STATE:
         return None
@@ -63,18 +62,16 @@ def find(location: File | Folder) -> Callable[[], Checkpoint] | None:
     if is_saved_over(folder):
         return None
     if multi_module := _find_multi_module(folder):
-        return partial(
-            _read_checkpoint, multi_module, _list_modules(multi_module), is_multi_module=True
-        )
+        modules = _list_modules(multi_module)
+        return partial(_read_checkpoint, multi_module, modules, is_multi_module=True)
 
     # Otherwise the folder is the MultiRLModule itself, or one module.
     if not _find_state_file(folder) and MODULE_METADATA not in folder.files:
         return None
     if modules := _list_modules(folder):
         return partial(_read_checkpoint, folder, modules, is_multi_module=True)
-    return partial(
-        _read_checkpoint, folder, {_choose_module_name(folder): folder}, is_multi_module=False
-    )
+    only = {_choose_module_name(folder): folder}
+    return partial(_read_checkpoint, folder, only, is_multi_module=False)
 
 
 def _find_multi_module(folder: Folder) -> Folder | None:
@@ -128,10 +125,8 @@ def _find_root(folder: Folder) -> Folder | None:
         leads_here = any(candidate and candidate.path in expected_paths for candidate in candidates)
         if not leads_here or is_saved_over(ancestor):
             continue
-        if (
-            ancestor.first(CHECKPOINT_JSON, *NEW_ALGORITHM_STATE)
-            or "env_runner" in ancestor.folders
-        ):
+        has_root_file = ancestor.first(CHECKPOINT_JSON, *NEW_ALGORITHM_STATE)
+        if has_root_file or "env_runner" in ancestor.folders:
             return ancestor
     return None
 

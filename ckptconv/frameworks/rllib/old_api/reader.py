@@ -20,7 +20,6 @@ And policy.export_model writes model.pt, which is one whole pickled network.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -66,7 +65,7 @@ _DEFAULT_POLICY = "default_policy"  # RLlib's id for a single policy; used if th
 _NETWORK_ATTRIBUTES = {"obs_space", "action_space", "model_config"}
 
 
-def find(location: File | Folder) -> Callable[[], Checkpoint] | None:
+def find(location: File | Folder) -> Opener | None:
     """Return a function that reads the checkpoint at `location`, or None if it isn't old-API."""
     if isinstance(location, Folder):
         return _find_in_folder(location)
@@ -82,7 +81,7 @@ def find_by_content(probe: Probe) -> Opener | None:
     return (lambda: checkpoint) if checkpoint else None
 
 
-def _find_in_folder(folder: Folder) -> Callable[[], Checkpoint] | None:
+def _find_in_folder(folder: Folder) -> Opener | None:
     if folder.first(*_POLICY_STATE):  # it is one policy's folder
         root = find_checkpoint_root(folder)
         policy_id = folder.name if root else _DEFAULT_POLICY
@@ -160,9 +159,7 @@ def _read_policy_ids(root: Folder | None) -> list[str]:
 def _read_policy(
     policy_id: str, folder: Folder, *, root: Folder | None, version: str | None, step: int | None
 ) -> Model:
-    """Read the weights in a policy's folder. Its policy spec is read lazily."""
-    from ckptconv.frameworks.rllib.old_api import policy_specs
-
+    """Read the weights in a policy's folder."""
     file = folder.first(*_POLICY_STATE)
     if file is None:
         raise IncompleteError(
@@ -171,6 +168,15 @@ def _read_policy(
     document = Document(file)
     if "weights" not in get_fields(document.root):
         raise make_damaged_error(file.label, "it should hold a policy's state, and does not")
+    return replace(_read_state_file(document, file, policy_id, root, version), step=step)
+
+
+def _read_state_file(
+    document: Document, file: File, policy_id: str, root: Folder | None, version: str | None
+) -> Model:
+    """Read the weights in a policy_state.pkl. Its policy spec is read lazily."""
+    from ckptconv.frameworks.rllib.old_api import policy_specs
+
     model = read_policy_state(document, get_fields(document.root))
     load_spec = partial(
         policy_specs.from_policy_state,
@@ -180,7 +186,7 @@ def _read_policy(
         root=root,
         version=version,
     )
-    return replace(model, step=step, load_policy=lambda overrides: load_spec())
+    return replace(model, load_policy=lambda overrides: load_spec())
 
 
 def _read_single_file(file: File) -> Checkpoint:
@@ -204,7 +210,9 @@ def from_document(document: Document, file: File) -> Checkpoint | None:
     if not isinstance(saved, dict):
         return None
     if "weights" in saved and "policy_spec" in saved:
-        return _read_standalone_policy_state(document, file)
+        # It is a renamed policy_state.pkl, so the files around it are not its own.
+        model = _read_state_file(document, file, _DEFAULT_POLICY, root=None, version=None)
+        return _make_single_policy_checkpoint(model)
 
     # The second pickle is held as bytes, which may have been left on disk or encoded by a call.
     pickled_worker = saved.get("worker", saved.get("evaluator"))
@@ -224,28 +232,7 @@ def _read_exported_network(document: Document, file: File) -> Checkpoint:
         replace(entry, reason=NO_WEIGHTS) if _NON_WEIGHT_ATTRIBUTE.fullmatch(entry.name) else entry
         for entry in model.history.left_out
     )
-    return _make_single_policy_checkpoint(
-        replace(
-            model,
-            load_policy=lambda overrides: load_spec(),
-            history=replace(model.history, left_out=left_out),
-        )
-    )
-
-
-def _read_standalone_policy_state(document: Document, file: File) -> Checkpoint:
-    """Read a renamed policy_state.pkl, ignoring the files around it."""
-    from ckptconv.frameworks.rllib.old_api import policy_specs
-
-    model = read_policy_state(document, document.root)
-    load_spec = partial(
-        policy_specs.from_policy_state,
-        document,
-        file,
-        policy_id=_DEFAULT_POLICY,
-        root=None,
-        version=None,
-    )
+    model = replace(model, history=replace(model.history, left_out=left_out))
     return _make_single_policy_checkpoint(replace(model, load_policy=lambda overrides: load_spec()))
 
 
@@ -266,11 +253,10 @@ def _read_worker(worker: Document, file: File) -> Checkpoint:
     if not policy_ids:
         raise make_damaged_error(file.label, "its worker holds no policy")
     read_policy = partial(_read_worker_policy, worker, file, tune_metadata=tune_metadata, step=step)
+    models = {name: partial(read_policy, policy_id) for name, policy_id in policy_ids.items()}
     return Checkpoint(
         format=_FORMAT,
-        model_loaders=accept_unused_base(
-            {name: partial(read_policy, policy_id) for name, policy_id in policy_ids.items()}
-        ),
+        model_loaders=accept_unused_base(models),
         producer=format_producer(read_tune_metadata_version(tune_metadata)),
         may_be_unfinished=tune_metadata is None,
     )

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptconv.formats.records import get_fields
-from ckptconv.formats.text import read_log
 from ckptconv.runs.csv_log import CsvLog
 from ckptconv.runs.run import Curve, as_metric
+from ckptconv.runs.step_folders import read_optional_log
 from ckptconv.storage.tree import Folder
 from ckptconv.warning_kinds import Warn, WarningText
 
@@ -96,7 +96,7 @@ class Logs:
 
         Parsing is by object and not by line, so a file that an editor has indented works too.
         """
-        text = self._read_json_log()
+        text = read_optional_log(self.folder, _JSON_LOG)
         decoder = json.JSONDecoder()
         has_broken_lines = False
         start = text.find("{") if with_word in text else -1
@@ -116,10 +116,3 @@ class Logs:
             label = self.folder.files[_JSON_LOG].label
             problem = "has lines that are not JSON, and they were skipped"
             self.warnings.append(Warn.BROKEN_LOG(file=label, problem=problem))
-
-    def _read_json_log(self) -> str:
-        """Return the text of result.json, or "" if it is absent or unreadable."""
-        if file := self.folder.files.get(_JSON_LOG):
-            with file.warn_if_unreadable():
-                return read_log(file)
-        return ""

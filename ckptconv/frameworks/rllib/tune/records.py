@@ -20,6 +20,7 @@ from ckptconv.formats.records import get_nested
 from ckptconv.formats.text import parse_json, read_log
 from ckptconv.frameworks.rllib.tune.logs import get_metric
 from ckptconv.runs.run import Modes, as_metric
+from ckptconv.runs.step_folders import read_optional_log
 from ckptconv.storage.sources import MemorySource
 from ckptconv.storage.tree import Folder
 from ckptconv.warning_kinds import Warn, WarningText
@@ -54,9 +55,9 @@ class TrialRecord:
     warnings: list[WarningText]  # the run's list, which this appends to
 
     def text(self, key: str) -> str | None:
-        """Return the string recorded under `key`, truncated for display."""
+        """Return the string recorded under `key`, truncated for display, unless it is empty."""
         value = self.values.get(key)
-        return value[:_MAX_TEXT_LENGTH] if isinstance(value, str) else None
+        return value[:_MAX_TEXT_LENGTH] if value and isinstance(value, str) else None
 
     def has_checkpoint(self, checkpoint: str) -> bool:
         """Return whether the record has metrics for the checkpoint folder of this name."""
@@ -112,9 +113,7 @@ def read_records(
             warnings.append(Warn.BROKEN_LOG(file=file.label, problem=problem))
             continue
         metric = get_nested(state, "runner_data", "_metric") or metric
-    if not isinstance(metric, str):
-        return records, None
-    return records, metric
+    return records, metric if isinstance(metric, str) else None
 
 
 def read_modes(folder: Folder, metric: str | None) -> Modes:
@@ -168,12 +167,8 @@ class LoggedExploit:
 
 def read_exploits(folder: Folder) -> list[LoggedExploit]:
     """Read pbt_global.txt if it exists, skipping lines that cannot be parsed."""
-    text = ""
-    if file := folder.files.get("pbt_global.txt"):
-        with file.warn_if_unreadable():
-            text = read_log(file)
     exploits = []
-    for line in text.splitlines():
+    for line in read_optional_log(folder, "pbt_global.txt").splitlines():
         try:
             clone_tag, donor_tag, iteration, _ = json.loads(line)[:4]  # two configs follow
             exploit = LoggedExploit(

@@ -15,7 +15,6 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.records import get_fields, get_nested
 from ckptconv.formats.text import read_log
 from ckptconv.frameworks import detect
-from ckptconv.frameworks.detect import read_run_checkpoint
 from ckptconv.frameworks.rllib.leftovers import read_root_record
 from ckptconv.frameworks.rllib.old_api.reader import SINGLE_FILE
 from ckptconv.frameworks.rllib.tune import records as tune_records
@@ -64,7 +63,8 @@ def _read_run(folder: Folder, experiment: Folder, trial_folders: dict[str, Folde
     trials = []
     by_number = {}
     for prefix, trial_folder in trial_folders.items():
-        reader = _TrialReader(trial_folder, records.get(trial_folder.name), warnings)
+        record = records.get(trial_folder.name) or TrialRecord("", {}, warnings)
+        reader = _TrialReader(trial_folder, record, warnings)
         trial = reader.read(prefix)
         trials.append(trial)
         by_number[reader.number()] = trial
@@ -90,11 +90,9 @@ def _add_exploits(experiment: Folder, by_number: dict[str, Trial]) -> None:
 
 
 class _TrialReader:
-    """A reader of one trial's folder, which also uses the experiment's record of it, if any."""
+    """A reader of one trial's folder and of the experiment's record of it, which may be empty."""
 
-    def __init__(
-        self, folder: Folder, record: TrialRecord | None, warnings: list[WarningText]
-    ) -> None:
+    def __init__(self, folder: Folder, record: TrialRecord, warnings: list[WarningText]) -> None:
         self.folder = folder
         self.record = record
         self.warnings = warnings
@@ -108,7 +106,7 @@ class _TrialReader:
                 ref = CheckpointRef(
                     path=prefix + name,
                     locations=[checkpoint],
-                    open=partial(read_run_checkpoint, checkpoint),
+                    open=partial(detect.read_run_checkpoint, checkpoint),
                     find_step=partial(self._find_iteration, checkpoint),
                     find_lineage=partial(_read_lineage, checkpoint),
                 )
@@ -116,13 +114,11 @@ class _TrialReader:
                 ref.value = partial(self._find_metric_value, ref)
                 self.saved.append(ref)
         failure = self._read_failure()
-        status = self._get_recorded_text("status")
+        status = self.record.text("status")
         if status is None and failure:
             status = "ERROR"
         return Trial(
-            id=self._get_recorded_text("trial_id")
-            or self._parse_folder_name("id")
-            or self.folder.name,
+            id=self.record.text("trial_id") or self._parse_folder_name("id") or self.folder.name,
             folder=self.folder,
             saved=self.saved,
             curve=self.logs.curve,
@@ -153,14 +149,8 @@ class _TrialReader:
 
     def number(self) -> str:
         """Return the trial's number in pbt_global.txt, or "" if it is unknown."""
-        tag = self._get_recorded_text("experiment_tag") or self._parse_folder_name("number") or ""
+        tag = self.record.text("experiment_tag") or self._parse_folder_name("number") or ""
         return tune_records.parse_tag_number(tag)
-
-    def _get_recorded_text(self, key: str) -> str | None:
-        """Return the text that the trial's record has under `key`, unless that is empty."""
-        if not self.record:
-            return None
-        return self.record.text(key) or None
 
     def _parse_folder_name(self, part: str) -> str | None:
         """Return the "id" or the "number" in the folder's name, if Tune named the folder."""
@@ -169,10 +159,9 @@ class _TrialReader:
 
     def _read_failure(self) -> str | None:
         """Return a one-line reason for the trial's failure, if it left an error.txt."""
-        if "error.txt" not in self.folder.files:
-            return None
+        file = self.folder.files.get("error.txt")
         try:
-            traceback = read_log(self.folder.files["error.txt"])
+            traceback = read_log(file) if file else ""
         except CkptconvError:
             return None
         if _DELETED_CHECKPOINT in traceback:
@@ -189,7 +178,7 @@ class _TrialReader:
             if match := SINGLE_FILE.fullmatch(name):  # old RLlib's file checkpoint-ITERATION
                 return int(match[1])
 
-        recorded = self.record.value(checkpoint.name, ITERATION) if self.record else None
+        recorded = self.record.value(checkpoint.name, ITERATION)
         if recorded is not None:
             return int(recorded) if abs(recorded) < _ITERATION_LIMIT else None
 
@@ -205,7 +194,7 @@ class _TrialReader:
 
     def _find_metric_value(self, ref: CheckpointRef, metric: str) -> float | None:
         """Find a metric's value at a checkpoint, and warn if the logs are ambiguous."""
-        if self.record and self.record.has_checkpoint(ref.name):
+        if self.record.has_checkpoint(ref.name):
             return self.record.value(ref.name, metric)
         values = self._list_logged_values(ref, metric)
         if not values:
