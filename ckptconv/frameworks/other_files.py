@@ -82,11 +82,9 @@ def classify_unread_files(
     parents = {file.parent.path: file.parent for _, file in unopened}
     read_folders = {path for path, parent in parents.items() if _has_opened_files(parent)}
     for folder, file in unopened:
-        is_beside_read_files = file.parent.path in read_folders
-        path = file.name if is_beside_read_files else folder.relative(file)
-        reason = registry.find_skip_reason(path) or _find_reason_by_name(
-            folder.relative(file), file.name
-        )
+        path = folder.relative(file)
+        path_in_save = file.name if file.parent.path in read_folders else path
+        reason = registry.find_skip_reason(path_in_save) or _find_reason_by_name(path, file.name)
         if file.name in policy_files.COMPANIONS and file.parent.path in policy_folders:
             reason = _DERIVED_FROM_POLICY
         elif file.path.startswith(leftover_paths):
@@ -111,10 +109,14 @@ def find_extra_weight_files(folder: Folder, model: Model) -> list[File]:
     return [file for file in unknown[:_MAX_EXAMINED] if _is_model_part(file, model)]
 
 
+def _load_models(file: File) -> dict[str, Model]:
+    opener = registry.find_by_content(file)
+    return opener().load_all() if opener else {}
+
+
 def read_all_tensors(file: File) -> dict[str, Tensor]:
     """Read a file's tensors. If it has several models, each name starts with its model's."""
-    opener = registry.find_by_content(file)
-    models = opener().load_all() if opener else {}
+    models = _load_models(file)
     return {
         key if len(models) == 1 else f"{entry}.{key}": tensor
         for entry, part in models.items()
@@ -126,9 +128,7 @@ def _is_model_part(file: File, model: Model) -> bool:
     if _find_reason_by_content(file) != HOLDS_WEIGHTS:
         return False
     with suppress(CkptconvError), file.peek():
-        opener = registry.find_by_content(file)
-        parts = opener().load_all().values() if opener else ()
-        parameters = sum(part.parameters for part in parts)
+        parameters = sum(part.parameters for part in _load_models(file).values())
         return get_kind(model) == "adapter" or 2 * parameters < model.parameters
     return False
 
@@ -194,15 +194,10 @@ def _find_reason_by_content(file: File) -> Reason:
 
 def classify_file(file: File) -> Reason:
     """Look inside a file, and return the reason that would apply if it were left out."""
-    is_named_as_weights = bool(WEIGHTS_NAME.fullmatch(file.name))
-    try:
-        with file.peek():
-            opener = registry.find_by_content(file)
-            if opener:
-                return _classify_checkpoint(opener(), file)
-    except CkptconvError:
-        pass
-    return UNREADABLE if is_named_as_weights else NO_WEIGHTS
+    with suppress(CkptconvError), file.peek():
+        if opener := registry.find_by_content(file):
+            return _classify_checkpoint(opener(), file)
+    return UNREADABLE if WEIGHTS_NAME.fullmatch(file.name) else NO_WEIGHTS
 
 
 def _classify_checkpoint(checkpoint: Checkpoint, file: File) -> Reason:

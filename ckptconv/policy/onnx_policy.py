@@ -101,26 +101,29 @@ def describe_failure(error: Exception) -> str:
 def _match_ports(session: Any, label: str) -> tuple[list[Any], list[str]]:
     """Return the inputs with the observation first, and the names of the matching outputs."""
     inputs, names = session.get_inputs(), [port.name for port in session.get_outputs()]
-    next_by_state = {}
-    for port in inputs:
-        stem = port.name.removesuffix("_in").removeprefix("in_")
-        guesses = (f"{stem}_out", f"out_{stem}", f"next_{stem}", f"new_{stem}", f"{stem}_next")
-        if found := next((name for name in guesses if name in names), None):
-            next_by_state[port.name] = found
+    next_by_state = _pair_states([port.name for port in inputs], names)
     others = [name for name in names if name not in next_by_state.values()]
     observations = [port for port in inputs if port.name not in next_by_state]
     if len(observations) != 1 or not others or any(port.type not in _DTYPES for port in inputs):
         listed = format_names([port.name for port in inputs], 6)
-        raise _make_error(
-            label,
-            f"its inputs ({listed}) are not one observation of floats, "
-            "and states such as h_in for h_out",
-        )
+        expected = "one observation of floats, and states such as h_in for h_out"
+        raise _make_error(label, f"its inputs ({listed}) are not {expected}")
     for port in inputs:
         limits.check(label, "numbers in a value", math.prod(_get_shape(port)), limits.POLICY_VALUE)
     states = [port for port in inputs if port.name in next_by_state]
     action = next((name for name in _ACTION_NAMES if name in others), others[0])
     return [*observations, *states], [action, *next_by_state.values()]
+
+
+def _pair_states(inputs: list[str], outputs: list[str]) -> dict[str, str]:
+    """Map each input that is a state to the output that is named like its next value."""
+    next_by_state: dict[str, str] = {}
+    for name in inputs:
+        stem = name.removesuffix("_in").removeprefix("in_")
+        for guess in (f"{stem}_out", f"out_{stem}", f"next_{stem}", f"new_{stem}", f"{stem}_next"):
+            if guess in outputs:
+                next_by_state.setdefault(name, guess)
+    return next_by_state
 
 
 def _get_shape(port: Any) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Literal
 
@@ -30,11 +30,10 @@ def compare_tensors(
     first: Mapping[str, Tensor], second: Mapping[str, Tensor], max_bytes: float = QUICK_BYTES
 ) -> Verdict:
     """Compare two state dicts by their recorded checksums, or else by their bytes."""
-    pairs = [(tensor, second.get(name)) for name, tensor in first.items()]
-    comparable = [(a, b) for a, b in pairs if b and is_comparable(a, b)]
-    if len(comparable) != len(first) or len(first) != len(second):
+    pairs = [(tensor, second[name]) for name, tensor in first.items() if name in second]
+    if first.keys() != second.keys() or not all(is_comparable(a, b) for a, b in pairs):
         return "incomparable"
-    unproven = [(a, b) for a, b in comparable if not _have_same_checksum(a, b)]
+    unproven = [(a, b) for a, b in pairs if not _have_same_checksum(a, b)]
     if any(_read_sample(a) != _read_sample(b) for a, b in unproven):
         return "different"
     if sum(a.nbytes for a, _ in unproven) > max_bytes:
@@ -129,10 +128,9 @@ def _read_sample(tensor: Tensor) -> bytearray:
 
 
 def _have_same_bytes(a: Tensor, b: Tensor) -> bool:
-    return all(left == right for left, right in zip(_read_chunks(a), _read_chunks(b), strict=True))
-
-
-def _read_chunks(tensor: Tensor) -> Iterator[bytearray]:
-    count = CHUNK // tensor.dtype.size
-    for start in range(0, tensor.numel, count):
-        yield tensor.read(start, min(count, tensor.numel - start), None)
+    step = CHUNK // a.dtype.size
+    for start in range(0, a.numel, step):
+        count = min(step, a.numel - start)
+        if a.read(start, count, None) != b.read(start, count, None):
+            return False
+    return True

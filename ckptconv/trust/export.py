@@ -73,9 +73,8 @@ def _export(
         policy_spec = replace(settings.policy_spec, algorithm=response.values["algorithm"])
         live_settings = Settings(policy_spec, settings.overrides)
         context = _begin_graph(export_client, preprocessor, live_settings)
-    outside = [
-        step for step in preprocessor.steps if not _is_applied(step, export_client, response)
-    ]
+    loaded = export_client.model.tensors.keys() - response.values["unused"]
+    outside = [step for step in preprocessor.steps if not _is_applied(step, loaded)]
     if len(outside) < len(preprocessor.steps):
         context = _begin_graph(export_client, replace(preprocessor, steps=tuple(outside)), settings)
     with context.graph.in_stage("network"):
@@ -87,14 +86,9 @@ def _export(
     return _verify(export_client, policy_graph, network_io, response, settings)
 
 
-def _is_applied(
-    step: ObservationStep, export_client: ExportClient, response: ChildResponse
-) -> bool:
-    """Return whether a step is a normalizer that the user's class has loaded, and applies."""
-    if not isinstance(step, Normalize) or not step.weight_names:
-        return False
-    mean = step.weight_names[0]
-    return mean in export_client.model.tensors and mean not in response.values["unused"]
+def _is_applied(step: ObservationStep, loaded: set[str]) -> bool:
+    """Return whether a step is a normalizer whose mean the user's class has loaded, and applies."""
+    return isinstance(step, Normalize) and not loaded.isdisjoint(step.weight_names[:1])
 
 
 def _require_rebuildable(export_client: ExportClient, policy_spec: PolicySpec) -> None:

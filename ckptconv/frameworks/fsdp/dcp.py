@@ -5,12 +5,11 @@ A pickled index lists each tensor's chunks, and a rank's chunks lie in its .dist
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from ckptconv.core.facts import Assumption
-from ckptconv.core.model import Checkpoint, Model, accept_unused_base
+from ckptconv.core.model import Checkpoint, Model, Opener, accept_unused_base
 from ckptconv.errors import UnsupportedError
 from ckptconv.frameworks.fsdp.dcp_index import INDEX_NAME, DcpIndex, FlatName
 from ckptconv.frameworks.torchtitan.averages import split_averages
@@ -26,7 +25,7 @@ _DATA_SUFFIX = ".distcp"
 _TRAINER_SUBFOLDERS = ("pytorch_model_fsdp_0", "pytorch_model_0")
 
 
-def find(location: File | Folder) -> Callable[[], Checkpoint] | None:
+def find(location: File | Folder) -> Opener | None:
     """Return an opener if `location` is a DCP folder, a file in one, or a Trainer checkpoint."""
     if isinstance(location, File):
         if INDEX_NAME.fullmatch(location.name) or location.name.endswith(_DATA_SUFFIX):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -133,14 +133,16 @@ def _find_rivals(files: list[_WeightsFile]) -> list[File]:
     if best.is_pickled or best.variant or not chosen or not pickled:
         return []
     with suppress(CkptconvError), chosen[0].store.peek():
-        first, second = read_state_dict(chosen[0]).tensors, read_state_dict(pickled[0]).tensors
-        shared = [
-            name for name in first if name in second and is_comparable(first[name], second[name])
-        ]
-        first, second = ({name: tensors[name] for name in shared} for tensors in (first, second))
-        if compare_tensors(first, second) == "different":
+        if _differ(read_state_dict(chosen[0]).tensors, read_state_dict(pickled[0]).tensors):
             return [chosen[0], pickled[0]]
     return []
+
+
+def _differ(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    """Return whether the tensors that two files both have differ in their values."""
+    names = [name for name in first if name in second and is_comparable(first[name], second[name])]
+    first, second = ({name: tensors[name] for name in names} for tensors in (first, second))
+    return compare_tensors(first, second) == "different"
 
 
 def _load_model(folder: Folder, files: list[_WeightsFile]) -> Model:
@@ -198,13 +200,9 @@ def _merge_shards(parts: Sequence[Model], label: str) -> Model:
 
 
 def _make_stale_file_warnings(chosen: _WeightSet, files: list[_WeightsFile]) -> list[WarningText]:
-    if chosen.is_one_file:
-        return []
-    return [
-        Warn.STALE_FILE(file=entry.file.label)
-        for entry in files
-        if entry.copy == replace(chosen, is_one_file=True)
-    ]
+    one_file = replace(chosen, is_one_file=True)
+    stale = [entry.file for entry in files if entry.copy == one_file and chosen != one_file]
+    return [Warn.STALE_FILE(file=file.label) for file in stale]
 
 
 def _read_shards(folder: Folder, files: list[_WeightsFile]) -> list[Model]:
@@ -280,9 +278,8 @@ def _read_weight_map(index: File) -> dict[str, str]:
 def _infer_shard_names(files: list[_WeightsFile]) -> list[str]:
     """Return the shard names that a missing index would have listed."""
     if len({entry.name["count"] for entry in files}) > 1:
-        raise ranks.make_mixed_saves_error(
-            files[0].file.parent, [entry.file.name for entry in files]
-        )
+        names = [entry.file.name for entry in files]
+        raise ranks.make_mixed_saves_error(files[0].file.parent, names)
     number, count, suffix = files[0].name.group("number", "count", "suffix")
     stem = files[0].file.name[: files[0].name.start("number") - 1]  # with its variant
     first = min(int(number), 1)  # some tools count from 0

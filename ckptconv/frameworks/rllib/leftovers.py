@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ckptconv.errors import CkptconvError
-from ckptconv.formats.text import read_json
 from ckptconv.frameworks.rllib.files import CHECKPOINT_JSON
+from ckptconv.frameworks.rllib.versions import read_record
 from ckptconv.storage.tree import Folder
 
 _OLD_API_FOLDERS = ("policies",)
@@ -20,11 +19,7 @@ _OLD_API_VERSIONS = ("1.0", "1.1")  # 1.2 has the weights in the forms of both A
 
 def read_root_record(root: Folder | None) -> dict[str, Any]:
     """Return a checkpoint's rllib_checkpoint.json, or {} if it is absent or unreadable."""
-    file = root.first(CHECKPOINT_JSON) if root else None
-    try:
-        return read_json(file) if file else {}
-    except CkptconvError:
-        return {}
+    return read_record(root.first(CHECKPOINT_JSON) if root else None)
 
 
 def find_unlisted(on_disk: Mapping[str, Folder], listed: Collection[str]) -> list[Folder]:

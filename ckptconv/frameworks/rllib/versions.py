@@ -6,6 +6,7 @@ The weights don't depend on the files that record it, so a missing or damaged on
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.document import Document
@@ -16,22 +17,23 @@ from ckptconv.storage.tree import File
 _MAX_VERSION_LENGTH = 40
 
 
+def read_record(file: File | None) -> dict[str, Any]:
+    """Return an rllib_checkpoint.json or a metadata.json, or {} if it is absent or unreadable."""
+    try:
+        return read_json(file) if file else {}
+    except CkptconvError:
+        return {}
+
+
 def read_json_version(file: File | None) -> str | None:
     """Return the version in an rllib_checkpoint.json or a metadata.json, if it can be read."""
-    if file is None:
-        return None
-    try:
-        return _as_version(read_json(file).get("ray_version"))
-    except CkptconvError:
-        return None
+    return _as_version(read_record(file).get("ray_version"))
 
 
 def read_tune_metadata_version(file: File | None) -> str | None:
     """Return the version in a .tune_metadata pickle, if it can be read."""
-    if file is None:
-        return None
     try:
-        return _as_version(get_nested(Document(file).root, "ray_version"))
+        return _as_version(get_nested(Document(file).root, "ray_version")) if file else None
     except CkptconvError:
         return None
 

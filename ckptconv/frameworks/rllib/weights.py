@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from contextlib import suppress
 from typing import Any
 
 from ckptconv.core import dtypes
@@ -13,7 +14,7 @@ from ckptconv.core.model import Model
 from ckptconv.core.tensor import Stored, Tensor
 from ckptconv.errors import CkptconvError, format_names
 from ckptconv.formats.document import Document
-from ckptconv.readers.state_dicts import as_model, make_tree
+from ckptconv.readers.state_dicts import make_tree, read_model
 from ckptconv.storage.sources import MemorySource
 from ckptconv.storage.tree import File
 
@@ -48,8 +49,7 @@ def read_weights(document: Document, saved: Any) -> Model:
     scalars = _read_scalars(document, weights)
     if scalars:
         weights = {name: value for name, value in weights.items() if name not in scalars}
-    tree = make_tree(document)
-    model = as_model(tree, tree.flatten(weights)).with_tensors(scalars)
+    model = read_model(document, weights).with_tensors(scalars)
     if isinstance(saved, dict) and _OPTIMIZER_KEY in saved:
         model = model.with_left_out([LeftOut(_OPTIMIZER_KEY, "entry", TRAINING_STATE)])
     if not scalars:
@@ -121,14 +121,10 @@ def read_iteration(file: File | None) -> int | None:
 
     The weights don't depend on either file, so a missing or damaged one is not an error.
     """
-    if file is None:
-        return None
-    try:
-        document = Document(file)
-        if not isinstance(document.root, dict):
-            return None
-        saved = document.root.get("training_iteration", document.root.get("iteration"))
-        iteration = document.number(saved)
-    except CkptconvError:
-        return None
-    return iteration if type(iteration) is int else None
+    with suppress(CkptconvError):
+        document = Document(file) if file else None
+        if document and isinstance(document.root, dict):
+            saved = document.root.get("training_iteration", document.root.get("iteration"))
+            iteration = document.number(saved)
+            return iteration if type(iteration) is int else None
+    return None

@@ -41,9 +41,7 @@ def find(location: File | Folder) -> Opener | None:
         return find(location.parent) if location.name in (DATA, WEIGHTS) else None
     if DATA not in location.files or WEIGHTS not in location.files:
         return None
-    used = {
-        name: location.files[name] for name in (DATA, WEIGHTS, VERSION) if name in location.files
-    }
+    used = {name: file for name, file in location.files.items() if name in (DATA, WEIGHTS, VERSION)}
     return partial(_read, location, used)
 
 
@@ -66,9 +64,8 @@ def _read(location: File | Folder, members: Mapping[str, Source]) -> Checkpoint:
     model = replace(model, step=saved.timesteps, load_policy=load_policy)
     others = [name for name in members if name not in (DATA, WEIGHTS, VERSION)]
     model = model.with_left_out([LeftOut(name, "file", _classify_member(name)) for name in others])
-    return make_single_model_checkpoint(
-        FORMAT, model, producer=f"Stable-Baselines3 {saved.version}".strip()
-    )
+    producer = f"Stable-Baselines3 {saved.version}".strip()
+    return make_single_model_checkpoint(FORMAT, model, producer)
 
 
 def _read_version_2(file: File, members: Mapping[str, Source]) -> Checkpoint:

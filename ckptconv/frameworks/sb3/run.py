@@ -11,6 +11,7 @@ Each callback may have been given a sub-folder of its own.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from functools import cache, cached_property, partial
 from itertools import pairwise
 
@@ -122,11 +123,8 @@ def _find_nested_zips(
     top_level: list[_Zip], by_folder: list[list[_Zip]], log: File | None
 ) -> list[_Zip]:
     """Return those of the sub-folders' zips that are of the run above them."""
-    from_callbacks = []
-    for is_of_kind in (lambda one: one.file.name == _BEST, lambda one: one.callback_name):
-        groups = [group for zips in by_folder if (group := list(filter(is_of_kind, zips)))]
-        if len(groups) == 1 and not any(map(is_of_kind, top_level)):
-            from_callbacks += groups[0]
+    from_callbacks = _find_in_one_folder(top_level, by_folder, lambda one: one.file.name == _BEST)
+    from_callbacks += _find_in_one_folder(top_level, by_folder, lambda one: one.callback_name)
     if top_level and not _share_training(top_level, from_callbacks):
         from_callbacks = []
     named = [one for zips in by_folder for one in zips if not _is_from_callback(one)]
@@ -140,6 +138,14 @@ def _find_nested_zips(
     # If all of it is in one sub-folder, that one is the run.
     files = [one.file for one in nested] + ([log] if log else [])
     return nested if len({file.parent.path for file in files}) > 1 else []
+
+
+def _find_in_one_folder(
+    top_level: list[_Zip], by_folder: list[list[_Zip]], is_of_kind: Callable[[_Zip], object]
+) -> list[_Zip]:
+    """Return one callback's zips, if one sub-folder has them and no other place has any."""
+    groups = [group for zips in by_folder if (group := list(filter(is_of_kind, zips)))]
+    return groups[0] if len(groups) == 1 and not any(map(is_of_kind, top_level)) else []
 
 
 def _find_later_model(folder: Folder, own: list[_Zip]) -> Doubt | None:

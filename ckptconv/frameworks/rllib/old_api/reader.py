@@ -196,9 +196,8 @@ def _read_single_file(file: File) -> Checkpoint:
         return checkpoint
     weights = get_nested(document.root, "weights")
     if Document.is_tensor(weights):  # ES and ARS keep one flat vector
-        return _make_single_policy_checkpoint(
-            read_policy_state(document, get_fields(document.root))
-        )
+        model = read_policy_state(document, get_fields(document.root))
+        return _make_single_policy_checkpoint(model)
     raise make_damaged_error(file.label, "it should hold an RLlib worker's state, and does not")
 
 
