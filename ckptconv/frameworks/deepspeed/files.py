@@ -172,17 +172,13 @@ def read_optimizer(file: File) -> OptimizerFile:
     if len(counts) != len(vectors) or not are_lists:
         raise make_damaged_error(label, "its groups don't agree with each other")
 
-    tensors = [document.tensor(vector, "a master weight") for vector in vectors]
-    vector_ids = [_get_vector_id(vector) for vector in vectors]
-    partition_counts = tuple(as_count(count, label) for count in counts)
-    gaps = [_as_gaps(group, label) for group in paddings]
     return OptimizerFile(
         label=label,
         stage=_get_zero_stage(state),
-        vectors=tensors,
-        vector_ids=vector_ids,
-        partition_counts=partition_counts,
-        gaps=gaps,
+        vectors=[document.tensor(vector, "a master weight") for vector in vectors],
+        vector_ids=[_get_vector_id(vector) for vector in vectors],
+        partition_counts=tuple(as_count(count, label) for count in counts),
+        gaps=[_as_gaps(group, label) for group in paddings],
         step=_find_optimizer_step(document, state),
         groups=_as_groups(get_nested(document.root, "param_shapes"), label),
     )

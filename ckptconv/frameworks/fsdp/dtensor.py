@@ -7,13 +7,13 @@ coordinate in a mesh of devices, and which axis of the tensor each dimension of 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ckptconv.core.left_out import LeftOut
-from ckptconv.core.model import Checkpoint, Model, make_single_model_checkpoint
+from ckptconv.core.model import Checkpoint, Model, Opener, make_single_model_checkpoint
 from ckptconv.core.tensor import Shape, Stored, Tensor
 from ckptconv.core.tiles import Tile, covers_exactly
 from ckptconv.errors import UnsupportedError, format_names, make_damaged_error
@@ -41,7 +41,7 @@ _WHOLE_SHAPE = (2, 2)
 _STATE = (3,)
 
 
-def find(location: File | Folder) -> Callable[[], Checkpoint] | None:
+def find(location: File | Folder) -> Opener | None:
     """Return an opener if `location` is a rank's file, or a folder that holds one."""
     if isinstance(location, File):
         return find(location.parent) if RANK_FILE.fullmatch(location.name) else None
@@ -82,12 +82,8 @@ def _list_model_files(folder: Folder) -> list[File]:
     ranks.require_agreement("world size", world_sizes)
     world_size = max(world_sizes.values()) or 1
     by_rank = {int(match["rank"]): file for match, file in found if match["part"] == "model"}
-    ranks.require_all(
-        folder,
-        by_rank,
-        count=world_size,
-        name_of=lambda rank: f"model_world_size_{world_size}_rank_{rank}.pt",
-    )
+    template = f"model_world_size_{world_size}_rank_{{}}.pt"
+    ranks.require_all(folder, by_rank, count=world_size, name_of=template.format)
     return [by_rank[rank] for rank in range(world_size)]
 
 

@@ -72,10 +72,7 @@ def read_filter(document: Document, saved: Any, source: str) -> Normalize:
 
 def _get_field(state: dict[Any, Any], names: tuple[str, ...]) -> Any:
     """Return the value of the first of `names` that is in `state`, or None."""
-    for name in names:
-        if name in state:
-            return state[name]
-    return None
+    return next((state[name] for name in names if name in state), None)
 
 
 def _iter_leaf_statistics(node: Any, depth: int = 0) -> Iterator[dict[Any, Any]]:

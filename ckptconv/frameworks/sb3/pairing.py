@@ -152,7 +152,7 @@ class _Search:
         if statistics.matches_last_obs(model):
             return _accept(statistics, "its last observation is the zip's")
         if statistics.is_ruled_out(model):
-            return _ask_for_statistics(f"it and {file.name} were not saved together", None)
+            return _ask_for_statistics(f"it and {file.name} were not saved together")
         error = statistics.compute_error(model)
         if not statistics.moments and not error:
             return _accept(statistics, "it normalizes only rewards")
@@ -162,24 +162,27 @@ class _Search:
 
         if error is not None and error < MIN_TOLERANCE:
             return _accept(statistics, "it reproduces the zip's last observation")
-        if statistics.has_matching_count(model):
-            # Any training of that length has the same count. An off-policy zip can show more.
-            is_in_doubt = model.is_off_policy and model.was_saved_again and not is_named
-            if is_in_doubt and not statistics.matches_last_raw_obs(model):
-                why = f"it was loaded and saved again, so nothing shows that {file.name} is its own"
-                return _ask_for_statistics(why, file)
-            if error is None or self._reproduces(statistics):
-                return _accept(statistics, "its count is the zip's number of steps")
-            return _ask_for_statistics(f"{file.name} doesn't reproduce its last observation", None)
-        counts = (
-            f"{file.name} has seen {round(statistics.count):,} observations, and the model took "
-            f"{model.timesteps or 0:,} steps"
-        )
-        return _ask_for_statistics(f"{counts}, so they were not saved together", None)
+        return self._check_count(statistics, is_named, error)
+
+    def _check_count(self, statistics: Normalizer, is_named: bool, error: float | None) -> Pairing:
+        """Go by the number of observations, which is the weakest evidence."""
+        model, file = self.model, statistics.file
+        if not statistics.has_matching_count(model):
+            return _ask_for_statistics(
+                f"{file.name} has seen {round(statistics.count):,} observations, and the model "
+                f"took {model.timesteps or 0:,} steps, so they were not saved together"
+            )
+        # Any training of that length has the same count. An off-policy zip can show more.
+        is_in_doubt = model.is_off_policy and model.was_saved_again and not is_named
+        if is_in_doubt and not statistics.matches_last_raw_obs(model):
+            why = f"it was loaded and saved again, so nothing shows that {file.name} is its own"
+            return _ask_for_statistics(why, file)
+        if error is None or self._reproduces(statistics):
+            return _accept(statistics, "its count is the zip's number of steps")
+        return _ask_for_statistics(f"{file.name} doesn't reproduce its last observation")
 
     def reject_wrong_space(self, statistics: Normalizer) -> Pairing:
-        why = f"{statistics.file.name} is for a different observation space"
-        return _ask_for_statistics(why, None)
+        return _ask_for_statistics(f"{statistics.file.name} is for a different observation space")
 
     def _handle_no_candidates(self, others: list[File]) -> Pairing:
         """Return the result when no file matches. `others` are other models' statistics."""
@@ -190,7 +193,7 @@ class _Search:
             why = "it was trained with VecNormalize, whose statistics are in no file near it"
         if others:
             why += f" ({format_names([file.name for file in others], 3)}: saved with another model)"
-        return _ask_for_statistics(why, None)
+        return _ask_for_statistics(why)
 
     def _reproduces(self, statistics: Normalizer) -> bool:
         error = statistics.compute_error(self.model)
@@ -261,7 +264,7 @@ def _accept(statistics: Normalizer, why: str) -> Pairing:
     return Pairing(statistics)
 
 
-def _ask_for_statistics(why: str, best_guess: File | None) -> Pairing:
+def _ask_for_statistics(why: str, best_guess: File | None = None) -> Pairing:
     """Return a refusal that asks the user to pass --set statistics."""
     path = best_guess.label if best_guess else "PATH"
     suggestions = (

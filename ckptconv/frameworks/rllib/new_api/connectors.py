@@ -191,13 +191,11 @@ class ObservationPipeline(_Pipeline):
         has_filter = False
         for connector in self._connectors:
             if connector.is_passthrough:
-                if connector.name == _ADDS_OBSERVATION_TO_BATCH:
-                    is_in_batch = True
+                is_in_batch |= connector.name == _ADDS_OBSERVATION_TO_BATCH
                 continue
 
             is_second_filter = has_filter and connector.name == _FILTER
-            if connector.name == _FILTER:
-                has_filter = True
+            has_filter |= connector.name == _FILTER
             if is_in_batch or is_second_filter:
                 why = f"the connector {connector.name} is repeated or stands in an unusual place"
                 steps.append(UnknownStep(why))
@@ -206,8 +204,7 @@ class ObservationPipeline(_Pipeline):
             step = self._make_step(connector, agent_id)
             if step is not None:
                 steps.append(step)
-            if isinstance(step, StackFrames):  # it writes straight to the batch
-                is_in_batch = True
+            is_in_batch |= isinstance(step, StackFrames)  # which writes straight to the batch
         return tuple(steps)
 
     def _make_step(self, connector: _Connector, agent_id: Any) -> ObservationStep | None:

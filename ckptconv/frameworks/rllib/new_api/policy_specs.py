@@ -107,12 +107,10 @@ def _make_policy_spec(spec: _ModuleSpec) -> PolicySpec:
     config = _read_model_config(spec)
 
     algorithm = _infer_algorithm(spec.class_path)
-    unknown_class = None
-    if algorithm is None:
-        unknown_class = _get_class_name(spec.class_path) or "(unnamed)"
-    custom_network = None
+    unknown_class = None if algorithm else _get_class_name(spec.class_path) or "(unnamed)"
+    catalog = None
     if spec.catalog_path and not spec.catalog_path.startswith("ray.rllib.algorithms."):
-        custom_network = f"the catalog {_get_class_name(spec.catalog_path)}"
+        catalog = _get_class_name(spec.catalog_path)
 
     return PolicySpec(
         lowering=lowering.LOWERING,
@@ -122,11 +120,10 @@ def _make_policy_spec(spec: _ModuleSpec) -> PolicySpec:
         configs=(config,),
         network_space=observations,
         custom_code=CustomCode(
-            network=custom_network,
+            network=None if catalog is None else f"the catalog {catalog}",
             policy_class=unknown_class,
             is_framework_class=spec.class_path.startswith("ray.rllib."),
-            class_name=unknown_class
-            or (_get_class_name(spec.catalog_path) if custom_network else None),
+            class_name=unknown_class or catalog,
             build_config=partial(_make_build_config, spec),
         ),
     )

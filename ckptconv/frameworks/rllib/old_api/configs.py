@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,15 +23,6 @@ _ARCHITECTURE_KEYS = (
 
 # A file that may hold the algorithm's config, and the keys that lead to it in that file.
 _ConfigLocation = tuple[File, tuple[str, ...]]
-
-
-@dataclass(frozen=True)
-class ConfigPolicyEntry:
-    """A policy's class, spaces and settings, as listed in the config in the file `source`."""
-
-    document: Document
-    saved: Any
-    source: str
 
 
 def read_config(document: Document, saved: Any, source: str) -> SavedConfig:
@@ -88,8 +78,11 @@ def find_shared_config(
 
 def find_policy_entry(
     file: File, tune_metadata: File | None, policy_id: Any
-) -> ConfigPolicyEntry | None:
-    """Find a policy's entry in multiagent.policies, which has the spaces that early saves omit."""
+) -> tuple[Any, Document, str] | None:
+    """Find a policy's entry in multiagent.policies, which has the spaces that early saves omit.
+
+    Return the entry, the document that it is in, and that file's name.
+    """
     for config_file, keys in _list_config_locations(file, tune_metadata):
         if config_file.name.endswith(".json"):
             continue  # JSON has the spaces only as strings
@@ -98,7 +91,7 @@ def find_policy_entry(
         except CkptconvError:
             continue
         if saved := get_nested(document.root, *keys, "multiagent", "policies", policy_id):
-            return ConfigPolicyEntry(document, saved, config_file.name)
+            return saved, document, config_file.name
     return None
 
 

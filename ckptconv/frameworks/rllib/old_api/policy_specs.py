@@ -109,13 +109,12 @@ def _infer_connector_settings(
     """Infer the action scaling and reward clipping settings from which connectors are present."""
     options_by_name = dict(connectors)
     clipping = document.plain(options_by_name.get("ClipRewardAgentConnector"), depth=1)
+    reward_limit = get_nested(clipping, "sign") or get_nested(clipping, "limit") or False
     values = {
         "normalize_actions": "NormalizeActionsConnector" in options_by_name,
         "clip_actions": "ClipActionsConnector" in options_by_name,
         # A recurrent network is fed the last reward, and this connector clipped it first.
-        "clip_reward_inputs": get_nested(clipping, "sign")
-        or get_nested(clipping, "limit")
-        or False,
+        "clip_reward_inputs": reward_limit,
     }
     return SavedConfig(f"the connectors in {source}", values)
 
@@ -154,7 +153,8 @@ def from_worker(
     worker_spec = _spec_as_dict(get_nested(worker.root, "policy_specs", policy_id))
     spec, document, source = worker_spec, worker, file.name
     if not worker_spec and (listed := find_policy_entry(file, tune_metadata, policy_id)):
-        spec, document, source = _spec_as_dict(listed.saved), listed.document, listed.source
+        saved, document, source = listed
+        spec = _spec_as_dict(saved)
     shared_config = find_shared_config(worker, file, tune_metadata)
     overrides = read_config(document, spec.get("config"), source)
     configs = [overrides, shared_config] if shared_config else [overrides]
@@ -211,13 +211,10 @@ def from_exported_network(document: Document, file: File) -> PolicySpec:
     model_class = get_class_name(document.root)
     is_rllib_class = get_qualified_name(document.root).startswith("ray.rllib.")
     is_stock = is_rllib_class and model_class in _STOCK_MODELS
+    custom = None if is_stock else f"the model {model_class}"
     return replace(
         policy_spec,
-        custom_code=replace(
-            policy_spec.custom_code,
-            network=None if is_stock else f"the model {model_class}",
-            trusted={"model": file.path},
-        ),
+        custom_code=replace(policy_spec.custom_code, network=custom, trusted={"model": file.path}),
         settings_to_ask_for=bare_weights.ACTION_SCALING_SETTINGS,
         lacks_connectors=True,
     )

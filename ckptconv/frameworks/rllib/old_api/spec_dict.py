@@ -113,12 +113,11 @@ def _make_build_config(
     for saved in reversed(configs):
         for key, value in saved.in_full().items():
             config[key] = merge_encoded(config.get(key), value)
-    observations = spec.get("observation_space")
+    preprocessed = spec.get("observation_space")
+    observations = get_original_space(preprocessed) or preprocessed
     return {
         "config": {"is": "dict", "items": list(config.items())},
-        "observation_space": encode_saved_space(
-            get_original_space(observations) or observations, document
-        ),
+        "observation_space": encode_saved_space(observations, document),
         "action_space": encode_saved_space(spec.get("action_space"), document),
     }
 
