@@ -31,7 +31,7 @@ def warn_unused_options(
 def _warn_unused_alpha(options: ConvertOptions, kinds: Set[str]) -> Iterator[WarningText]:
     if "adapter" not in kinds:
         yield make_no_effect_warning("--lora-alpha", "there are no LoRA weights")
-    elif not options.merge_lora and options.layout.format is not HF:
+    elif not options.merge_lora and not options.layout.format.is_transformers_aware:
         why = "nothing is merged, and no adapter's config is written"
         yield make_no_effect_warning("--lora-alpha", why)
 
