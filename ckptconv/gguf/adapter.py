@@ -10,13 +10,14 @@ from gguf import Keys
 
 from ckptconv.core.arrays import from_numpy
 from ckptconv.core.model import Model, PrepareOptions
-from ckptconv.core.tensor import Tensor
+from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import Suggestion, UnsupportedError, UsageError, format_names, split_error
 from ckptconv.gguf import names as gguf_names
 from ckptconv.gguf.architectures import ARCHITECTURES
 from ckptconv.gguf.options import Fields, ModelOptions
 from ckptconv.gguf.settings.network import get_head_counts
 from ckptconv.hf.advice import SUGGEST_BASE
+from ckptconv.hf.catalogue.model_spec import ModelSpec
 from ckptconv.hf.matching import class_match
 from ckptconv.hf.quantized.scaled import Scaled
 from ckptconv.peft import names as peft_names
@@ -52,9 +53,8 @@ def convert_adapter(model: Model, options: ModelOptions, preparation: PrepareOpt
         Keys.Adapter.TYPE: "lora",
         Keys.Adapter.LORA_ALPHA: alpha,
     }
-    return replace(
-        model.with_replacements(dict.fromkeys(model.tensors, tensors)), gguf_fields=fields
-    )
+    model = model.with_replacements(dict.fromkeys(model.tensors, tensors))
+    return replace(model, gguf_fields=fields)
 
 
 def _compute_alpha(pair: Factors, settings: LoraSettings) -> float:
@@ -75,21 +75,23 @@ def _require_only_factors(model: Model, adapter: Adapter, preparation: PrepareOp
 
 def _require_right_base(adapter: Adapter, options: ModelOptions) -> None:
     """Raise unless some class of the base's config has every adapted weight, in its shape."""
-    specs = class_match.list_candidate_specs(options.whole_config, ())
+    specs = class_match.list_candidate_specs(options.whole_config)
     for pair in adapter.factors:
         name, shape = f"{pair.module}.weight", (pair.b.shape[0], pair.a.shape[1])
-        if not gguf_names.find_place(name, ARCHITECTURES[options.family.architecture]):
-            continue
-        if not any(
-            (wanted := spec.tensor_spec(name)) is not None
-            and wanted.admits(shape[::-1] if spec.is_stored_transposed(pair.module) else shape)
-            and not spec.is_past_last_layer(name)
-            for spec in specs
-        ):
+        has_place = gguf_names.find_place(name, ARCHITECTURES[options.family.architecture])
+        if has_place and not any(_has_weight(spec, pair.module, shape) for spec in specs):
             raise UsageError(
                 f"{options.label} changes {name}, of the shape {list(shape)}, and the base "
                 "has no such weight. Pass --base with the model that training started from."
             )
+
+
+def _has_weight(spec: ModelSpec, module: str, shape: Shape) -> bool:
+    name = f"{module}.weight"
+    wanted = spec.tensor_spec(name)
+    if wanted is None or spec.is_past_last_layer(name):
+        return False
+    return wanted.admits(shape[::-1] if spec.is_stored_transposed(module) else shape)
 
 
 def _translate_factors(

@@ -58,11 +58,9 @@ _DECODER = {
 }
 _HEAD_NORMS = {"#.self_attn.q_norm": Role.ATTN_Q_NORM, "#.self_attn.k_norm": Role.ATTN_K_NORM}
 _ROUTER = {"#.mlp.gate": Role.FFN_GATE_INP, "#.block_sparse_moe.gate": Role.FFN_GATE_INP}
-_GEMMA = _DECODER | {
-    "#.post_attention_layernorm": Role.ATTN_POST_NORM,
-    "#.pre_feedforward_layernorm": Role.FFN_PRE_NORM,
-    "#.post_feedforward_layernorm": Role.FFN_POST_NORM,
-}
+_POST_NORM = {"#.post_attention_layernorm": Role.ATTN_POST_NORM}
+_POST_NORMS = _POST_NORM | {"#.post_feedforward_layernorm": Role.FFN_POST_NORM}
+_GEMMA = _DECODER | _POST_NORMS | {"#.pre_feedforward_layernorm": Role.FFN_PRE_NORM}
 _GPT2 = {
     "wte": Role.TOKEN_EMBD,
     "wpe": Role.POS_EMBD,
@@ -87,8 +85,7 @@ _NEOX = {
     "#.mlp.dense_h_to_4h": Role.FFN_UP,
     "#.mlp.dense_4h_to_h": Role.FFN_DOWN,
 }
-_POST_NORM = {"#.post_attention_layernorm": Role.ATTN_POST_NORM}
-_OLMO = _DECODER | _HEAD_NORMS | _POST_NORM | {"#.post_feedforward_layernorm": Role.FFN_POST_NORM}
+_OLMO = _DECODER | _HEAD_NORMS | _POST_NORMS
 _PHI = _DECODER | {"#.self_attn.qkv_proj": Role.ATTN_QKV, "#.mlp.gate_up_proj": Role.FFN_UP}
 _SHARED_EXPERTS = {
     f"#.mlp.{module}.{projection}": role

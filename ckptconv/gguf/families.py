@@ -9,7 +9,7 @@ from functools import partial
 
 from ckptconv.formats.records import get_fields
 from ckptconv.gguf.errors import make_gguf_error
-from ckptconv.gguf.options import Allowed, GgufFamily, ModelOptions
+from ckptconv.gguf.options import SILU, Allowed, GgufFamily, ModelOptions
 from ckptconv.gguf.settings import attention
 from ckptconv.gguf.settings.experts import make_expert_fields, make_sigmoid_routing_fields
 from ckptconv.gguf.settings.gemma import (
@@ -19,7 +19,6 @@ from ckptconv.gguf.settings.gemma import (
 )
 from ckptconv.hf.config import Config
 
-_SILU = ("silu", "swish")
 # llama.cpp has only the tanh form, which is within 0.0005 of the exact one.
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 _UNSET = (None, False)
@@ -51,17 +50,17 @@ _GEMMA = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
-_LLAMA_ASSUMED = {"hidden_act": _SILU}
 _GEMMA_ASSUMED = {"hidden_activation": _GELU, "use_bidirectional_attention": _UNSET}
 _LLAMA_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 _ALL_LAYERS_ROUTED: Allowed = {
-    "hidden_act": _SILU,
+    "hidden_act": SILU,
     "decoder_sparse_step": (1,),
     "mlp_only_layers": (None, []),
+    "norm_topk_prob": (True,),
 }
 # transformers ignores the last three, but the models' own code doesn't.
 _SIGMOID_ASSUMED: Allowed = {
-    "hidden_act": _SILU,
+    "hidden_act": SILU,
     "scoring_func": (None, "sigmoid"),
     "topk_method": (None, "noaux_tc"),
     "moe_layer_freq": (None, 1),
@@ -84,7 +83,6 @@ _QWEN2_VL = GgufFamily(
     | {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
     | {"max_window_layers": 80, "rms_norm_eps": 1e-5}
     | {"rope_theta": 1e6, "mrope_section": [16, 24, 24]},
-    assumed=_LLAMA_ASSUMED,
     rope_aliases={"mrope": "default"},
     allows_custom_head_dim=False,
 )
@@ -102,30 +100,25 @@ _OLMO = _LLAMA | {"rms_norm_eps": 1e-5}
 _PLAIN_YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0}
 
 FAMILIES = {
-    "llama": GgufFamily("llama", _LLAMA, _LLAMA_ASSUMED, rope_types=_LLAMA_ROPE_TYPES),
+    "llama": GgufFamily("llama", _LLAMA, rope_types=_LLAMA_ROPE_TYPES),
     "mistral": GgufFamily(
-        "llama", _MISTRAL | {"sliding_window": 4096}, _LLAMA_ASSUMED, rope_types=_LLAMA_ROPE_TYPES
+        "llama", _MISTRAL | {"sliding_window": 4096}, rope_types=_LLAMA_ROPE_TYPES
     ),
     "mixtral": GgufFamily(
         "llama",
         defaults=_MISTRAL
         | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
         | {"num_experts_per_tok": 2},
-        assumed=_LLAMA_ASSUMED,
         features=(make_expert_fields,),
     ),
-    "qwen2": GgufFamily(
-        "qwen2", _QWEN | {"max_window_layers": 28}, _LLAMA_ASSUMED, allows_custom_head_dim=False
-    ),
-    "qwen3": GgufFamily(
-        "qwen3", _QWEN | {"max_window_layers": 28, "head_dim": 128}, _LLAMA_ASSUMED
-    ),
+    "qwen2": GgufFamily("qwen2", _QWEN | {"max_window_layers": 28}, allows_custom_head_dim=False),
+    "qwen3": GgufFamily("qwen3", _QWEN | {"max_window_layers": 28, "head_dim": 128}),
     "qwen3_moe": GgufFamily(
         "qwen3moe",
         defaults=_QWEN
         | {"num_hidden_layers": 24, "num_key_value_heads": 4, "num_experts_per_tok": 8}
         | {"norm_topk_prob": False, "decoder_sparse_step": 1},
-        assumed={**_ALL_LAYERS_ROUTED, "norm_topk_prob": (True,)},
+        assumed=_ALL_LAYERS_ROUTED,
         features=(make_expert_fields,),
     ),
     "gemma2": GgufFamily(
@@ -186,13 +179,11 @@ FAMILIES = {
     "qwen3_5_text": GgufFamily(
         "qwen35",
         defaults=_QWEN3_5 | {"num_key_value_heads": 4},
-        assumed=_LLAMA_ASSUMED,
         features=(attention.make_linear_attention_fields,),
     ),
     "qwen3_5_moe_text": GgufFamily(
         "qwen35moe",
         defaults=_QWEN3_5 | {"num_hidden_layers": 40, "num_experts_per_tok": 8},
-        assumed=_LLAMA_ASSUMED,
         features=(attention.make_linear_attention_fields, make_expert_fields),
     ),
     "qwen3_next": GgufFamily(
@@ -200,7 +191,7 @@ FAMILIES = {
         defaults=_DELTA
         | {"num_hidden_layers": 48, "num_experts_per_tok": 10}
         | {"norm_topk_prob": True, "decoder_sparse_step": 1},
-        assumed={**_ALL_LAYERS_ROUTED, "norm_topk_prob": (True,)},
+        assumed=_ALL_LAYERS_ROUTED,
         features=(attention.make_linear_attention_fields, make_expert_fields),
     ),
     "qwen2_vl_text": _QWEN2_VL,
@@ -208,7 +199,6 @@ FAMILIES = {
     "qwen3_vl_text": GgufFamily(
         "qwen3vl",
         defaults=_QWEN3_VL | {"num_key_value_heads": 32, "head_dim": 128},
-        assumed=_LLAMA_ASSUMED,
         features=(attention.make_deepstack_fields,),
     ),
     "qwen3_vl_moe_text": GgufFamily(
@@ -276,18 +266,16 @@ FAMILIES = {
         defaults=_LLAMA
         | {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
         | {"rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0, "sliding_window": None},
-        assumed=_LLAMA_ASSUMED,
         rope_types=("default", "longrope"),
         rope_aliases={"su": "longrope", "yarn": "longrope"},
         allows_custom_head_dim=False,
         published_code="modeling_phi3",
     ),
-    "olmo2": GgufFamily("olmo2", _OLMO, _LLAMA_ASSUMED, allows_custom_head_dim=False),
+    "olmo2": GgufFamily("olmo2", _OLMO, allows_custom_head_dim=False),
     "olmo3": GgufFamily(
         "olmo2",
         defaults=_OLMO
         | {"rope_theta": 500_000.0, "rope_local_base_freq": None, "sliding_window": 4096},
-        assumed=_LLAMA_ASSUMED,
         full_attention_period=4,
         allows_custom_head_dim=False,
     ),
@@ -329,7 +317,6 @@ FAMILIES = {
             | {"rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16_384}
             | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
         },
-        assumed=_LLAMA_ASSUMED,
         yarn_assumed={"mscale": (None, 1), "mscale_all_dim": (None, 0, 1)},
         yarn_log_multiplier=1.0,
         reads_yarn_betas=True,
@@ -340,7 +327,6 @@ FAMILIES = {
         | {"num_hidden_layers": 36, "num_attention_heads": 16, "num_key_value_heads": 4}
         | {"rope_theta": 2e6, "sliding_window": None}
         | {"no_rope_layers": None, "no_rope_layer_interval": 4},
-        assumed=_LLAMA_ASSUMED,
         features=(attention.require_usual_rope_layers,),
     ),
     "granite": GgufFamily(
@@ -348,7 +334,6 @@ FAMILIES = {
         defaults=_LLAMA
         | {"attention_multiplier": 1.0, "embedding_multiplier": 1.0}
         | {"residual_multiplier": 1.0, "logits_scaling": 1.0},
-        assumed=_LLAMA_ASSUMED,
         features=(attention.make_multiplier_fields,),
     ),
 }

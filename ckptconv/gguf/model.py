@@ -167,11 +167,16 @@ def cast_matrices(model: Model, dtype: dtypes.DType | None) -> Model:
     if dtype == dtypes.Q8_0 and _NEVER_QUANTIZED in matrices:
         kept = matrices.pop(_NEVER_QUANTIZED)
         _require_supported_dtypes(model.label, {_NEVER_QUANTIZED: kept})
-    ragged = [n for n, t in matrices.items() if dtype == dtypes.Q8_0 and t.shape[-1] % Q8_WIDTH]
-    changed = {}
+    changed, ragged = {}, []
     for name, tensor in matrices.items():
-        target = dtypes.FLOAT16 if name in ragged else dtype
-        changed[name] = _cast_tensor(tensor, target, f"{model.label}: {name}")
+        label = f"{model.label}: {name}"
+        if dtype != dtypes.Q8_0:
+            changed[name] = as_dtype(tensor, dtype, label)
+        elif tensor.shape[-1] % Q8_WIDTH:
+            changed[name] = as_dtype(tensor, dtypes.FLOAT16, label)
+            ragged.append(name)
+        else:
+            changed[name] = as_q8_0(tensor, label)
     if ragged:
         model = model.with_notes(
             f"wrote {format_names(ragged, 2)} in float16, as q8_0 needs rows that divide by "
@@ -187,9 +192,3 @@ def _require_supported_dtypes(label: str, matrices: dict[str, Tensor]) -> None:
                 f"{label}: {name} is {tensor.dtype}, which llama.cpp doesn't run. "
                 "Pass --dtype with float32, bfloat16, float16 or q8_0."
             )
-
-
-def _cast_tensor(tensor: Tensor, dtype: dtypes.DType, label: str) -> Tensor:
-    if dtype == dtypes.Q8_0:
-        return as_q8_0(tensor, label)
-    return as_dtype(tensor, dtype, label)

@@ -13,6 +13,8 @@ from ckptconv.formats.gguf.fields import FieldValue
 from ckptconv.gguf.errors import USE_TRANSFORMERS_ADVICE, make_gguf_error
 from ckptconv.hf.config import ABSENT, Config
 
+SILU = ("silu", "swish")
+
 _MAX_COUNT = (1 << 31) - 1
 _MAX_NUMBER = 1e38  # roughly the float32 maximum
 _MAX_SHOWN = 80  # characters of a value
@@ -29,7 +31,7 @@ class GgufFamily:
 
     architecture: str  # as llama.cpp calls it
     defaults: Mapping[str, Any]  # of the options that are read, for a config that omits them
-    assumed: Allowed
+    assumed: Allowed = field(default_factory=lambda: {"hidden_act": SILU})
     # Each returns the fields of one thing that the family has, or refuses what they cannot express.
     features: tuple[Callable[[ModelOptions, Tensors], Fields], ...] = ()
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")
@@ -61,8 +63,7 @@ class ModelOptions:
         return self.get_positive_int("num_hidden_layers")
 
     def get(self, name: str) -> Any:
-        aliases = self.config.family.aliases if self.config.family else {}  # as n_head in GPT-2
-        value = self.config.get(aliases.get(name, name))
+        value = self.config.get(self.config.resolve_alias(name))
         return self.family.defaults.get(name) if value is ABSENT else value
 
     def get_positive_int(self, name: str, if_null: int | None = None) -> int:

@@ -65,13 +65,11 @@ def _ungroup_rows(tensor: Tensor, groups: int, shares: tuple[int, ...]) -> list[
     """Cut each of `groups` runs of rows in the ratio `shares`, and gather each kind of piece."""
     unit = tensor.shape[0] // (groups * sum(shares))
     grouped = stacking.reshape(tensor, (groups, sum(shares), tensor.numel // groups // sum(shares)))
-    return [
-        stacking.reshape(
-            stacking.slice_axis(grouped, 1, sum(shares[:index]), share),
-            (groups * share * unit, *tensor.shape[1:]),
-        )
-        for index, share in enumerate(shares)
-    ]
+    pieces = []
+    for index, share in enumerate(shares):
+        piece = stacking.slice_axis(grouped, 1, sum(shares[:index]), share)
+        pieces.append(stacking.reshape(piece, (groups * share * unit, *tensor.shape[1:])))
+    return pieces
 
 
 def tile_value_rows(tensor: Tensor, heads: Heads) -> Tensor:

@@ -90,6 +90,10 @@ class Config:
             return self.values.get(field, _DEFAULT_LABELS)
         return self.values.get(self._resolve_key(field), ABSENT)
 
+    def resolve_alias(self, name: str) -> str:
+        """Return this type's own name for a common field, such as GPT-2's n_head."""
+        return self.family.aliases.get(name, name) if self.family else name
+
     def part(self, path: str) -> Config:
         """Return the sub-config at `path`, which is empty if absent. "" is this config itself."""
         if not path:
@@ -106,6 +110,10 @@ class Config:
         if formula == "_":
             return None
         return self._evaluate_node(ast.parse(formula, mode="eval").body)
+
+    def was_saved_with(self, model: Model) -> bool:
+        """Return whether save_pretrained wrote both this config and the model's weights."""
+        return self.is_own and model.is_from_save_pretrained
 
     def updated(self, changes: Mapping[str, Any]) -> Config:
         """Return the config with these top-level keys set."""

@@ -76,9 +76,8 @@ def to_dense_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     parts = {name for names in by_module.values() for name in names}
     dense = {name: tensor for name, tensor in tensors.items() if name not in parts}
     for module, names in by_module.items():
-        experts = [
-            name.removesuffix(_MXFP4_SUFFIX) for name in names if name.endswith(_MXFP4_SUFFIX)
-        ]
+        blocks = [name for name in names if name.endswith(_MXFP4_SUFFIX)]
+        experts = [name.removesuffix(_MXFP4_SUFFIX) for name in blocks]
         dense |= dict.fromkeys(experts or [f"{module}weight"], tensors[names[0]])
     return dense
 

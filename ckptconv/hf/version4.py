@@ -22,10 +22,7 @@ def add_version_4_keys(config: Config) -> Config:
         return config
     changes: dict[str, Any] = {}
     for field, value in config.values.items():
-        is_sub_config = isinstance(value, dict) and (
-            field in config.family.parts or "model_type" in value
-        )
-        if is_sub_config:
+        if isinstance(value, dict) and (field in config.family.parts or "model_type" in value):
             changes[field] = dict(add_version_4_keys(config.part(field)).values)
     for key, paths in config.family.old_keys.items():
         value = _get_old_value(config, key, paths)

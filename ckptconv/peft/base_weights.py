@@ -80,8 +80,7 @@ def collect_base_weights(
         base_tensors, four_bit_weights = _load_dense_base(base, model, adapter)
         was_float8 |= base is not None and bool(quantization.find_float8_scales(base.tensors()))
     architecture = settings.preferred_class or preparation.facts.get("architecture")
-    preferred = [architecture] if architecture else []
-    view = base_views.find_best_view(base_tensors, config, own, adapter.modules, preferred)
+    view = base_views.find_best_view(base_tensors, config, own, adapter.modules, architecture)
     _drop_replaced_head(view, own, model)
     if base_tensors and not architecture and model.role != "critic":
         _require_one_classifier(view, base_tensors, own, model, config)
@@ -147,7 +146,7 @@ def _require_one_classifier(
     chosen = view.spec
     if not chosen or _SEQUENCE_CLASSIFIER not in chosen.model_class.auto:
         return
-    other = base_views.find_best_view(base_tensors, config, own, (), [_TOKEN_CLASSIFIER]).spec
+    other = base_views.find_best_view(base_tensors, config, own, (), _TOKEN_CLASSIFIER).spec
     if not other or _TOKEN_CLASSIFIER not in other.model_class.auto:
         return
     tensor_specs = map(other.tensor_spec, own)

@@ -101,9 +101,7 @@ def _find_tied(
     model: Model, trained: Collection[str], base: Base | None, settings: LoraSettings
 ) -> dict[str, Tensor]:
     """Return the other side of each tie that was trained in place. PEFT saves the two apart."""
-    config = find_config(model, base)
-    preferred = [settings.preferred_class] if settings.preferred_class else []
-    specs = class_match.list_candidate_specs(config, preferred) if config else []
+    specs = class_match.list_candidate_specs(find_config(model, base), settings.preferred_class)
     by_plain_name = {strip_peft_name(name): name for name in trained}
     has_new_head = any(name.partition(".")[0] in peft_trained.HEADS for name in by_plain_name)
     if not specs or has_new_head:

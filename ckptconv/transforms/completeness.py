@@ -179,9 +179,9 @@ def describe_config_mismatch(model: Model) -> list[str]:
     config = find_config(model, None)
     if not config or get_kind(model) != "transformers" or "auto_map" in config.values:
         return []
-    specs = class_match.list_candidate_specs(config, ())
+    specs = class_match.list_candidate_specs(config)
     is_quantized = bool(quantization.list_int_quantized(model.tensors))
-    gaps = _find_gaps(model, specs) if specs else None
+    gaps = _find_gaps(model, specs)
     if model.is_from_save_pretrained and specs and specs[0].name == config.architecture:
         gaps = _compare_as_loaded(model, specs[0])
     if gaps is None:
@@ -211,12 +211,12 @@ def _compare_with_config(model: Model, base: Base | None) -> Problems | None:
     """Compare the tensors with what the config implies. Return None if that is unknown."""
     if get_kind(model) == "adapter" or quantization.list_int_quantized(model.tensors):
         return None
-    config = find_config(model, base)
-    specs = class_match.list_candidate_specs(config, ()) if config else []
-    return _find_gaps(model, specs) if specs else None
+    return _find_gaps(model, class_match.list_candidate_specs(find_config(model, base)))
 
 
 def _find_gaps(model: Model, specs: list[ModelSpec]) -> Problems | None:
+    if not specs:
+        return None
     tensors = _list_dense_tensors(model)
     problems = identify.find_matches(model, tensors, specs)[0].problems
     strangers = [name for name in problems.unexpected if not specs[0].is_past_last_layer(name)]

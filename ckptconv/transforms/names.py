@@ -62,14 +62,11 @@ def require_matches(models: Collection[Model], flag: str, globs: Iterable[str]) 
     for glob in globs:
         if not any(glob in model.history.matched_globs for model in models):
             labels = format_names(dict.fromkeys(model.label for model in models))
+            purpose = "Correct it or, if there is no such tensor:"
             raise UsageError(
                 f"{flag} {glob} matches no tensor of {labels}. It has to match a whole name, as "
                 "`ckptconv inspect --tensors` lists them.",
-                [
-                    Suggestion(
-                        "Correct it or, if there is no such tensor:", without=[f"{flag} {glob}"]
-                    )
-                ],
+                [Suggestion(purpose, without=[f"{flag} {glob}"])],
             )
 
 

@@ -52,7 +52,7 @@ def add_network_fields(model: Model, options: ModelOptions) -> Model:
     _require_layer_count(options, tensors)
     vocab_size, width = tensors[EMBEDDING].shape
     heads = get_head_counts(options)
-    head_size = _get_head_size(options, tensors, width)
+    head_size = _get_head_size(options, tensors, width, heads)
     (epsilon,) = _EPSILONS.keys() & family.defaults.keys()
     fields: Fields = {
         Keys.General.ARCHITECTURE: family.architecture,
@@ -84,8 +84,7 @@ def _require_layer_count(options: ModelOptions, tensors: Tensors) -> None:
         raise options.make_mismatch_error(f"{options.layers} layers")
 
 
-def _get_head_size(options: ModelOptions, tensors: Tensors, width: int) -> int:
-    heads = get_head_counts(options)
+def _get_head_size(options: ModelOptions, tensors: Tensors, width: int, heads: Heads) -> int:
     default_size = width // heads.query_heads
     if "v_head_dim" in options.family.defaults:
         return heads.latent_value_size

@@ -52,9 +52,8 @@ def build_rope(options: ModelOptions, head_size: int) -> Rope:
     rope_type = _get_rope_type(settings)
     rope_type = family.rope_aliases.get(str(rope_type), rope_type)
     options.require("rope_type", rope_type, family.rope_types)
-    rotated = (
-        head_size if rope_type == "proportional" else _count_rotated(options, settings, head_size)
-    )
+    is_whole_head = rope_type == "proportional"
+    rotated = head_size if is_whole_head else _count_rotated(options, settings, head_size)
     base = options.get("rotary_emb_base" if "rotary_pct" in family.defaults else "rope_theta")
     base = options.as_number("rope_theta", settings.get("rope_theta", base))
 
@@ -86,20 +85,17 @@ def _read_rope_settings(options: ModelOptions) -> tuple[_Settings, Fields]:
     options.require(f"{_PARTIAL} of the sliding layers", sliding.get(_PARTIAL), (None, 1))
     if defaults["rope_local_base_freq"] is None:  # the family has one base for all layers
         base = full.get("rope_theta", options.get("rope_theta"))
-        options.require(
-            "rope_theta of the sliding layers", sliding.get("rope_theta", base), (base,)
-        )
+        sliding_base = sliding.get("rope_theta", base)
+        options.require("rope_theta of the sliding layers", sliding_base, (base,))
         return full, {}
     base = sliding.get("rope_theta", options.get("rope_local_base_freq"))
     return full, {Keys.Rope.FREQ_BASE_SWA: options.as_number("rope_theta", base)}
 
 
 def _count_rotated(options: ModelOptions, settings: _Settings, head_size: int) -> int:
-    defaults = options.family.defaults
-    share = settings.get(
-        _PARTIAL, options.get("rotary_pct" if "rotary_pct" in defaults else _PARTIAL)
-    )
-    if defaults.keys().isdisjoint([_PARTIAL, "rotary_pct"]):
+    option = "rotary_pct" if "rotary_pct" in options.family.defaults else _PARTIAL
+    share = settings.get(_PARTIAL, options.get(option))
+    if option not in options.family.defaults:
         options.require(_PARTIAL, share, (None, 1))
         share = 1
     rotated = int(head_size * options.as_number(_PARTIAL, share))
@@ -112,11 +108,8 @@ def _get_sections(options: ModelOptions, settings: _Settings, rotated: int) -> l
     """Return how many frequencies follow each of an image's axes."""
     sections = settings.get("mrope_section", options.family.defaults["mrope_section"])
     is_list = isinstance(sections, list) and len(sections) == _SECTIONS - 1
-    if (
-        not is_list
-        or any(type(n) is not int or n < 0 for n in sections)
-        or sum(sections) * 2 != rotated
-    ):
+    are_counts = is_list and all(type(count) is int and count >= 0 for count in sections)
+    if not are_counts or sum(sections) * 2 != rotated:
         needed = f"three numbers whose sum is {rotated // 2}"
         raise options.make_malformed_error("mrope_section", sections, needed)
     return [*sections, 0]
@@ -178,9 +171,8 @@ def _scale_as_llama3(options: ModelOptions, settings: _Settings, rotated: int) -
 
 def _scale_by_longrope(options: ModelOptions, settings: _Settings, rotated: int) -> Rope:
     original = _get_original_length(options, settings)
-    factor = (
-        settings.get("factor") or options.get_positive_int("max_position_embeddings") / original
-    )
+    stated = settings.get("factor")
+    factor = stated or options.get_positive_int("max_position_embeddings") / original
     growth = math.log(max(options.as_number("factor", factor), 1)) / math.log(max(original, 2))
     scale = settings.get("attention_factor") or math.sqrt(1 + growth)
     rope = Rope({Keys.Rope.SCALING_ORIG_CTX_LEN: original})

@@ -20,6 +20,7 @@ _SAMPLING = {
     "top_p": Keys.General.SAMPLING_TOP_P,
     "min_p": Keys.General.SAMPLING_MIN_P,
     "repetition_penalty": Keys.General.SAMPLING_PENALTY_REPEAT,
+    "top_k": Keys.General.SAMPLING_TOP_K,
 }
 _MAX_SAMPLING_VALUE = 1 << 31
 # By the names in both forms of sentence-transformers' config.
@@ -43,16 +44,11 @@ def make_sampling_fields(model: Model, base: Base | None) -> Fields:
     settings = read_optional_json(select_assets(GENERATION_CONFIG, model, base), GENERATION_CONFIG)
     if settings.get("do_sample") is False:
         return {}
-    numbers = {
-        name: value
-        for name, value in settings.items()
-        if type(value) in (int, float) and 0 <= value < _MAX_SAMPLING_VALUE
-    }
-    fields: Fields = {
-        key: float(numbers[name]) for name, key in _SAMPLING.items() if name in numbers
-    }
-    if "top_k" in numbers:
-        fields[Keys.General.SAMPLING_TOP_K] = int(numbers["top_k"])
+    fields: Fields = {}
+    for name, key in _SAMPLING.items():
+        value: Any = settings.get(name)
+        if type(value) in (int, float) and 0 <= value < _MAX_SAMPLING_VALUE:
+            fields[key] = int(value) if name == "top_k" else float(value)
     return fields
 
 

@@ -55,10 +55,8 @@ def read(file: Source, is_gemma4: bool) -> Vocabulary:
     else:
         vocabulary.merges = parser.merges
         vocabulary.add(added)
-        if (
-            tokenizer["model"].get("ignore_merges")
-            and vocabulary.splitting.pre_tokenizer == "gpt-4o"
-        ):
+        always_merges = vocabulary.splitting.pre_tokenizer == "gpt-4o"  # in llama.cpp
+        if always_merges and tokenizer["model"].get("ignore_merges"):
             _require_merged_tokens(vocabulary)
     vocabulary.first, vocabulary.last = _find_bos_and_eos(tokenizer, file.label)
     return vocabulary

@@ -172,8 +172,7 @@ def _permute(
     config = context.config
     if part and part in config.values:
         config = config.part(part)
-    aliases = config.family.aliases if config.family else {}
-    heads = _get_config_size(config, aliases.get("num_attention_heads", "num_attention_heads"))
+    heads = _get_config_size(config, config.resolve_alias("num_attention_heads"))
     permuted = list(lists)
     for index in indices:
         permuted[index] = [_regrid(lists[index][0], 0, heads, to_pairs)]

@@ -30,7 +30,7 @@ def add_assets(model: Model, config: Config, preparation: PrepareOptions) -> Mod
     base = preparation.base
     tokenizer_files = tokenizer.collect_tokenizer_files(model, base)
     takes_text = not config.values.keys().isdisjoint(["vocab_size", TEXT_CONFIG_KEY])
-    is_plain_copy = config.is_own and model.is_from_save_pretrained and not base
+    is_plain_copy = config.was_saved_with(model) and not base
     if takes_text and not tokenizer_files and not is_plain_copy:
         model = model.with_warnings(Warn.NO_TOKENIZER(model=model.label))
     if quantization.CONFIG_KEY in config.values and not quantization.is_quantized(model.tensors):

@@ -101,10 +101,9 @@ def _check_and_rename(
 
 def _require_quantization_config(model: Model, config: Config) -> None:
     """Raise if there is none, since from_pretrained would load quantized values as weights."""
-    is_pretrained_folder = model.is_from_save_pretrained and config.is_own
     is_described = any(quantization.CONFIG_KEY in part.values for part in (config, config.text))
     has_scales = any(quantization.group_scales_by_weight(model.tensors).values())
-    if is_described or is_pretrained_folder or not has_scales:
+    if is_described or config.was_saved_with(model) or not has_scales:
         return
     purpose = "Name the quantized model that training started from:"
     suggestion = replace(SUGGEST_BASE, purpose=purpose)
@@ -174,8 +173,7 @@ def _list_rules_used(model: Model, identity: Identity, base: Base | None) -> set
     """
     own = identity.fit.converted.rules_used
     if not identity.base:
-        is_pretrained_folder = model.is_from_save_pretrained and identity.fit.spec.config.is_own
-        return own if is_pretrained_folder or own else None
+        return own if own or identity.fit.spec.config.was_saved_with(model) else None
     # A text model that was trained apart from its multimodal base doesn't get the base's prefix.
     is_whole = identity.fit.spec.config.model_type == _read_model_type(base)
     return own | {rule for rule in identity.base.rules_used if is_whole or rule.kind != "prefix"}
@@ -190,9 +188,8 @@ def _add_mtp_layers(model: Model, identity: Identity, base: Base | None) -> Mode
     """Copy the base's multi-token prediction layers, which training never loaded."""
     spec = identity.fit.spec
     base_config = read_base_config(base)
-    if not base or not base_config or base_config.architecture != spec.name:
-        return model
-    if not identity.base:
+    is_of_same_class = base_config is not None and base_config.architecture == spec.name
+    if not base or not identity.base or not is_of_same_class:
         return model
     carried = {
         name: tensor

@@ -40,14 +40,14 @@ def find_best_view(
     config: Config | None,
     own: Mapping[str, Tensor],
     modules: Collection[str],
-    preferred: Collection[str] = (),
+    preferred: str | None = None,
 ) -> BaseView:
     """Return the view that best completes the trained model's `own` tensors.
 
     It must have tensors in each of `modules`, such as those that an adapter changes.
     """
     fitting_views = []
-    for spec in class_match.list_candidate_specs(config, preferred) if config else []:
+    for spec in class_match.list_candidate_specs(config, preferred):
         view = make_view(spec, base)
         combined = view.tensors | dict(own)
         if not has_every_module(combined, modules):

@@ -59,12 +59,14 @@ class ClassMatch:
         return self.cost, self.converted.changed_prefix, self.has_extras
 
 
-def list_candidate_specs(config: Config, preferred: Collection[str]) -> list[ModelSpec]:
+def list_candidate_specs(config: Config | None, preferred: str | None = None) -> list[ModelSpec]:
     """Return a spec for each class that the config could describe, most likely first.
 
-    `preferred` names classes or Auto classes. A multimodal config from the base also describes its
+    `preferred` names a class or an Auto class. A multimodal config from the base also describes its
     text model.
     """
+    if config is None:
+        return []
     configs = [config]
     if config.text is not config and not config.is_own:
         text = config.text.updated({"model_type": config.text.model_type})
@@ -77,7 +79,7 @@ def list_candidate_specs(config: Config, preferred: Collection[str]) -> list[Mod
         is_declared = model_class.name == config.architecture
         if config.values.get("is_decoder") and "AutoModelForCausalLM" in names:
             tasks = [-1]  # an encoder's family has both, with the same tensors
-        return names.isdisjoint(preferred), not is_declared, min(tasks, default=len(_DEFAULT_TASKS))
+        return preferred not in names, not is_declared, min(tasks, default=len(_DEFAULT_TASKS))
 
     pairs = [
         (model_class, class_config)

@@ -54,8 +54,7 @@ def identify(
     Raise if the model would load wrongly, adding `extra_suggestions` to the error.
     """
     base, facts = preparation.base, preparation.facts
-    preferred = [model.architecture] if model.architecture else []
-    specs = class_match.list_candidate_specs(config, preferred)
+    specs = class_match.list_candidate_specs(config, model.architecture)
     if not specs:
         return None
     tensors = quantization.without_float8_scales(model.tensors)
@@ -75,7 +74,7 @@ def identify(
     if _is_unbuilt_class(config) and (problems.serious or match.wrapper):
         return None
 
-    is_pretrained_folder = model.is_from_save_pretrained and config.is_own
+    is_pretrained_folder = config.was_saved_with(model)
     if is_pretrained_folder:
         problems = _without_other_heads(problems, specs)
     if _would_load_wrongly(problems, match.spec, is_pretrained_folder) and not facts.get("names"):
@@ -208,7 +207,7 @@ def find_matches(
 
 def _is_good_enough(match: ClassMatch, model: Model) -> bool:
     """Return whether a declared class matches well enough that no other needs trying."""
-    if model.is_from_save_pretrained and match.spec.config.is_own:
+    if match.spec.config.was_saved_with(model):
         return not match.problems.missing and not match.problems.misshapen
     return _is_perfect(match)
 

@@ -36,7 +36,7 @@ def list_kept_in_float32(
 def mark_kept_in_float32(model: Model, preparation: PrepareOptions) -> Model:
     """Record which tensors a cast should skip, for an output that keeps the names unchanged."""
     config = find_config(model, preparation.base) if preparation.dtype else None
-    specs = class_match.list_candidate_specs(config, preferred=()) if config else []
+    specs = class_match.list_candidate_specs(config)
     if not specs or get_kind(model) == "adapter":
         return model
     match = class_match.match_class(model.tensors, specs[0], model.is_from_save_pretrained)

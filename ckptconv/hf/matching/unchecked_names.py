@@ -40,9 +40,9 @@ def require_no_wrapper(model: Model, config: Config, facts: Facts) -> None:
 
 def require_every_module(model: Model, config: Config, facts: Facts) -> None:
     """Raise if a model with integer weights lacks a module of its class, under that exact name."""
-    if model.is_from_save_pretrained and config.is_own:
+    if config.was_saved_with(model):
         return
-    specs = class_match.list_candidate_specs(config, ())
+    specs = class_match.list_candidate_specs(config)
     declared = [spec for spec in specs if spec.name == config.architecture]
     if not declared:
         require_no_wrapper(model, config, facts)

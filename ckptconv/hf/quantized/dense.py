@@ -7,13 +7,11 @@ from collections.abc import Mapping
 from ckptconv.core import dtypes
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
-from ckptconv.formats.records import get_fields
+from ckptconv.formats.records import get_fields, get_nested
 from ckptconv.hf import quantization
 from ckptconv.hf.config import Config, read_config
 from ckptconv.hf.quantized import float8, four_bit
 from ckptconv.hf.quantized.four_bit import FourBitWeight
-
-_DENSE_DTYPES = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
 
 
 def dequantize(model: Model, config: Config | None) -> Model:
@@ -54,7 +52,7 @@ def get_compute_dtype(config: Config | None) -> dtypes.DType:
     """Return the dtype that a quantized model computes in, which is the one to dequantize it to."""
     values = config.values if config else {}
     stated = values.get("dtype") or values.get("torch_dtype")
-    return next((dtype for dtype in _DENSE_DTYPES if dtype.name == stated), dtypes.BFLOAT16)
+    return four_bit.DENSE_DTYPES.get(str(stated), dtypes.BFLOAT16)
 
 
 def count_parameters(model: Model) -> int:
@@ -78,9 +76,8 @@ def describe_quantization(config: Config) -> str | None:
     if not scheme:
         return None
     bits = _get_bits(config)
-    kind = (
-        scheme.get("bnb_4bit_quant_type") if scheme.get("load_in_4bit") else bits and f"{bits} bits"
-    )
+    width = f"{bits} bits" if bits else None
+    kind = scheme.get("bnb_4bit_quant_type") if scheme.get("load_in_4bit") else width
     words = [scheme.get("quant_method") or "unknown", kind]
     return ", ".join(str(word)[:60] for word in words if word)
 
@@ -94,6 +91,6 @@ def _get_scheme(config: Config | None) -> dict[str, object]:
 def _get_bits(config: Config | None) -> int | None:
     scheme = _get_scheme(config)
     groups = get_fields(scheme.get("config_groups")).values()  # of compressed-tensors
-    stated = [get_fields(get_fields(group).get("weights")).get("num_bits") for group in groups]
+    stated = [get_nested(group, "weights", "num_bits") for group in groups]
     stated += [scheme.get("bits"), 8 if scheme.get("load_in_8bit") else None]
     return next((bits for bits in stated if type(bits) is int and 0 < bits <= 8), None)

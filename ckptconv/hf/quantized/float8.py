@@ -26,7 +26,7 @@ def dequantize(model: Model, config: Config | None) -> Model:
     """Return the model with each scaled float8 weight in float32. Raise for unsupported scales."""
     scales = quantization.find_float8_scales(model.tensors)
     _reject_unknown_scales(model, scales)
-    require_scales(model, config)
+    _require_scales(model, config)
     if not scales:
         return model
     block = _get_block_size(config)
@@ -45,7 +45,7 @@ def dequantize(model: Model, config: Config | None) -> Model:
     return model.with_notes(f"applied the scales of {len(scales):,} float8 weights")
 
 
-def require_scales(model: Model, config: Config | None) -> None:
+def _require_scales(model: Model, config: Config | None) -> None:
     """Raise if the config says that float8 weights are scaled, and one has lost its scale."""
     if config is None or quantization.CONFIG_KEY not in config.values:
         return
@@ -66,8 +66,6 @@ def _reject_unknown_scales(model: Model, scales: Mapping[str, str]) -> None:
     """Raise if a float8 tensor has an unsupported scale or zero point: it would come out wrong."""
     quantized = [name for name, tensor in model.tensors.items() if quantization.is_float8(tensor)]
     modules = {name.rpartition(".")[0] for name in quantized}
-    if not modules:
-        return
     known = {*scales.values(), *quantization.list_activation_scales(model.tensors)}
     for name in model.tensors:
         module = name.rpartition(".")[0]

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from ckptconv import limits
 from ckptconv.core import dtypes, stacking
@@ -19,13 +19,13 @@ from ckptconv.hf.catalogue.model_spec import build_spec, list_classes
 from ckptconv.hf.config import Config
 from ckptconv.hf.quantized.coded import MXFP4_BLOCK, Coded, Mxfp4Experts
 
-MXFP4_CODES = re.compile(r"(?P<weight>(.*\.)?(gate_up|down)_proj)_blocks")
+DENSE_DTYPES = {dtype.name: dtype for dtype in (dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16)}
 
+_MXFP4_CODES = re.compile(r"(?P<weight>(.*\.)?(gate_up|down)_proj)_blocks")
 _QUANT_STATE = re.compile(r"(?P<weight>.*)(?P<suffix>\.quant_state\.bitsandbytes__(nf4|fp4))")
 _CONV1D_WEIGHT = re.compile(r"(^|\.)(?P<module>c_attn|q_attn|c_proj|c_fc)(\.base_layer)?\.weight$")
 _TABLES = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-_DTYPES = {dtype.name: dtype for dtype in (dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16)}
 _MAX_STATE_BYTES = 4096
 
 
@@ -53,7 +53,7 @@ def find_stored_weights(tensors: Mapping[str, Tensor], label: str) -> dict[str, 
     for name, tensor in tensors.items():
         if (match := _QUANT_STATE.fullmatch(name)) and match["weight"] in tensors:
             suffixes, build = ["", match["suffix"], *_TABLES], _build_bitsandbytes
-        elif (match := MXFP4_CODES.fullmatch(name)) and tensor.dtype == dtypes.UINT8:
+        elif (match := _MXFP4_CODES.fullmatch(name)) and tensor.dtype == dtypes.UINT8:
             suffixes, build = ["_blocks", "_scales"], _build_mxfp4
         else:
             continue
@@ -100,10 +100,8 @@ def _build_bitsandbytes(parts: Mapping[str, Tensor], label: str) -> Tensor | Non
     codes, levels = parts[""], parts.get(".quant_map")
     state = _read_state(next(part for suffix, part in parts.items() if "quant_state" in suffix))
     shape, block, dtype = state.get("shape"), state.get("blocksize"), str(state.get("dtype"))
-    if not _is_shape(shape) or not _is_block_size(block) or dtype not in _DTYPES:
+    if not _is_shape(shape) or not _is_block_size(block) or dtype not in DENSE_DTYPES:
         return None
-    assert isinstance(shape, list)
-    assert isinstance(block, int)
     count = math.prod(shape)
     padding = codes.nbytes - (count + 1) // 2
     scales = _build_scales(parts, state)
@@ -111,8 +109,7 @@ def _build_bitsandbytes(parts: Mapping[str, Tensor], label: str) -> Tensor | Non
         return None
     if not _is_table(levels, 16):
         return None
-    assert levels is not None
-    return as_dtype(Coded(tuple(shape), block, codes, levels, scales), _DTYPES[dtype], label)
+    return as_dtype(Coded(tuple(shape), block, codes, levels, scales), DENSE_DTYPES[dtype], label)
 
 
 def _build_scales(parts: Mapping[str, Tensor], state: Mapping[str, Any]) -> Tensor | None:
@@ -124,8 +121,6 @@ def _build_scales(parts: Mapping[str, Tensor], state: Mapping[str, Any]) -> Tens
     offset = state.get("nested_offset")
     if not _is_table(levels, 256) or not _is_block_size(block) or type(offset) is not float:
         return None
-    assert levels is not None
-    assert isinstance(block, int)
     fits = scales.dtype == dtypes.UINT8 and _is_table(outer, -(-scales.numel // block))
     return Coded((scales.numel,), block, scales, levels, outer, offset) if fits else None
 
@@ -141,15 +136,15 @@ def _read_state(packed: Tensor) -> dict[str, Any]:
     return state if isinstance(state, dict) else {}
 
 
-def _is_shape(value: object) -> bool:
+def _is_shape(value: object) -> TypeGuard[list[int]]:
     if not isinstance(value, list) or not 0 < len(value) <= limits.DIMENSIONS:
         return False
     return all(type(size) is int and size > 0 for size in value)
 
 
-def _is_block_size(value: object) -> bool:
+def _is_block_size(value: object) -> TypeGuard[int]:
     return type(value) is int and value in _BLOCK_SIZES
 
 
-def _is_table(tensor: Tensor | None, size: int) -> bool:
+def _is_table(tensor: Tensor | None, size: int) -> TypeGuard[Tensor]:
     return tensor is not None and tensor.dtype.is_floating and tensor.numel == size
