@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from types import TracebackType
 
 from ckptconv.errors import TRANSIENT_ERRORS, CkptconvError, DamagedError, DeniedError, extend_error
 from ckptconv.storage.checksum_tracker import ChecksumTracker
@@ -36,12 +35,7 @@ class ReadSession:
     def __enter__(self) -> ReadSession:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None or isinstance(error, CkptconvError):
                 self._raise_any_outage()

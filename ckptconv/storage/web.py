@@ -217,10 +217,9 @@ def _is_encoded(response: Any) -> bool:
 
 
 def _parse_range(response: Any) -> re.Match[str] | None:
-    is_partial = response.status == HTTPStatus.PARTIAL_CONTENT
-    return (
-        _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "")) if is_partial else None
-    )
+    if response.status != HTTPStatus.PARTIAL_CONTENT:
+        return None
+    return _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
 
 
 def _make_status_error(path: str, status: int) -> CkptconvError | None:

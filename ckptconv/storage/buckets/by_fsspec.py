@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -18,13 +17,12 @@ from typing import Any
 
 from ckptconv import extras
 from ckptconv.errors import CkptconvError, DeniedError, OutputError, UsageError
-from ckptconv.storage import output_file
+from ckptconv.storage import output_file, work_folders
 from ckptconv.storage.buckets.store import BucketStore, Upload
 from ckptconv.storage.destination import Placeholder, Writer
 from ckptconv.storage.remote import summarize_error
 from ckptconv.storage.tree import FileVersion
 
-_HIDDEN_UPLOAD = re.compile(r"\.(?P<name>.+)\.ckptconv-[0-9a-f]{8}", re.DOTALL)
 _MIN_PART_BYTES = 16 << 20
 _MAX_PARTS = 9000
 # The keys under which file systems give a file's version. The first with a value is used.
@@ -124,8 +122,8 @@ class FsspecStore(BucketStore):
         uploads: list[Upload] = []
         for folder in set(map(posixpath.dirname, urls)):
             for name in self.entries(folder):
-                hidden = _HIDDEN_UPLOAD.fullmatch(name)
-                if hidden and (url := f"{folder}/{hidden['name']}") in urls:
+                hidden = work_folders.NAME_PATTERN.fullmatch(name)
+                if hidden and (url := f"{folder}/{hidden['output']}") in urls:
                     uploads.append(_HiddenUpload(self, url, f"{folder}/{name}"))
         return uploads
 
@@ -197,8 +195,5 @@ def _is_remote(file: Any) -> bool:
 
 def _make_file_version(info: dict[str, Any]) -> FileVersion:
     """Return the size and version from fsspec's description of a file."""
-    size = info.get("size") or 0
-    for key in _VERSION_KEYS:
-        if info.get(key):
-            return FileVersion(size, version=info[key])
-    return FileVersion(size, version=None)
+    versions = filter(None, map(info.get, _VERSION_KEYS))
+    return FileVersion(info.get("size") or 0, next(versions, None))

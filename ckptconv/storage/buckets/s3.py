@@ -168,9 +168,8 @@ def _make_checksum(url: str, data: bytes | bytearray) -> dict[str, str]:
     """Return the parameter by which the server checks a body. Object Lock requires one."""
     if _is_directory_bucket(url):  # which has no MD5
         return {"ChecksumCRC32": base64.b64encode(crc32(data).to_bytes(4, "big")).decode()}
-    return {
-        "ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-    }
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"ContentMD5": base64.b64encode(digest).decode()}
 
 
 def _is_valid_name(name: str) -> bool:
