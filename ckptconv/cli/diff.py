@@ -25,6 +25,7 @@ from ckptconv.errors import format_names
 _MAX_ROWS = 20
 _TENSOR_COLUMNS = ("rel norm", "cosine", "max abs")
 _ACTION_COLUMNS = ("max abs", "max rel")
+_KIND_TEXTS = {"only_in_a": "only in A", "only_in_b": "only in B", "empty": "empty in both"}
 _COMPARING = "Comparing"
 _A = Annotated[str, argument("A", "a checkpoint or a run")]
 _B = Annotated[str, argument("B", "what was made from it, or another checkpoint")]
@@ -135,10 +136,4 @@ def _format_error(error: float | None) -> str:
 def _describe_difference(difference: Difference, unit: str) -> str:
     if difference.kind == "values":
         return pluralize(difference.elements or 0, unit)
-    if difference.kind == "only_in_a":
-        return "only in A"
-    if difference.kind == "only_in_b":
-        return "only in B"
-    if difference.kind == "empty":
-        return "empty in both"
-    return f"{difference.a} against {difference.b}"
+    return _KIND_TEXTS.get(difference.kind, f"{difference.a} against {difference.b}")

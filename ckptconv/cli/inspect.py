@@ -150,27 +150,22 @@ def _show_model(name: str, model: ModelInfo) -> None:
         _show_language_model(model.language_model)
 
 
+def _show_known_fact(label: str, value: object) -> None:
+    if value:
+        _show_fact(label, str(value))
+
+
 def _show_language_model(info: LanguageModelInfo) -> None:
-    facts = {
-        "type": ", ".join(filter(None, [info.type, info.architecture])),
-        "quantization": info.quantization,
-        "LoRA rank": info.rank,
-        "base": info.base,
-    }
-    for label, value in facts.items():
-        if value:
-            _show_fact(label, str(value))
+    _show_known_fact("type", ", ".join(filter(None, [info.type, info.architecture])))
+    _show_known_fact("quantization", info.quantization)
+    _show_known_fact("LoRA rank", info.rank)
+    _show_known_fact("base", info.base)
 
 
 def _show_policy(policy: PolicyInfo) -> None:
-    facts = {
-        "algorithm": policy.algorithm,
-        "observations": policy.observation_space,
-        "actions": policy.action_space,
-    }
-    for label, text in facts.items():
-        if text:
-            _show_fact(label, text)
+    _show_known_fact("algorithm", policy.algorithm)
+    _show_known_fact("observations", policy.observation_space)
+    _show_known_fact("actions", policy.action_space)
     if policy.backends is not None:
         _show_fact("runs on", ", ".join(policy.backends) or "a network that you bring")
     elif policy.extractable:
@@ -187,8 +182,7 @@ def _show_check(check: Check) -> None:
     if first := check.divergence:
         _show_fact("first NaN", _describe_divergence(first))
         _show_fact("last finite", first.last_finite or "none on disk")
-    if text := summary.format_checksums(check.checksums):
-        _show_fact("checksums", text)
+    _show_known_fact("checksums", summary.format_checksums(check.checksums))
 
 
 def _describe_divergence(first: Divergence) -> str:

@@ -25,17 +25,17 @@ def run(folder: _Folder, repo: _Repo, flags: FlagValues) -> None:
       ckptconv push actor_and_critic 'org/ppo-{model}'
     """
     repository = Repository(repo, flags["revision"], flags["public"], flags["copy"])
-    report = upload(folder, repository, flags["json"], flags["quiet"])
+    report = upload(folder, repository, flags)
     if flags["json"]:
         terminal.say_json(report.as_dict())
 
 
-def upload(folder: str, repository: Repository, as_json: bool, quiet: bool) -> PushReport:
+def upload(folder: str, repository: Repository, flags: FlagValues) -> PushReport:
     """Push under a progress bar, and show the commits. Printing JSON is left to the caller."""
-    with terminal.progress_bar("uploading", hidden=quiet, stays=True) as progress:
+    with terminal.progress_bar("uploading", hidden=flags["quiet"], stays=True) as progress:
         report = push(folder, repository, progress)
     terminal.warn(*report.warnings)
-    if as_json or quiet:
+    if flags["json"] or flags["quiet"]:
         return report
     for commit in report.commits:
         files = pluralize(len(commit.files), "file")

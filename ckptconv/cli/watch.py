@@ -92,9 +92,7 @@ def run(context: typer.Context, src: _Run, dst: _Dst, flags: FlagValues) -> int:
         flags=_record_flags(flags, options, extracts),
         command_line=context.obj,
         write_options=parse_write_options(flags),
-        repository=parse_repository(
-            dst, flags["push"], flags["revision"], flags["public"], flags["copy"]
-        ),
+        repository=parse_repository(dst, flags),
         on_event=_ignore_event if flags["quiet"] or flags["json"] else _show_event,
         on_warning=terminal.warn,
     )

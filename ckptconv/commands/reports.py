@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, is_dataclass
 from typing import TYPE_CHECKING, Any
 
 from ckptconv.hf.quantized import dense
+from ckptconv.runs.run import FINAL_MODEL_PATH
 from ckptconv.storage.locate import PathLike, redact_path
 from ckptconv.warning_kinds import WarningText
 
@@ -66,9 +67,11 @@ class OutputReport(Report):
     warnings: list[WarningText]
     left_out: list[Omission] = field(default_factory=list)
     checks: list[str] = field(default_factory=list)  # the checks that the models passed
-    averaged: list[str] = field(
-        default_factory=list
-    )  # with `average`: the checkpoints that it took
+    averaged: list[str] = field(default_factory=list)  # the checkpoints that `average` took
+
+
+def name_checkpoint(path: str) -> str:
+    return "the final model" if path == FINAL_MODEL_PATH else path
 
 
 def make_output_report(

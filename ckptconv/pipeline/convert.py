@@ -90,15 +90,11 @@ def convert_models(
 
     facts = Facts(options.facts)
     bases = {name: resolve_base(model, base, options, facts) for name, model in models.items()}
-    earlier = [
-        (other, _load_requested_models(other, wanted, options, base)[0]) for other in source.earlier
-    ]
-    written = {
-        name: transform_model(
-            model, options, bases[name], source, facts, _pick_saves(name, earlier)
-        )
-        for name, model in models.items()
-    }
+    earlier = [_load_requested_models(save, wanted, options, base)[0] for save in source.earlier]
+    written = {}
+    for name, model in models.items():
+        saves = _pick_saves(name, source.earlier, earlier)
+        written[name] = transform_model(model, options, bases[name], source, facts, saves)
     tensor_names.require_matches(written.values(), "--include", options.naming.include)
     tensor_names.require_matches(written.values(), "--exclude", options.naming.exclude)
     written, kept = side_files.add_side_files(written, source, options)
@@ -161,12 +157,14 @@ def _make_several_models_error(source: Input, model_names: list[str]) -> UsageEr
     )
 
 
-def _pick_saves(name: str, loaded: Sequence[tuple[Input, dict[str, Model]]]) -> list[_Save]:
+def _pick_saves(name: str, sources: Sequence[Input], loaded: list[dict[str, Model]]) -> list[_Save]:
     """Return one model of each of the checkpoints that are averaged."""
-    for source, models in loaded:
+    saves = []
+    for source, models in zip(sources, loaded, strict=True):
         if name not in models:
             raise UsageError(f"{source.label} has saves without {name}. Give --average fewer.")
-    return [(source, models[name]) for source, models in loaded]
+        saves.append((source, models[name]))
+    return saves
 
 
 def transform_model(
@@ -220,10 +218,8 @@ def _gather_weights(
         if format.is_transformers_aware:
             model = _translate_names(model, options, base, facts)
 
-    if (
-        format.is_transformers_aware and get_kind(model) == "adapter"
-    ):  # an adapter needs no frozen weights
-        model = model.as_complete()
+    if format.is_transformers_aware and get_kind(model) == "adapter":
+        model = model.as_complete()  # an adapter needs no frozen weights
     model = completeness.fill_from_base(model, base)
     has_include = bool(naming.include)
     model = completeness.require_complete(model, base, source.list_sibling_shards, has_include)
@@ -269,7 +265,7 @@ def _translate_names(
     translate = registry.find_translator(model.tensors)
     config = find_config(model, base) if translate else None
     # Custom code has names of its own too, and so do the files of a few of transformers' types.
-    is_as_saved = config and (config.is_custom or (config.is_own and model.is_from_save_pretrained))
+    is_as_saved = config and (config.is_custom or config.was_saved_with(model))
     if translate is None or is_as_saved:
         return model
     translated = translate(model, base)

@@ -71,6 +71,11 @@ class Input:
         return self.location.label
 
     @property
+    def top_folder(self) -> Folder:
+        """The folder that SRC names or, if it names a file, the one that holds it."""
+        return self.location if isinstance(self.location, Folder) else self.location.parent
+
+    @property
     def warnings(self) -> list[WarningText]:
         run_warnings = self.run.warnings if self.run else []
         return [*run_warnings, *self.session.warnings]
@@ -103,8 +108,7 @@ class Input:
 
     def list_sibling_shards(self) -> list[str]:
         """List the sharded checkpoints in this folder, to suggest when a file lacks weights."""
-        folder = self.location if isinstance(self.location, Folder) else self.location.parent
-        return [tag.label for tag in discover.find_shards(folder)]
+        return [tag.label for tag in discover.find_shards(self.top_folder)]
 
     def find_extra_weight_files(self, model: Model) -> list[File]:
         """Return the unread files beside a model that may hold a part of it."""
@@ -155,10 +159,8 @@ class Input:
         self, wanted: str | None, flag: str = "--model", base: Base | None = None
     ) -> Loaded:
         """Load as `load` does, but skip any model without weights, with a warning."""
-        if wanted is None and self.checkpoint.missing_models:
-            raise self.make_lost_models_error(flag)
         if wanted is None:
-            self._require_one_meaning()
+            self._require_one_meaning(flag)
         models = self.load(wanted, flag, base)
         nonempty = {name: model for name, model in models.items() if model.tensors or model.absent}
         empty = [name for name in models if name not in nonempty]
@@ -179,7 +181,9 @@ class Input:
         models = {name: self.load(name)[name] for name in self.checkpoint.policies}
         return models, self.warnings
 
-    def _require_one_meaning(self) -> None:
+    def _require_one_meaning(self, flag: str) -> None:
+        if self.checkpoint.missing_models:
+            raise self.make_lost_models_error(flag)
         questions.require_one_meaning(self.checkpoint, self.location)
         if self.run is None and isinstance(self.location, Folder):
             questions.require_no_run_beside(self.location)
@@ -218,9 +222,9 @@ def open_located(located: Located, options: SelectOptions) -> Input:
         inner_tag = FINAL_MODEL_PATH if is_final_model else None
         return _open_inner(located, inner, replace(options, tag=inner_tag))
     if located.run and options.average:
-        return _open_selections(located, select_averaged(located.run, options), options.best)
+        return open_selections(located, select_averaged(located.run, options), options.best)
     if located.run:
-        return open_run_checkpoint(located, select_checkpoint(located.run, options), options.best)
+        return open_selections(located, [select_checkpoint(located.run, options)], options.best)
     if isinstance(location, Folder) and (run_folder := questions.find_only_run(location)):
         return _open_inner(located, run_folder, options)
     if options.flags and options not in map(SelectOptions, (location.name, FINAL_MODEL_PATH)):
@@ -260,15 +264,11 @@ def _open_inner(located: Located, inner: File | Folder, options: SelectOptions) 
     return replace(source, selected=replace(selected, checkpoint=path))
 
 
-def open_run_checkpoint(located: Located, selection: Selection, metric: str | None) -> Input:
-    """Open one checkpoint of a run. `metric` is the one that it was chosen by, if any."""
-    return _open_selections(located, [selection], metric)
+def open_selections(located: Located, selections: Sequence[Selection], metric: str | None) -> Input:
+    """Open some checkpoints of a run, and return the last with the others as its `earlier`.
 
-
-def _open_selections(
-    located: Located, selections: Sequence[Selection], metric: str | None
-) -> Input:
-    """Open some checkpoints of a run, and return the last with the others as its `earlier`."""
+    `metric` is the one that they were chosen by, if any.
+    """
     assert located.run is not None
     selected = [_describe_selection(selection, metric) for selection in selections]
     # So that it is no error if the trainer prunes a save that was only read during selection.

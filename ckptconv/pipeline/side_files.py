@@ -122,7 +122,7 @@ def _read_sibling_parts(
 
 def _find_copies(globs: Sequence[str], source: Input) -> dict[str, File]:
     """Find the files that --copy names, in the checkpoint's folder or else in its run's."""
-    top = source.location if isinstance(source.location, Folder) else source.location.parent
+    top = source.top_folder
     copies: dict[str, File] = {}
     for glob in globs:
         found = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain
@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from ckptconv.cli.display import terminal, usage_hint
 from ckptconv.cli.display.text import Styled, format_count, format_size, pluralize
+from ckptconv.commands.reports import OutputReport, name_checkpoint
 from ckptconv.errors import format_names, require_no_warnings
 from ckptconv.warning_kinds import WarningText
 
 if TYPE_CHECKING:
-    from ckptconv.commands.reports import OutputReport
     from ckptconv.engine.progress import Progress
     from ckptconv.pipeline.accounting import Omission
     from ckptconv.pipeline.opening import Selected
@@ -33,11 +33,8 @@ _NOUNS = {"entry": "saved value"}
 class OutputRun:
     """One run of a command that writes, as the user sees it."""
 
-    def __init__(self, dst: str, flags: Mapping[str, Any]) -> None:
-        self._verbose = flags["verbose"]
-        self._strict = flags["strict"]
-        self._as_json = flags["json"]
-        self._quiet = flags["quiet"]
+    def __init__(self, dst: str, flags: dict[str, Any]) -> None:
+        self._flags = flags
         self._repository: Repository | None = None
         self._started = time.monotonic()
         self.warnings: list[WarningText] = []  # about flags that only the command line has
@@ -45,35 +42,33 @@ class OutputRun:
         if any(map(flags.get, ("push", "revision", "public"))):
             from ckptconv.pipeline.publishing.push import parse_repository
 
-            self._repository = parse_repository(
-                dst, flags["push"], flags["revision"], flags["public"], flags["copy"]
-            )
+            self._repository = parse_repository(dst, flags)
 
     def progress_bar(self) -> AbstractContextManager[Progress | None]:
         """Start timing, and return the progress bar. Call it once all `warnings` are in."""
-        if self._strict:
+        if self._flags["strict"]:
             require_no_warnings(self.warnings)
         self._started = time.monotonic()
-        return terminal.progress_bar("writing", hidden=self._quiet)
+        return terminal.progress_bar("writing", hidden=self._flags["quiet"])
 
     def finish(self, report: OutputReport) -> None:
         """Show what was written, and upload it if that was asked for."""
         report = replace(report, warnings=self.warnings + report.warnings)
         terminal.warn(*report.warnings)
-        if not self._as_json and not self._quiet:
-            _show(report, time.monotonic() - self._started, self._verbose)
+        if not self._flags["json"] and not self._flags["quiet"]:
+            _show(report, time.monotonic() - self._started, self._flags["verbose"])
         commits = {}
         if self._repository and not report.dry_run:
             from ckptconv.cli.push import upload
 
-            pushed = upload(report.destination, self._repository, self._as_json, self._quiet)
+            pushed = upload(report.destination, self._repository, self._flags)
             commits["commits"] = pushed.as_dict()["commits"]
-        if self._as_json:
+        if self._flags["json"]:
             terminal.say_json(report.as_dict() | commits)
 
 
 def format_selection(selected: Selected) -> str:
-    name = _name_checkpoint(selected.checkpoint)
+    name = name_checkpoint(selected.checkpoint)
     facts = []
     if selected.training_iteration is not None:
         facts.append(f"step {selected.training_iteration}")
@@ -125,7 +120,7 @@ def _show(report: OutputReport, seconds: float, verbose: bool) -> None:
 def _describe_contents(report: OutputReport) -> Iterator[tuple[str, str]]:
     """Yield the lines on the source, the models and the files, each as a label and its text."""
     if report.averaged:
-        yield "mean of", ", ".join(map(_name_checkpoint, report.averaged))
+        yield "mean of", ", ".join(map(name_checkpoint, report.averaged))
     elif report.selected:
         yield "from", format_selection(report.selected)
     for name, model in report.models.items():
@@ -153,7 +148,3 @@ def _describe_remarks(report: OutputReport, verbose: bool) -> Iterator[tuple[str
         yield "left out", text
     for note in report.notes:
         yield "note", note
-
-
-def _name_checkpoint(path: str) -> str:
-    return "the final model" if path == "." else path

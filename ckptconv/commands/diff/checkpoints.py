@@ -52,7 +52,7 @@ def compare_checkpoints(
     source.session.finish()
 
     if is_reversed:
-        findings.differences = [one.with_sides_swapped() for one in findings.differences]
+        findings.differences = [replace(one, a=one.b, b=one.a) for one in findings.differences]
     comparison.differences[:0] = findings.differences
     comparison.not_compared = findings.not_compared
     if refusal and recipe.changes_tensors and not comparison.compared:
@@ -125,8 +125,8 @@ class _Comparer:
 
     def _can_be_extracted(self) -> bool:
         model = load_side(self.source, self.recipe.wanted).first
-        is_policy = bool(model.load_policy or self.source.checkpoint.policies)
-        is_policy = is_policy or self.recipe.policy_options.runs_code
+        runs_code = self.recipe.policy_options.runs_code
+        is_policy = bool(model.load_policy or self.source.checkpoint.policies or runs_code)
         return is_policy and not model.policy_folder
 
     def _is_worth_converting(self, side: Side) -> bool:

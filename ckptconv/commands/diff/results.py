@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ckptconv.engine.difference import ValueDifference
 from ckptconv.pipeline.accounting import Omission
@@ -22,9 +22,6 @@ class Difference:
     max_rel: float | None = None
     relative_norm: float | None = None  # of a - b, to that of b
     cosine: float | None = None
-
-    def with_sides_swapped(self) -> Difference:
-        return replace(self, a=self.b, b=self.a)
 
 
 @dataclass

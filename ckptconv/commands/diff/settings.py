@@ -35,10 +35,8 @@ def compare_sides(forms: Sequence[Side], output: Side, recipe: Recipe, is_exact:
     for match in match_models(forms[0], output):
         if match.first is None or match.second is None:
             continue
-        model = output.models[match.second]
-        findings.differences += _compare_policy_files(
-            forms[0].models[match.first], model, match.prefix
-        )
+        original, model = forms[0].models[match.first], output.models[match.second]
+        findings.differences += _compare_policy_files(original, model, match.prefix)
         actual = _collect(output, match.second, output, recipe)
         if not actual:
             continue  # it is bare weights

@@ -59,14 +59,10 @@ def open_both(
     return [open_located(both[0], first), open_located(both[1], replace(second, average=None))]
 
 
-def has_several_models(source: Input) -> bool:
-    return len(source.checkpoint.model_loaders) > 1
-
-
 def narrow_choice(source: Input, wanted: str | None) -> str | None:
     """Return --model as it applies to one side: not at all, if its one model has another name."""
-    is_listed = wanted in source.checkpoint.model_loaders
-    return wanted if is_listed or has_several_models(source) else None
+    names = source.checkpoint.model_loaders
+    return wanted if wanted in names or len(names) > 1 else None
 
 
 def warn_unused_model(sources: list[Input], wanted: str | None) -> list[WarningText]:
@@ -96,6 +92,5 @@ def match_models(first: Side, second: Side) -> list[Match]:
         other = next((other for other in (name, folder) if other in second.models), None)
         matches.append(Match(f"{name}/", name, other))
     matched = {match.second for match in matches}
-    return matches + [
-        Match(f"{name}/", None, name) for name in second.models if name not in matched
-    ]
+    unmatched = [name for name in second.models if name not in matched]
+    return matches + [Match(f"{name}/", None, name) for name in unmatched]

@@ -84,8 +84,7 @@ def inspect(
         IncompleteError: Files are missing or unreachable, or changed while being read.
     """
     selection = SelectOptions(tag, trial, iteration, best, mode)
-    session = ReadSession()
-    with session:
+    with ReadSession() as session:
         located = locate_input(src, session, model)
         given, run = located.given, located.run
         exports = list_exports(located.location)

@@ -172,13 +172,8 @@ def _assess_policy(model: Model, command: list[str]) -> _Assessment:
     except CkptconvError as error:
         return _Assessment(_make_unextractable_info(policy_spec, error))
 
-    info = PolicyInfo(
-        algorithm=policy_graph.algorithm,
-        observation_space=str(policy_graph.observation.original),
-        action_space=str(policy_graph.actions),
-        extractable=True,
-        reason=None,
-    )
+    spaces = str(policy_graph.observation.original), str(policy_graph.actions)
+    info = PolicyInfo(policy_graph.algorithm, *spaces, extractable=True, reason=None)
     warnings = [prefix_warning(model.label, warning) for warning in policy_graph.warnings]
     return _Assessment(info, warnings, [system.format_command_line(command)])
 

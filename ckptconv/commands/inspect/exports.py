@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ckptconv.pipeline.options import build_dataclass
 from ckptconv.pipeline.watch_record import find_record
 from ckptconv.storage.tree import File, Folder
 
@@ -28,15 +29,7 @@ def list_exports(location: File | Folder) -> list[ExportInfo] | None:
         return None
     exports = [entry.export for entry in record.entries]
     return [
-        ExportInfo(
-            folder=export.folder,
-            checkpoint=export.checkpoint,
-            trial=export.trial,
-            step=export.step,
-            metric=export.metric,
-            value=export.value,
-            is_best=export.folder == record.best,
-        )
+        build_dataclass(ExportInfo, vars(export), is_best=export.folder == record.best)
         for export in exports
         if export.state == "done" and export.folder in location.folders
     ]

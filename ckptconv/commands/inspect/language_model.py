@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ckptconv.core.model import Model
 from ckptconv.errors import CkptconvError
-from ckptconv.formats.records import get_fields
+from ckptconv.formats.records import get_nested
 from ckptconv.frameworks import registry
 from ckptconv.hf import files as hf_files
 from ckptconv.hf.config import read_config
@@ -97,12 +97,10 @@ def _find_rank(model: Model) -> int | None:
     if not shapes and not registry.find_translator(model.tensors):
         return None
     config = _read_adapter_config(model)
-    stated = config.get("r") or get_fields(config.get("lora_parameters")).get("rank")
-    return (
-        stated
-        if type(stated) is int
-        else min((shape[0] for shape in shapes if shape), default=None)
-    )
+    stated = config.get("r") or get_nested(config, "lora_parameters", "rank")
+    if type(stated) is int:
+        return stated
+    return min((shape[0] for shape in shapes if shape), default=None)
 
 
 def _find_base(model: Model) -> str | None:

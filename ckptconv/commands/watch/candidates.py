@@ -80,11 +80,6 @@ class Candidate:
         has_export = earlier is not None and earlier.export.state == "done"
         return earlier if has_export and self.history.change is Change.GREW else None
 
-    def as_new_checkpoint(self) -> restarts.NewCheckpoint:
-        position = self.entry.mark.position
-        was_exported = self.history.export is not None
-        return restarts.NewCheckpoint(self.saved.path, position, self.history.mark, was_exported)
-
 
 @dataclass
 class CandidateFinder:
@@ -227,7 +222,8 @@ class CandidateFinder:
 
     def _detect_restart(self, by_trial: dict[Trial, list[Candidate]]) -> None:
         """Count a restart if there are signs of one, and order each candidate relative to it."""
-        furthest = restarts.find_furthest_positions(self.record)
+        marks = [mark for _, mark in self._list_recorded() if mark.restarts == self.record.restarts]
+        furthest = restarts.find_furthest_positions(marks)
         signs = [
             self._find_trial_restart(trial, candidates, furthest.get(trial.id or None, 0))
             for trial, candidates in by_trial.items()
@@ -266,36 +262,31 @@ class CandidateFinder:
     def _find_trial_restart(
         self, trial: Trial, candidates: list[Candidate], furthest: float
     ) -> str | None:
-        new_checkpoints = [
-            candidate.as_new_checkpoint()
-            for candidate in candidates
-            if candidate.is_new and candidate.entry.mark.versions
-        ]
-        if not new_checkpoints:
+        new = [one for one in candidates if one.is_new]
+        with_files = [one for one in new if one.entry.mark.versions]
+        if not with_files:
             return None
         on_disk = _find_max_step_on_disk(trial)
-        if sign := restarts.describe_restart(
-            new_checkpoints, self.record.restarts, furthest, on_disk
-        ):
+        if sign := restarts.describe_restart(with_files, self.record.restarts, furthest, on_disk):
             return sign
-        late = (
-            one.saved for one in candidates if one.is_new and one.entry.mark.position < furthest
-        )
+        late = (one.saved for one in new if one.entry.mark.position < furthest)
         if (ref := next(late, None)) and rivals.is_of_new_training(trial, ref):
             return f"{ref.path} is of another training"
         return None
 
     def _forget_pruned(self, on_disk: set[str]) -> None:
         """Drop the file versions of checkpoints the trainer pruned, to keep the record small."""
-        fingerprints = [(entry.export.checkpoint, entry.mark) for entry in self.record.entries]
-        fingerprints += self.record.passed_over.items()
-        furthest: dict[str | None, float] = {}
-        for path, known in fingerprints:
-            if path in on_disk:
-                furthest[known.trial] = max(known.position, furthest.get(known.trial, 0))
+        fingerprints = self._list_recorded()
+        remaining = [known for path, known in fingerprints if path in on_disk]
+        furthest = restarts.find_furthest_positions(remaining)
         for path, known in fingerprints:
             if path not in on_disk and known.position < furthest.get(known.trial, 0):
                 known.versions = {}
+
+    def _list_recorded(self) -> list[tuple[str, Fingerprint]]:
+        """List the path and the fingerprint of each checkpoint that was exported or passed over."""
+        exported = [(entry.export.checkpoint, entry.mark) for entry in self.record.entries]
+        return [*exported, *self.record.passed_over.items()]
 
     def _filter_eligible(self, candidates: list[Candidate]) -> list[Candidate]:
         """Keep one trial's candidates that can be ranked and whose --every period is not taken."""

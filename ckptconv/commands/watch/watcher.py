@@ -245,14 +245,12 @@ class Watcher:
         is_marked_done = ref.is_latest and not ref.may_be_growing
         may_grow = candidate.may_be_in_progress and not is_marked_done
 
-        selection = Selection(candidate.trial, ref)
+        selection, metric = Selection(candidate.trial, ref), candidate.entry.export.metric
         session.start_over()
         located.location.store.expect(candidate.signature)
         try:
             with session:
-                source = opening.open_run_checkpoint(
-                    located, selection, candidate.entry.export.metric
-                )
+                source = opening.open_selections(located, [selection], metric)
                 if may_grow and source.checkpoint.may_be_unfinished:
                     return False
                 self._export(candidate, self._watch.plan(source))

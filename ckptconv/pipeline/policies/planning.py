@@ -111,9 +111,8 @@ def _plan_policy(
 
 def _list_sibling_files(source: Input) -> list[str]:
     """List the unread files next to a single-file checkpoint, or in a checkpoint's folder."""
-    folder = source.location.parent if isinstance(source.location, File) else source.location
     with suppress(CkptconvError):  # we may lack permission to list the folder
-        return [name for name, file in folder.files.items() if not file.was_opened]
+        return [name for name, file in source.top_folder.files.items() if not file.was_opened]
     return []
 
 

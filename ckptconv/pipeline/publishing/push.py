@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ckptconv.core import policy_files
 from ckptconv.engine.progress import Progress, make_progress_counter
@@ -56,15 +57,14 @@ class Repository:
         hub.load_hub_library(self.name.replace(_MODEL_PLACEHOLDER, "model"))
 
 
-def parse_repository(
-    dst: str, push: str | None, revision: str | None, public: bool, copy: Sequence[str]
-) -> Repository | None:
+def parse_repository(dst: str, flags: Mapping[str, Any]) -> Repository | None:
     """Validate the --push flags early, so that a missing token isn't found after a conversion."""
+    push, revision, public = flags["push"], flags["revision"], flags["public"]
     if not (push or revision or public):
         return None
     if push is None:
         raise UsageError("--revision and --public are only for --push.")
-    repository = Repository(push, revision, public, copy)
+    repository = Repository(push, revision, public, flags["copy"])
     repository.check_can_upload(dst)
     return repository
 

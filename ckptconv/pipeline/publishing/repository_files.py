@@ -35,9 +35,8 @@ def find_stale(remote_paths: Collection[str], uploaded: Collection[str]) -> list
         non_processor_names = [name for name in new_names if not _is_processor_file(name)]
         has_new_tokenizer = has_tokenizer(non_processor_names)
         for name in _list_paths_inside(folder, remote_paths):
-            is_weights_file = "/" not in name and (
-                _is_competing_weights(name) or name in _LOADER_FILES
-            )
+            is_loaded = _is_competing_weights(name) or name in _LOADER_FILES
+            is_weights_file = is_loaded and "/" not in name
             is_tokenizer_file = hf_files.is_tokenizer_file(name) and not _is_processor_file(name)
             is_replaced = is_weights_file or (is_tokenizer_file and has_new_tokenizer)
             if (is_replaced or hf_files.SIDE_FILE.fullmatch(name)) and name not in new_names:
