@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
+from operator import methodcaller
 
 from ckptconv.core.left_out import make_quiet_reason
 from ckptconv.core.model import Model
@@ -80,12 +80,8 @@ def rename(model: Model, replacements: Mapping[str, str]) -> Model:
     for old, new in replacements.items():
         if not any(old in name for name in model.tensors):
             model = model.with_warnings(Warn.NOTHING_RENAMED(model=model.label, old=old))
-        model = model.renamed(partial(_replace_first, old=old, new=new))
+        model = model.renamed(methodcaller("replace", old, new, 1))
     return replace(model, key_source="user")
-
-
-def _replace_first(name: str, old: str, new: str) -> str:
-    return name.replace(old, new, 1)
 
 
 def strip_wrappers(name: str) -> str:

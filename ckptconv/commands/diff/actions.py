@@ -115,21 +115,15 @@ def _compare_multi_agent(
 def _compare_pair(
     a: Actor, b: Actor, prefix: str, tolerance: Tolerance, seed: int, result: Comparison
 ) -> None:
-    for role in ("observation", "action"):
-        if _get_space_shapes(a.program, role) != _get_space_shapes(b.program, role):
-            spaces = (actor.program.spec[f"{role}_space"] for actor in (a, b))
-            result.differences.append(Difference(f"{prefix}{role}_space", "shape", *spaces))
-            return
+    if mismatch := _find_mismatch(a.program, b.program, prefix):
+        result.differences.append(mismatch)
+        return
 
     size = sum(value.size for value in a.program.inputs)
     episodes = min(max(_MAX_VALUES_PER_STEP // size, _MIN_EPISODES), _MAX_EPISODES)
     # An ONNX file doesn't show where its observations lie.
     drawn_for = b.program if _is_onnx(a) else a.program
     inputs = examples.sample_inputs(drawn_for, _STEPS, episodes, seed)
-    if ("mask" in a.program.spec) != ("mask" in b.program.spec):
-        mask_a, mask_b = ("a mask" if "mask" in actor.program.spec else "none" for actor in (a, b))
-        result.differences.append(Difference(f"{prefix}mask", "shape", mask_a, mask_b))
-        return
     outputs_a, outputs_b = _run_policy(a, inputs), _run_policy(b, inputs)
     result.compared += _STEPS * episodes
 
@@ -152,6 +146,16 @@ def _compare_pair(
     are_comparable = scores_a.shape == scores_b.shape and not any(map(_is_onnx, (a, b)))
     if are_comparable and not differences and not _is_close(scores_a, scores_b, allowed).all():
         result.warnings.append(Warn.OUTPUTS_DIFFER(a=a.program.label, b=b.program.label))
+
+
+def _find_mismatch(a: Program, b: Program, prefix: str) -> Difference | None:
+    """Return the space or the mask that keeps two policies from taking the same steps, if any."""
+    for role in ("observation", "action"):
+        if _get_space_shapes(a, role) != _get_space_shapes(b, role):
+            key = f"{role}_space"
+            return Difference(prefix + key, "shape", a.spec[key], b.spec[key])
+    mask_a, mask_b = ("a mask" if "mask" in program.spec else "none" for program in (a, b))
+    return None if mask_a == mask_b else Difference(f"{prefix}mask", "shape", mask_a, mask_b)
 
 
 def _explain_by_clipping(

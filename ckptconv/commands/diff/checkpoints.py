@@ -12,7 +12,6 @@ from typing import Any
 from ckptconv.commands.diff import conversion, settings
 from ckptconv.commands.diff.conversion import Recipe
 from ckptconv.commands.diff.results import Comparison
-from ckptconv.commands.diff.settings import Findings
 from ckptconv.commands.diff.sides import Side, load_side, match_models, warn_unused_model
 from ckptconv.commands.diff.tensors import Pairing, compare_tensors, pair_tensors
 from ckptconv.engine.difference import Tolerance
@@ -55,12 +54,8 @@ def compare_checkpoints(
         findings.differences = [replace(one, a=one.b, b=one.a) for one in findings.differences]
     comparison.differences[:0] = findings.differences
     comparison.not_compared = findings.not_compared
-    if refusal and recipe.changes_tensors and not comparison.compared:
-        raise refusal
-    if refusal and comparison.differences:
-        comparison.warnings.append(_make_refusal_warning(source, refusal))
-    elif refusal and comparer.must_convert:
-        raise refusal
+    if refusal:
+        comparer.report_refusal(refusal, comparison)
     if form.first.needs_config and pairing.unpaired:
         comparison.warnings.append(Warn.COMPARED_WITHOUT_CONFIG(model=form.first.label))
     for side in (output, form) if is_reversed else (form, output):
@@ -114,6 +109,18 @@ class _Comparer:
             return [self._load_with_any_base()], refusal
         return [converted] if self.must_convert else [*forms, converted], None
 
+    def report_refusal(self, refusal: CkptconvError, comparison: Comparison) -> None:
+        """Warn that the source was compared as it is. Raise if that has shown nothing."""
+        if self.recipe.changes_tensors and not comparison.compared:
+            raise refusal
+        if comparison.differences:
+            problem, suggestions = split_error(refusal)
+            advice = [f"{fix.purpose} {fix.line}" for fix in suggestions[:1]]
+            why = " ".join([problem, *advice])
+            comparison.warnings.append(Warn.COMPARED_AS_IT_IS(model=self.source.label, problem=why))
+        elif self.must_convert:
+            raise refusal
+
     def _load_with_any_base(self) -> Side:
         """Load the source, with a config if its names need one and the base's suits it."""
         recipe = self.recipe
@@ -147,9 +154,9 @@ class _Comparer:
         has_side_files = self.recipe.options.layout.format is HF
         return form, output, pair_tensors(form, output, has_side_files)
 
-    def compare_settings(self, forms: list[Side]) -> Findings:
+    def compare_settings(self, forms: list[Side]) -> Comparison:
         if self.is_tensors_only:
-            return Findings()
+            return Comparison()
         return settings.compare_sides(forms, self.output, self.recipe, self.tolerance.is_exact)
 
 
@@ -162,12 +169,6 @@ def _align_with_gguf(form: Side, output: Side) -> tuple[Side, Side]:
         return form, output
     model, file = align_with_gguf(form.first, output.first)
     return replace(form, models={match.first: model}), replace(output, models={match.second: file})
-
-
-def _make_refusal_warning(source: Input, refusal: CkptconvError) -> WarningText:
-    problem, suggestions = split_error(refusal)
-    advice = [f"{fix.purpose} {fix.line}" for fix in suggestions[:1]]
-    return Warn.COMPARED_AS_IT_IS(model=source.label, problem=" ".join([problem, *advice]))
 
 
 def _record_omissions(side: Side, comparison: Comparison) -> None:

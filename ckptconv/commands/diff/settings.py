@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from ckptconv.commands.diff.conversion import Recipe, lend_base
-from ckptconv.commands.diff.results import Difference
+from ckptconv.commands.diff.results import Comparison, Difference
 from ckptconv.commands.diff.setting_values import Files, Rules, compare_files
 from ckptconv.commands.diff.sides import Side, match_models
 from ckptconv.core import policy_files
@@ -21,17 +20,11 @@ from ckptconv.writers.formats import HF
 Settings = dict[str, Files]  # by part, such as "tokenizer"
 
 
-@dataclass
-class Findings:
-    """The settings that differ, and the parts that only the output has."""
-
-    differences: list[Difference] = field(default_factory=list)
-    not_compared: list[str] = field(default_factory=list)
-
-
-def compare_sides(forms: Sequence[Side], output: Side, recipe: Recipe, is_exact: bool) -> Findings:
+def compare_sides(
+    forms: Sequence[Side], output: Side, recipe: Recipe, is_exact: bool
+) -> Comparison:
     """Compare each part of the output's settings with the form of its source that is closest."""
-    findings = Findings()
+    findings = Comparison()
     for match in match_models(forms[0], output):
         if match.first is None or match.second is None:
             continue
