@@ -231,9 +231,8 @@ def saved(model_type, folder="model", kind=None, **options):
     return model, tokenizer
 
 
-def saved_in_mxfp4(folder="model"):
-    """A gpt-oss as it is published. Returns the live model, dequantized, and its tokenizer."""
-    _, tokenizer = saved("gpt_oss", folder)
+def put_experts_in_mxfp4(folder):
+    """Replaces a saved gpt-oss's experts with random codes. Returns all its tensors."""
     tensors = load_file(f"{folder}/model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj")]:
         experts, inputs, outputs = tensors.pop(name).shape
@@ -242,6 +241,13 @@ def saved_in_mxfp4(folder="model"):
         tensors[f"{name}_scales"] = torch.randint(119, 122, shape, dtype=torch.uint8)
     save_file(tensors, f"{folder}/model.safetensors")
     edit_json(f"{folder}/config.json", quantization_config={"quant_method": "mxfp4"})
+    return tensors
+
+
+def saved_in_mxfp4(folder="model"):
+    """A gpt-oss as it is published. Returns the live model, dequantized, and its tokenizer."""
+    _, tokenizer = saved("gpt_oss", folder)
+    put_experts_in_mxfp4(folder)
     as_dense = transformers.Mxfp4Config(dequantize=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=as_dense)
     return model.float(), tokenizer

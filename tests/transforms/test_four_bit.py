@@ -19,7 +19,7 @@ from ckptconv.runs.select import SelectOptions
 from ckptconv.storage.session import ReadSession
 from tests.support import models
 from tests.support.cases import described
-from tests.support.editors import edit_json
+from tests.support.language_models import put_experts_in_mxfp4
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FLOATS = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -187,14 +187,7 @@ def test_inspect_counts_parameters_and_not_bytes(cli, four_bit_base):
 def test_gpt_oss_keeps_its_experts_unless_a_dtype_is_given(cli):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "num_local_experts": 3}
     models.tiny("gpt_oss", **sizes, num_experts_per_tok=2).save_pretrained("base")
-    tensors = load_file("base/model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj")]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        shape = (experts, outputs, inputs // 32)
-        tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-        tensors[f"{name}_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8)
-    save_file(tensors, "base/model.safetensors")
-    edit_json("base/config.json", quantization_config={"quant_method": "mxfp4"})
+    tensors = put_experts_in_mxfp4("base")
     as_dense = {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
     live = train_lora(load("base", **as_dense).float(), "q_proj")
     cli(*MERGE)
