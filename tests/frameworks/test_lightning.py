@@ -1,4 +1,4 @@
-"""Folders of Lightning's checkpoints. The entries follow ModelCheckpoint's source, as of 2.6."""
+"""Folders of Lightning's checkpoints: real saves, and entries that follow the source of 2.6."""
 
 import shutil
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 
 import ckptconv
 from tests.support import layouts
@@ -163,6 +164,31 @@ def test_watch_exports_a_name_again_when_it_holds_a_new_step(cli):
 def test_watch_keeps_the_best(cli):
     train("epoch={epoch}-step={step}.ckpt")
     assert exported(cli, "--best", "val_loss", "--mode", "min") == ["step-10"]
+
+
+@pytest.mark.parametrize(("name", "best_step"), [("lightning-run", 8), ("lightning-sharded", 4)])
+@pytest.mark.parametrize("inside", ["", "version_0", "version_0/checkpoints"])
+def test_a_real_run_gives_the_live_weights(cli, name, best_step, inside):
+    source = layouts.LAYOUTS / name / "input" / inside
+    cli("convert", source, "last.safetensors", "--strict")
+    layouts.assert_holds("last.safetensors", layouts.live_weights(name))
+    best = load_file(layouts.LAYOUTS / name / "best.safetensors")
+    for choice in (["--best", "val_loss"], ["--iteration", best_step]):
+        cli("convert", source, "best.safetensors", *choice, "--strict", "--force")
+        layouts.assert_holds("best.safetensors", best)
+
+
+def test_a_real_last_ckpt(cli):
+    cli("convert", layouts.copy("lightning-run"), "out.safetensors", "--tag", "last.ckpt")
+    layouts.assert_holds("out.safetensors", layouts.live_weights("lightning-run"))
+
+
+def test_a_real_sharded_checkpoint_needs_every_ranks_file(cli):
+    folder = layouts.copy("lightning-sharded") / "version_0/checkpoints/epoch=3-step=8.ckpt"
+    cli("convert", folder, "out.safetensors")
+    layouts.assert_holds("out.safetensors", layouts.live_weights("lightning-sharded"))
+    (folder / "__1_0.distcp").unlink()
+    assert "__1_0.distcp" in cli("convert", folder, "part.safetensors", exits=5).err
 
 
 def test_the_deepspeed_strategys_folders_are_checkpoints(cli):
