@@ -84,6 +84,19 @@ def test_the_shared_steps_import_no_framework():
     assert imported == {"ckptconv.frameworks.torch.lowering"}
 
 
+def test_no_test_throws_a_refusal_away():
+    """Many refusals share an exit code, so only the words show that it was the intended one."""
+    unread = [
+        f"{path}:{node.lineno}"
+        for path in (ROOT / "tests").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+        for keyword in node.value.keywords
+        if keyword.arg == "exits" and ast.unparse(keyword.value) not in ("0", "1", "None")
+    ]
+    assert unread == []
+
+
 def test_the_architecture_page_names_only_files_that_exist():
     text = (ROOT / "docs" / "architecture.md").read_text()
     tops = [ROOT / name for name in ("ckptconv", "tests", "catalogue", "docs", "fixtures")]

@@ -134,7 +134,7 @@ def test_watch_pushes_each_export_once_and_again_after_a_failure(hub):
     zero.write("run", zero.random_weights((3, 3)))
     command = ["watch", "run", "exports", "--once", "--interval", 0.01, "--push", "me/run"]
     hub.refuse = {"/commit/": 403}
-    hub.run(*command, exits=6)
+    assert "no permission" in hub.run(*command, exits=6).stderr
     hub.refuse = {}
     assert "pushed" in hub.run(*command).stdout
     assert (

@@ -50,7 +50,8 @@ def test_a_policy_folder_of_a_release_is_replaced_if_it_has_digests(cli, manifes
     shutil.copytree(manifest.parent, "out", ignore=shutil.ignore_patterns("__pycache__"))
     before = contents("out")
     has_digests = "sha256" in json.loads(manifest.read_text())
-    cli(*POLICY, exits=0 if has_digests else 2)
+    said = cli(*POLICY, exits=0 if has_digests else 2).err
+    assert has_digests or ("that you have edited" in said and "policy.py" in said)
     assert (contents("out") != before) == has_digests
 
 

@@ -140,7 +140,7 @@ def test_the_address_of_ray_may_be_left_out(cli, monkeypatch, flags, address):
         raise ckptconv.OutputError("no cluster")
 
     monkeypatch.setattr("ckptconv.engine.on_ray.write_all", refuse)
-    cli("convert", case("hf-tied").source, "out.pt", *flags, exits=6)
+    assert "no cluster" in cli("convert", case("hf-tied").source, "out.pt", *flags, exits=6).err
     assert asked == [address]
 
 

@@ -45,7 +45,8 @@ def assert_proves(cli, source, output, flags):
         if tampering.edit_tensors(weights, change) if change else tampering.change_setting(output):
             # A shard that lacks a tensor of its index is damaged.
             is_damaged = change is tampering.remove_one and "-of-" in weights.name
-            cli("diff", source, output, *flags, exits=4 if is_damaged else 1)
+            said = cli("diff", source, output, *flags, exits=4 if is_damaged else 1).err
+            assert not is_damaged or f"{weights.name} doesn't match" in said
         (shutil.rmtree if Path(output).is_dir() else Path.unlink)(Path(output))
     (shutil.rmtree if Path("whole").is_dir() else Path.unlink)(Path("whole"))
 

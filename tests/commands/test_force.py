@@ -67,7 +67,8 @@ def test_a_second_weights_file_goes_only_if_it_is_a_copy(cli):
 def test_a_policy_and_a_language_model_in_one_folder_are_two_models(cli):
     cli("extract-policy", case("rllib-new-sac-2.42").source, "out")
     shutil.copy(case("hf-tied").source / "config.json", "out")
-    assert_refused(cli, "convert", "one.pt", "out", "--to", "safetensors")
+    said = assert_refused(cli, "convert", "one.pt", "out", "--to", "safetensors")
+    assert "(config.json), and those are never removed" in said
 
 
 def test_a_file_of_the_input_that_was_not_read_is_kept(cli):
@@ -79,19 +80,21 @@ def test_a_file_of_the_input_that_was_not_read_is_kept(cli):
 def test_a_model_of_the_input_is_kept_even_if_ckptconv_wrote_it(cli):
     for name in ("a.pt", "b.pt"):
         cli("convert", "one.pt", f"folder/{name}")
-    assert_refused(cli, "convert", "folder", "folder/b.pt", "--model", "a.pt")
+    said = assert_refused(cli, "convert", "folder", "folder/b.pt", "--model", "a.pt")
+    assert "is a part of the input" in said
 
 
 def test_another_checkpoint_of_the_run_is_kept(cli):
     for step in (1, 2):
         cli("convert", case("hf-tied").source, f"run/checkpoint-{step}")
-    assert_refused(cli, "convert", "run", "run/checkpoint-1")
+    assert "is a part of the input" in assert_refused(cli, "convert", "run", "run/checkpoint-1")
 
 
 def test_a_model_inside_the_base_is_kept(cli):
     shutil.copytree(case("hf-tied").source, "base")
     shutil.copytree(case("hf-tied").source, "base/original")
-    assert_refused(cli, "convert", case("hf-tied").source, "base/original", "--base", "base")
+    said = assert_refused(cli, "convert", case("hf-tied").source, "base/original", "--base", "base")
+    assert "is a part of the input" in said
 
 
 @pytest.mark.parametrize("name", ["export", "export.pt", "export.safetensors"])
@@ -107,5 +110,5 @@ def test_the_stand_in_for_the_script_spares_other_tags(cli, copy_of):
     latest = (run / "latest").read_text().strip()
     other = next(file for file in run.glob("*/*optim*.pt") if file.parent.name != latest)
     before = other.read_bytes()
-    cli("zero-to-fp32", run, other, exits=2)
+    assert "is a part of the input" in cli("zero-to-fp32", run, other, exits=2).err
     assert other.read_bytes() == before

@@ -51,7 +51,8 @@ def test_a_tag_can_be_named_and_other_formats_are_refused(cli):
     source = case("zero-stage1-frozen-tags").source
     cli("zero-to-fp32", source, "out", "-t", "global_step100")
     cli("diff", "out", source / "global_step100")
-    cli("zero-to-fp32", case("hf-tied").source, "other", exits=3)
+    said = cli("zero-to-fp32", case("hf-tied").source, "other", exits=3).err
+    assert "is not a DeepSpeed checkpoint" in said
 
 
 @pytest.mark.slow

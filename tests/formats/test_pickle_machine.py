@@ -37,7 +37,7 @@ DATA = st.recursive(
 
 
 def load(data):
-    return machine.load(MemorySource(data))
+    return machine.load(MemorySource(data, name="saved.pkl"))
 
 
 @pytest.mark.parametrize("protocol", range(6))
@@ -65,9 +65,9 @@ def test_a_class_that_is_gone_becomes_a_record():
 def test_a_garbled_pickle_loads_or_raises_our_error(protocol, position, garbage):
     data = pickle.dumps({"a": [1, 2.5, "x", b"y", {3}], "b": OrderedDict(c=(None, True))}, protocol)
     position %= len(data)
-    with pytest.raises(CkptconvError):
+    with pytest.raises(CkptconvError, match="cut off"):
         load(data[:position])
     try:
         load(data[:position] + garbage + data[position + 1 :])
     except CkptconvError as error:
-        assert error.exit_code in (3, 4)
+        assert error.exit_code in (3, 4) and "saved.pkl" in str(error)

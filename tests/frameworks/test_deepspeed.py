@@ -114,7 +114,8 @@ def test_placeholders_are_flagged_and_refused_with_the_way_out(cli):
     zero.write("checkpoint", WEIGHTS)
     torch.save(WEIGHTS | {"layer1.weight": torch.empty(0)}, "checkpoint/weights.pt")
     assert "empty placeholders (layer1.weight)" in cli("inspect", "checkpoint/weights.pt").err
-    cli("inspect", "checkpoint/weights.pt", "--check", exits=1)
+    checked = cli("inspect", "checkpoint/weights.pt", "--check", exits=1)
+    assert "empty placeholders (layer1.weight)" in checked.err
     assert (
         "checkpoint/global_step1" in cli("convert", "checkpoint/weights.pt", "out.pt", exits=3).err
     )

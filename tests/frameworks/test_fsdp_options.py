@@ -139,8 +139,8 @@ def test_without_a_config_the_number_of_ranks_is_in_doubt(cli):
         layouts.assert_holds("out.safetensors", layouts.live_weights("transformers-distributed"))
 
     Path("in", SHARD.format(2)).unlink()
-    for arguments in (stating, checking):
-        assert cli(*arguments, "--force", exits=None).code in (2, 5)
+    assert "--set ranks=2 doesn't agree" in cli(*stating, "--force", exits=2).err
+    assert "doesn't record how many saved it" in cli(*checking, "--force", exits=2).err
 
 
 def test_a_save_without_collectives_is_in_doubt_unless_its_ranks_are_peers(cli):

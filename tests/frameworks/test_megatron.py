@@ -136,7 +136,8 @@ def test_a_damaged_tokenizer_stops_only_an_output_that_needs_it(cli):
     shutil.copytree(case(NEWEST).source, "run")
     Path("run/iter_0000010/tokenizer/tokenizer_config.json").write_text("{")
     cli("convert", "run", "out.pt", "--base", case(NEWEST).base)
-    cli("convert", "run", "out", "--base", case(NEWEST).base, exits=4)
+    said = cli("convert", "run", "out", "--base", case(NEWEST).base, exits=4).err
+    assert "tokenizer_config.json is cut off" in said
 
 
 def test_verls_own_config_comes_before_that_of_a_base():

@@ -40,16 +40,16 @@ def test_its_json_saved_in_other_ways(copy_of, way):
 
 
 @pytest.mark.parametrize(
-    "lost",
+    ("lost", "code", "cause"),
     [
-        "env_runner",
-        "env_runner/env_to_module_connector",
-        "env_runner/env_to_module_connector/MeanStdFilter",
+        ("env_runner", 3, "their state are not in the checkpoint"),
+        ("env_runner/env_to_module_connector", 3, "their state are not in the checkpoint"),
+        ("env_runner/env_to_module_connector/MeanStdFilter", 5, "lacks its statistics"),
     ],
 )
-def test_a_lost_filter_never_gives_another_policy(cli, copy_of, lost):
+def test_a_lost_filter_never_gives_another_policy(cli, copy_of, lost, code, cause):
     shutil.rmtree(copy_of(FILTERED) / lost)
-    assert cli("extract-policy", "input", "policy", exits=None).code in (3, 5)
+    assert cause in cli("extract-policy", "input", "policy", exits=code).err
     assert not cli("inspect", "input", "--json").json["models"]["default_policy"]["policy"][
         "extractable"
     ]

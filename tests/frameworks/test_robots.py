@@ -304,4 +304,5 @@ def test_an_edited_exporter_is_refused_unless_trusted(cli):
 def test_an_edited_exporter_with_a_state_is_refused_even_if_trusted(cli):
     torch.jit.script(PolicyExporterSmoothed()).save("policy.pt")
     flags = ["--trust", *SPACES, "--set", "output=actions"]
-    assert "state" in cli("extract-policy", "policy.pt", "out", *flags, exits=3).err
+    said = cli("extract-policy", "policy.pt", "out", *flags, exits=3).err
+    assert "keeps a state in its buffers" in said

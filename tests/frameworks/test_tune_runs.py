@@ -167,7 +167,8 @@ def test_a_trial_is_never_chosen_for_the_user(cli):
             "convert", source, "a.pt", "--best", "episode_rewrd_mean", "--mode", "max", exits=2
         ).err
     )
-    cli("convert", source, "a.pt", "--trial", "00000", exits=5)
+    said = cli("convert", source, "a.pt", "--trial", "00000", exits=5).err
+    assert "has no checkpoint on disk" in said
     chosen = cli(
         "extract-policy", source, "policy", "--trial", "00002", "--iteration", 4, "--json"
     ).json["selected"]

@@ -249,7 +249,8 @@ def test_in_a_merge_globs_choose_among_the_merged_tensors(cli):
     cli("convert", "adapter", "out.pt", *flags, "--include", "*layers.0.*", "--exclude", "*mlp*")
     kept = {n: t for n, t in wanted.items() if "layers.0." in n and "mlp" not in n}
     torch.testing.assert_close(torch.load("out.pt"), kept)
-    cli("convert", "adapter", "nan.pt", *flags, "--lora-alpha", "nan", exits=2)
+    said = cli("convert", "adapter", "nan.pt", *flags, "--lora-alpha", "nan", exits=2).err
+    assert "nan is not a number that alpha can be" in said
 
 
 def test_a_classifier_trained_from_a_language_model(cli):

@@ -34,7 +34,8 @@ def test_alpha_and_its_kind_are_asked_for_together(cli, is_rslora):
 def test_an_alpha_of_zero(cli):
     live = adapted()
     edit_json("adapter/adapter_config.json", lora_alpha=0)
-    cli("convert", "adapter", "out", *MERGE, "--lora-alpha", 0, exits=2)
+    said = cli("convert", "adapter", "out", *MERGE, "--lora-alpha", 0, exits=2).err
+    assert "0.0 is not a number that alpha can be" in said
     cli(*cli("convert", "adapter", "out", *MERGE, exits=2).suggestion(ALPHA=6))
     assert_same("out", live)
 
@@ -120,7 +121,7 @@ def test_float8_codes_do_not_pass_for_weights(cli, destination):
     torch.save(state, "in.pt")
     live.get_parameter(name).data = state[name].float() * 2.0**-9
     live.bfloat16().save_pretrained("dense")
-    refused = cli("convert", "in.pt", destination, "--base", "base", exits=None)
+    refused = cli("convert", "in.pt", destination, "--base", "base", exits=2)
     assert "--exclude" not in refused.err
     cli(*refused.suggestion("--dtype"))
     assert ckptconv.diff("dense", destination, atol=1e-2).equal

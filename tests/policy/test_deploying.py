@@ -169,9 +169,10 @@ def test_float32_is_refused_where_the_filter_needs_more(cli):
     cli(*command, "--onnx")
 
 
-@pytest.mark.parametrize("opset", [12, 999])
-def test_an_opset_out_of_range_is_refused(cli, opset):
-    cli("extract-policy", case(FILTERED).source, "out", "--onnx-opset", opset, exits=2)
+@pytest.mark.parametrize(("opset", "cause"), [(12, "must be at least 13"), (999, "999 is past")])
+def test_an_opset_out_of_range_is_refused(cli, opset, cause):
+    said = cli("extract-policy", case(FILTERED).source, "out", "--onnx-opset", opset, exits=2).err
+    assert cause in said
 
 
 def test_a_missing_reward_raises_where_it_is_used():

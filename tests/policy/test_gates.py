@@ -151,7 +151,8 @@ def test_check_notices_any_file_that_is_cut_off_or_lost(cli):
         for harm in (lambda path: os.truncate(path, 100), os.remove):
             shutil.copytree("sound", "out", dirs_exist_ok=True)
             harm(Path("out", name))
-            assert cli("inspect", "out", "--check", exits=None).code, (name, harm)
+            result = cli("inspect", "out", "--check", exits=None)
+            assert result.code and name in result.err, (name, harm)
 
 
 def test_check_runs_no_code_of_the_folder_and_allows_gits_line_ends(cli):
@@ -173,7 +174,8 @@ def test_the_example_steps_show_an_edit_to_every_checker(cli):
     done = subprocess.run(script, capture_output=True, text=True)
     assert done.returncode == 1 and "numpy: FAILED" in done.stdout
     assert "no longer reproduces its example steps" in cli("inspect", "out", "--check", exits=1).err
-    cli("extract-policy", "out", "again", exits=4)
+    said = cli("extract-policy", "out", "again", exits=4).err
+    assert "no longer reproduces its example steps" in said
 
 
 def test_policy_pt2_is_loaded_only_under_trust(cli, monkeypatch):
@@ -182,8 +184,9 @@ def test_policy_pt2_is_loaded_only_under_trust(cli, monkeypatch):
         without_torch.setitem(sys.modules, "torch", None)
         assert "was not run" in cli("inspect", EXPORTED, "--check").err
         assert "--trust" in cli("evaluate", EXPORTED, "--replay", record(episodes), exits=2).err
-        cli("diff", "--actions", EXPORTED, EXPORTED, exits=2)
-        cli("extract-policy", EXPORTED, "in_c", "--c", exits=3)
+        assert "pass --trust" in cli("diff", "--actions", EXPORTED, EXPORTED, exits=2).err
+        said = cli("extract-policy", EXPORTED, "in_c", "--c", exits=3).err
+        assert "cannot be written for --c" in said
         cli("extract-policy", EXPORTED, "again")
     cli("evaluate", "again", "--replay", "recorded.json", "--trust")
 
@@ -243,7 +246,7 @@ def test_strict_publishes_nothing_at_a_warning(cli):
         "--set dueling has no effect"
         in cli(*command, "--set", "dueling=true", "--strict", exits=1).err
     )
-    with pytest.raises(ckptconv.StrictError):
+    with pytest.raises(ckptconv.StrictError, match="has no effect"):
         ckptconv.convert(case(FILTERED).source, "out.pt", lora_alpha=2, strict=True)
     assert os.listdir() == []
     cli("convert", case(FILTERED).source, "out.pt", "--strict")

@@ -93,10 +93,11 @@ def test_no_text_of_a_checkpoint_reaches_the_source():
 
 
 def test_a_prefix_is_a_name_wherever_it_comes_from(cli):
-    cli("extract-policy", case(FILTERED).source, "bad", "--c-prefix", "a;b", exits=2)
+    said = cli("extract-policy", case(FILTERED).source, "bad", "--c-prefix", "a;b", exits=2).err
+    assert "a;b is not a valid C name" in said
     manifest = Path(extract(FILTERED, c=True), "policy.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"c": {"prefix": "a;b"}}))
-    cli("extract-policy", "out", "again", exits=4)
+    assert "its prefix is not a C identifier" in cli("extract-policy", "out", "again", exits=4).err
 
 
 @pytest.mark.slow

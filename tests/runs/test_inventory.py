@@ -69,7 +69,7 @@ def test_a_folder_that_is_no_run_is_not_called_one(cli):
         write_weights(f"saves/{name}.safetensors", 1)
     said = cli("convert", "saves", "out.pt", "--best", "loss", "--mode", "min", exits=2).err
     assert "run's folder" not in said
-    cli("watch", "saves", "out", "--once", exits=3)
+    assert "is no run of a kind" in cli("watch", "saves", "out", "--once", exits=3).err
 
 
 def test_a_checkpoint_in_a_run_names_that_run(cli):

@@ -75,7 +75,7 @@ def test_a_bucket_gets_the_same_bytes_as_a_disk_through_passing_faults(server, b
 def test_one_file_and_overwriting(cli, server, bucket):
     cli("convert", "run", f"{bucket}/model.pt")
     cli("diff", f"{bucket}/model.pt", "run")
-    cli("convert", "run", f"{bucket}/model.pt", exits=2)
+    assert "already exists" in cli("convert", "run", f"{bucket}/model.pt", exits=2).err
     cli("convert", "run", f"{bucket}/out", "--max-shard-size", "3MB")
     cli("convert", "run", f"{bucket}/out", "--force")
     assert sorted(objects(server, f"{bucket}/out")) == [
@@ -84,7 +84,8 @@ def test_one_file_and_overwriting(cli, server, bucket):
         "model.safetensors",
     ]
     assert not [path for path in server.fs.find(bucket) if "ckptconv" in path]
-    cli("convert", f"{bucket}/out", bucket, "--force", exits=2)
+    said = cli("convert", f"{bucket}/out", bucket, "--force", exits=2).err
+    assert "is the input or holds it" in said
     assert "does not exist" in cli("inspect", f"{bucket}/nothing", exits=2).err
 
 
@@ -97,7 +98,7 @@ def test_a_failed_upload_is_aborted_and_leaves_what_was_there(
     before = objects(server, bucket)
     monkeypatch.setattr(parts, "MIN_PART_BYTES", 5 << 20)
     server.fault = lambda request: "403 Forbidden" if "partNumber=2" in request else None
-    with pytest.raises(ckptconv.OutputError):
+    with pytest.raises(ckptconv.OutputError, match=r"could not be written.*AccessDenied"):
         ckptconv.convert("run", f"{bucket}/out", force=True)
     assert objects(server, bucket) == before
     assert not server.fs.list_multipart_uploads(bucket[5:])
@@ -299,7 +300,8 @@ def put_trainers_run(server, bucket, losses):
 def test_an_outage_is_not_taken_for_a_missing_log(cli, server, bucket):
     run = put_trainers_run(server, bucket, {1: 0.1, 2: 0.2})
     server.fault = lambda request: "503 Slow Down" if "-1/trainer_state" in request else None
-    cli("convert", run, "out.pt", "--best", "eval_loss", "--mode", "min", exits=5)
+    said = cli("convert", run, "out.pt", "--best", "eval_loss", "--mode", "min", exits=5).err
+    assert "checkpoint-1/trainer_state.json cannot be reached" in said
 
 
 def test_an_idle_look_is_only_a_listing_and_an_outage_loses_nothing(server, bucket):

@@ -280,20 +280,20 @@ def test_an_existing_output_needs_force_and_an_empty_folder_doesnt(cli, versions
 
 
 @pytest.mark.parametrize(
-    ("source", "target"),
+    ("source", "target", "cause"),
     [
-        ("in.pt", "in.pt"),
-        ("in.pt", "link.pt"),
-        ("wanted/old", "wanted/old"),
-        ("wanted/old", "wanted"),
-        ("in.pt", "."),
-        ("in.pt", "notes"),
-        ("in.pt", "wanted/new"),
-        ("in.pt", "new"),
-        ("in.pt", "notes/README.md"),
+        ("in.pt", "in.pt", "is the input"),
+        ("in.pt", "link.pt", None),
+        ("wanted/old", "wanted/old", "is the input"),
+        ("wanted/old", "wanted", "is the input or holds it"),
+        ("in.pt", ".", "is the input or holds it"),
+        ("in.pt", "notes", "(README.md), and those are never removed"),
+        ("in.pt", "wanted/new", "(thesis.tex), and those are never removed"),
+        ("in.pt", "new", "holds files that are your own"),
+        ("in.pt", "notes/README.md", "is a file, and the output is a folder"),
     ],
 )
-def test_force_never_removes_an_input_or_what_is_not_a_model(cli, versions, source, target):
+def test_force_never_removes_an_input_or_what_is_not_a_model(cli, versions, source, target, cause):
     torch.save({"a.w": torch.ones(1)}, "real.pt")
     os.symlink("real.pt", "in.pt")
     os.symlink("in.pt", "link.pt")
@@ -305,7 +305,7 @@ def test_force_never_removes_an_input_or_what_is_not_a_model(cli, versions, sour
         cli("convert", source, target, "--force")
         assert Path("real.pt").read_bytes() == before["real.pt"]
     else:
-        cli("convert", source, target, "--force", exits=2)
+        assert cause in cli("convert", source, target, "--force", exits=2).err
         assert contents(".") == before
 
 

@@ -33,9 +33,11 @@ def test_a_signed_url_is_read_and_its_signature_never_shown(cli, web, knows_rang
         cli("inspect", url),
         cli("diff", url, "model.pt", "--json"),
         cli("inspect", url, url, exits=2),
-        cli("extract-policy", url, "policy", exits=None),
+        cli("extract-policy", url, "policy", exits=3),
         cli("convert", "model.pt", url, exits=2),
     ]
+    causes = ["unexpected extra argument", "is not a policy", "cannot be written to"]
+    assert all(cause in result.err for cause, result in zip(causes, results[3:], strict=True))
     assert not any("secret" in result.out + result.err for result in results)
     assert {path for path, _ in web.requests} == {f"/model.pt{SIGNED}"}
     assert ckptconv.diff("out", "model.pt").equal

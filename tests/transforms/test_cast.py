@@ -77,7 +77,8 @@ def test_integers_are_untouched_and_the_config_follows(cli):
     cli("convert", case("zero-hf-trainer").source, "out", "--dtype", "half")
     config = json.loads(Path("out/config.json").read_text())
     assert config["dtype"] == config["torch_dtype"] == "float16"
-    cli("convert", "out.pt", "other.pt", "--dtype", "int8", exits=2)
+    said = cli("convert", "out.pt", "other.pt", "--dtype", "int8", exits=2).err
+    assert "int8 is not one of" in said
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

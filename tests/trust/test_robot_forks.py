@@ -86,7 +86,8 @@ class Fork(nn.Module):
 
 def assert_fork_plays(cli, name, code):
     choice = [f"--{key}={value}" for key, value in case(name).choice.items()]
-    cli("extract-policy", "input", "out", *choice, exits=None)
+    said = cli("extract-policy", "input", "out", *choice, exits=3).err
+    assert "which is code that we don't run" in said
     assert not Path("out").exists()
     Path("fork.py").write_text(HEADER + code)
     flags = [*choice, "--code", "fork.py:Fork"]

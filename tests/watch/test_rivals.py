@@ -68,7 +68,7 @@ def test_statistics_that_follow_the_first_zip_are_used(cli):
     model = sb3.build("SAC", VecNormalize(sb3.toy())).learn(20)
     model.save("run/rl_model_20_steps.zip")
     watch = ("watch", "run", "out", *ONCE, "--extract-policy")
-    cli(*watch, exits=None)
+    assert "no statistics are near it" in cli(*watch, exits=3).err
     assert not list_exports()
     model.get_vec_normalize_env().save("run/rl_model_vecnormalize_20_steps.pkl")
     cli(*watch)

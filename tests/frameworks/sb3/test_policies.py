@@ -123,7 +123,7 @@ def test_an_infinite_observation_gives_no_action_where_predict_gives_none(monkey
     model = sb3.build("PPO", env, activation_fn=torch.nn.ReLU)
     runtime = extracted(model, onnx=True, c=True)
     obs = np.float32([0, np.inf, 0, np.inf])
-    with pytest.raises(ValueError):
+    with pytest.raises(ValueError, match="found invalid values"):
         model.predict(obs, deterministic=True)
     for backend in ("numpy", "torch", "onnx"):
         with pytest.raises(ValueError, match="gives NaN"):

@@ -39,7 +39,8 @@ def test_a_step_comes_with_its_own_statistics(cli, flags, step):
 def test_a_step_whose_statistics_are_gone_doesnt_take_anothers(cli):
     train()
     Path("run/rl_model_vecnormalize_96_steps.pkl").unlink()
-    cli("extract-policy", "run", "policy", "--iteration", 96, exits=3)
+    said = cli("extract-policy", "run", "policy", "--iteration", 96, exits=3).err
+    assert "saved with another model" in said
 
 
 def test_the_best_is_chosen_by_the_evaluations(cli):

@@ -88,7 +88,7 @@ def test_a_model_that_has_lost_its_own_doesnt_take_its_neighbours(cli, theirs):
 def test_an_off_policy_model_shows_it_by_an_observation_outside_its_space(cli):
     trained("SAC", "model.zip", "lost.pkl", observations=spaces.Box(100, 101, (3,)))
     Path("lost.pkl").unlink()
-    refusal(cli, "model.zip")
+    assert "it was trained with VecNormalize" in refusal(cli, "model.zip")
     assert cli("extract-policy", "model.zip", "policy", "--set", "statistics=none").err == ""
 
 
@@ -136,7 +136,7 @@ def test_statistics_of_another_space_are_never_used(cli):
     trained("PPO", None, "other.pkl", observations=spaces.Box(-1, 1, (4,)))
     trained("PPO", "model.zip", "lost.pkl")
     Path("lost.pkl").unlink()
-    refusal(cli, "model.zip")
+    assert "it was trained with VecNormalize" in refusal(cli, "model.zip")
     flags = ["--set", "statistics=other.pkl"]
     assert "Box(-1, 1" in cli("extract-policy", "model.zip", "policy", *flags, exits=2).err
 
@@ -220,7 +220,7 @@ def test_a_model_that_was_only_given_trained_parameters_is_asked_about(cli, algo
     model.set_parameters("trained.zip")
     Path("far/away").mkdir(parents=True)
     model.save("far/away/model.zip")
-    refusal(cli, "far/away/model.zip")
+    assert "doesn't show whether training used VecNormalize" in refusal(cli, "far/away/model.zip")
 
 
 def test_a_cut_off_zip_in_a_run_is_named(cli):
