@@ -60,9 +60,14 @@ def parse_json(text: str, label: str) -> Any:
         raise limits.make_limit_error(label, "levels of nesting", limits.NESTING) from None
 
 
+def read_json_value(source: Source) -> Any:
+    """Read a file that holds any JSON value."""
+    return parse_json(read_text(source), source.label)
+
+
 def read_json(source: Source) -> dict[str, Any]:
     """Read a file that must hold one JSON object."""
-    value = parse_json(read_text(source), source.label)
+    value = read_json_value(source)
     if not isinstance(value, dict):
         raise make_damaged_error(source.label, "it should hold a JSON object")
     return value

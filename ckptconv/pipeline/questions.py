@@ -113,7 +113,7 @@ def describe_enclosing_run(location: File | Folder) -> str | None:
     top = location.parent
     for folder in (top, *top.ancestors(_MAX_RUN_DISTANCE - 1)):
         run = discover.find_run(folder)
-        refs = [ref for trial in run.trials for ref in trial.saved] if run else []
+        refs = run.saved if run else []
         paths = tuple(f"{inner.path}/" for ref in refs for inner in ref.locations)
         if f"{location.path}/".startswith(paths):
             return f"Pass the run's folder, {folder.label}."

@@ -103,8 +103,9 @@ def require_agreement(what: str, values: Mapping[str, object]) -> None:
 
 def make_rank_count_assumption(label: str, found: int) -> Assumption:
     """Return the assumption that a save which records no world size has its last ranks."""
+    counted = "one rank" if found == 1 else f"{found:,} ranks"
     problem = (
-        f"{label} has the files of {found:,} ranks, and doesn't record how many saved it. "
+        f"{label} has the files of {counted}, and doesn't record how many saved it. "
         "Without the last, tensors would be cut short or absent."
     )
     suggestions = [

@@ -69,16 +69,24 @@ def find_original(
     return None
 
 
+def find_peers(saved: list[CheckpointRef]) -> dict[CheckpointRef, list[CheckpointRef]]:
+    """Return, for each checkpoint, all that may be of its step. A final model may be of any."""
+    by_step: dict[int | None, list[CheckpointRef]] = {}
+    for ref in saved:
+        by_step.setdefault(ref.step, []).append(ref)
+    return {ref: saved if ref.step is None and ref.is_final else by_step[ref.step] for ref in saved}
+
+
 def list_possible_originals(
-    ref: CheckpointRef, saved: Iterable[CheckpointRef]
+    ref: CheckpointRef, peers: Iterable[CheckpointRef]
 ) -> list[CheckpointRef]:
-    """List the checkpoints that `ref` may repeat, newest first.
+    """List the peers that `ref` may repeat, newest first.
 
     Of two with the same weights, the original is the one that is no alias, or else the earlier.
     """
     originals = []
     is_earlier = True
-    for other in saved:
+    for other in peers:
         is_earlier = is_earlier and other is not ref
         is_preferred = is_earlier if other.is_alias == ref.is_alias else ref.is_alias
         may_be_same_step = other.step == ref.step if ref.step is not None else ref.is_final

@@ -131,6 +131,11 @@ class Run:
     find_modes: Callable[[], Modes] = dict
     warnings: list[WarningText] = field(default_factory=list)  # grows as its files are read
 
+    @property
+    def saved(self) -> list[CheckpointRef]:
+        """The checkpoints of all its trials."""
+        return [ref for trial in self.trials for ref in trial.saved]
+
     @cached_property
     def modes(self) -> Modes:
         return self.find_modes()

@@ -141,11 +141,24 @@ def require_complete(
 
 def _list_unresolved_assumptions(model: Model, base: Base | None) -> list[Assumption]:
     """Return the model's assumptions, except those that its config or its base's confirms."""
-    if any(assumption.is_about_missing_data for assumption in model.assumptions):
-        gaps = _compare_with_config(model, base)
-        if gaps is not None and not gaps.missing and not gaps.misshapen:
-            return [other for other in model.assumptions if not other.is_about_missing_data]
-    return list(model.assumptions)
+    doubts = [one for one in model.assumptions if one.is_about_missing_data]
+    gaps = _compare_with_config(model, base) if doubts else None
+    if gaps is None:
+        return list(model.assumptions)
+    others = [one for one in model.assumptions if one not in doubts]
+    if not gaps.missing and not gaps.misshapen:
+        return others
+    return [_add_gaps(doubt, gaps) for doubt in doubts] + others
+
+
+def _add_gaps(doubt: Assumption, gaps: Problems) -> Assumption:
+    """Say that the config speaks against an assumption, and stop suggesting a config."""
+    problem = (
+        f"{doubt.problem} Its tensors don't match the config ({gaps}). "
+        "Collect the files from every node, or pass the true base."
+    )
+    suggestions = [fix for fix in doubt.suggestions if "--base" not in fix.flags]
+    return replace(doubt, problem=problem, suggestions=suggestions)
 
 
 def warn_about_assumptions(model: Model) -> list[WarningText]:
@@ -156,14 +169,14 @@ def warn_about_assumptions(model: Model) -> list[WarningText]:
 
 def require_no_assumptions(model: Model, base: Base | None, facts: Facts) -> Model:
     """Raise for the first assumption that neither the files nor --set confirms."""
-    remaining = _list_unresolved_assumptions(model, base)
     for assumption in model.assumptions:
         stated = facts.get(assumption.key)
         if stated not in (None, assumption.accepted_value):
             raise assumption.error(
                 f"{assumption.problem} --set {assumption.key}={stated} doesn't agree with that."
             )
-        if stated is None and assumption in remaining:
+    for assumption in _list_unresolved_assumptions(model, base):
+        if facts.get(assumption.key) is None:
             raise assumption.error(assumption.problem, assumption.suggestions)
     return replace(model, assumptions=())
 

@@ -62,7 +62,7 @@ def test_no_file_stays_open_after_a_call_even_without_the_cycle_collector():
         ckptconv.diff(source, "a.pt")
         model = ckptconv.open(source).models["model"]
         next(iter(model.values())).numpy()
-        with pytest.raises(ckptconv.UsageError):
+        with pytest.raises(ckptconv.UsageError, match="exists"):
             ckptconv.convert(source, "a.pt")
         assert open_descriptors() == before
     finally:

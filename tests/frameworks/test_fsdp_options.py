@@ -140,7 +140,8 @@ def test_without_a_config_the_number_of_ranks_is_in_doubt(cli):
 
     Path("in", SHARD.format(2)).unlink()
     assert "--set ranks=2 doesn't agree" in cli(*stating, "--force", exits=2).err
-    assert "doesn't record how many saved it" in cli(*checking, "--force", exits=2).err
+    said = cli(*checking, "--force", exits=2).err
+    assert "don't match the config" in said and "BASE" not in said
 
 
 def test_a_save_without_collectives_is_in_doubt_unless_its_ranks_are_peers(cli):

@@ -31,6 +31,12 @@ def test_its_update_is_what_merging_adds(cli, settings):
         np.testing.assert_allclose(base[name] + alpha / len(a) * b @ a, merged[name], atol=1e-6)
 
 
+def test_a_stated_alpha_is_written_without_a_warning(cli):
+    lm.adapt(lm.saved("llama", "base")[0])
+    cli(*CONVERT, "--lora-alpha", 7, "--strict")
+    assert fields_of("adapter.gguf")["adapter.lora.alpha"] == 7
+
+
 def test_diff_proves_it_from_a_sharded_save(cli):
     live = lm.adapt(lm.saved("qwen3", "base")[0])
     cli(*CONVERT)

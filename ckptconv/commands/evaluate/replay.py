@@ -11,7 +11,7 @@ from ckptconv.core.arrays import Array
 from ckptconv.core.spaces import Path
 from ckptconv.engine.progress import Progress
 from ckptconv.errors import UsageError
-from ckptconv.formats.text import parse_json, read_text
+from ckptconv.formats.text import read_json_value
 from ckptconv.pipeline.policies.loading import Actor
 from ckptconv.policy.action_tolerance import find_wrong_actions
 from ckptconv.policy.program import Json, Program
@@ -48,7 +48,7 @@ class Replay:
 def read_episodes(file: File | Folder) -> list[list[RecordedStep]]:
     if not isinstance(file, File):
         raise UsageError(f"{file.label} is a folder, and --replay takes a file. {_FORMAT_HINT}")
-    content = parse_json(read_text(file), file.label)
+    content = read_json_value(file)
     episodes = content.get("episodes") if isinstance(content, dict) else content
     if not isinstance(episodes, list) or not all(map(_is_episode, episodes)) or not any(episodes):
         raise UsageError(

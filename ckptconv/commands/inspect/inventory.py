@@ -14,7 +14,7 @@ from ckptconv.frameworks import detect, discover, other_files
 from ckptconv.pipeline.accounting import Omission
 from ckptconv.pipeline.opening import Input
 from ckptconv.runs import copies
-from ckptconv.runs.run import CheckpointRef, Run, Trial
+from ckptconv.runs.run import Run, Trial
 from ckptconv.runs.select import list_trainings
 from ckptconv.storage.tree import File, Folder
 
@@ -58,11 +58,7 @@ def take_inventory(
 
 def _list_checkpoints(training: Trial, chosen: str | None) -> Iterator[Item]:
     is_own = chosen is None or any(ref.path == chosen for ref in training.saved)
-    by_step: dict[int | None, list[CheckpointRef]] = {}
-    for ref in training.saved:
-        by_step.setdefault(ref.step, []).append(ref)
-    for ref in training.saved:
-        peers = training.saved if ref.step is None and ref.is_final else by_step[ref.step]
+    for ref, peers in copies.find_peers(training.saved).items():
         originals = copies.list_possible_originals(ref, peers)
         if original := copies.find_original(ref, originals, copies.QUICK_BYTES):
             yield Item(ref.path, "copy", original.path)
@@ -72,8 +68,7 @@ def _list_checkpoints(training: Trial, chosen: str | None) -> Iterator[Item]:
 
 def _list_strays(run: Run, source: Input | None, chosen: str) -> Iterator[Item]:
     """List the weights in a run's folder that are none of its checkpoints."""
-    refs = [ref for trial in run.trials for ref in trial.saved]
-    claimed = {location.path for ref in refs for location in ref.locations}
+    claimed = {location.path for ref in run.saved for location in ref.locations}
     for location in discover.find_weights(run.folder, claimed):
         path, read = run.folder.relative(location), partial(detect.read, location)
         if source and _is_copy(source, read):

@@ -12,7 +12,7 @@ from ckptconv.engine.progress import Progress
 from ckptconv.engine.statistics import Statistics, compute_statistics
 from ckptconv.errors import DamagedError, UnsupportedError
 from ckptconv.formats.safetensors.library import check_with_library
-from ckptconv.formats.text import parse_json, read_text
+from ckptconv.formats.text import read_json_value
 from ckptconv.frameworks.registry import INFINITE_TENSORS
 from ckptconv.hf.quantization import list_packed_codes
 from ckptconv.peft.adapter import describe_rank_mismatch
@@ -89,7 +89,7 @@ def _parse_json_files(model: Model) -> None:
     """Raise if a config or tokenizer file is truncated."""
     for name, file in model.assets.items():
         if name.endswith(".json"):
-            parse_json(read_text(file), file.label)
+            read_json_value(file)
 
 
 def _verify_policy_folders(models: Collection[Model]) -> tuple[list[str], list[WarningText]]:

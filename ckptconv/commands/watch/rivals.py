@@ -15,14 +15,11 @@ def list_copies(
     trial: Trial, changed: Sequence[CheckpointRef], exported: Collection[CheckpointRef]
 ) -> list[CheckpointRef]:
     """List those of `changed` whose export would repeat another checkpoint's."""
-    by_step: dict[int | None, list[CheckpointRef]] = {}
-    for ref in trial.saved if changed else ():
-        by_step.setdefault(ref.step, []).append(ref)
+    peers = copies.find_peers(trial.saved) if changed else {}
     found = []
     for ref in changed:
-        peers = trial.saved if ref.step is None and ref.is_final else by_step[ref.step]
-        others = [other for other in peers if other in exported]
-        others += copies.list_possible_originals(ref, peers)
+        others = [other for other in peers[ref] if other in exported]
+        others += copies.list_possible_originals(ref, peers[ref])
         original = copies.find_original(ref, dict.fromkeys(others))
         if original and _list_tokenizer_files(ref) <= _list_tokenizer_files(original):
             found.append(ref)

@@ -258,7 +258,7 @@ def _add_metrics(run: Run, log: Evaluations) -> None:
 
     A training that reuses the folder writes over both files.
     """
-    best = next((ref for trial in run.trials for ref in trial.saved if ref.name == _BEST), None)
+    best = next((ref for ref in run.saved if ref.name == _BEST), None)
     trials = [trial for trial in run.trials if best is None or best in trial.saved]
     if len(trials) != 1:
         return

@@ -9,7 +9,7 @@ from gguf import Keys, PoolingType
 
 from ckptconv.core.model import Base, Model
 from ckptconv.formats.records import get_fields
-from ckptconv.formats.text import parse_json, read_text
+from ckptconv.formats.text import read_json_value
 from ckptconv.gguf.errors import make_gguf_error
 from ckptconv.gguf.options import Fields
 from ckptconv.hf.files import GENERATION_CONFIG, SENTENCE_MODULES, read_optional_json
@@ -56,7 +56,7 @@ def find_pooling(model: Model, base: Base | None) -> PoolingType | None:
     """Return how sentence-transformers pools the model's tokens, if it is an embedding model."""
     assets = select_assets(SENTENCE_MODULES, model, base)
     file = assets.get(SENTENCE_MODULES)
-    modules = parse_json(read_text(file), file.label) if file else []
+    modules = read_json_value(file) if file else []
     pooling = None
     for module in map(get_fields, modules if isinstance(modules, list) else []):
         kind = str(module.get("type")).rpartition(".")[2]

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from ckptconv.core.model import Model
-from ckptconv.formats.text import parse_json, read_text
+from ckptconv.formats.text import read_json_value
 from ckptconv.hf import files as hf_files
 from ckptconv.hf.config import Config
 from ckptconv.hf.folder import custom_code, privacy
@@ -41,7 +41,7 @@ def list_deciding_files(model: Model) -> dict[str, Source]:
 
 def _is_deciding(path: str, file: Source) -> bool:
     if path == hf_files.CONFIG:
-        values = parse_json(read_text(file), file.label)
+        values = read_json_value(file)
         return not isinstance(values, dict) or values.get("library_name") != LIBRARY_NAME
     is_for_people = path == hf_files.MODEL_CARD or hf_files.LICENCE.fullmatch(path)
     return not is_for_people and not hf_files.is_side_weights(path)
@@ -58,7 +58,7 @@ def get_part(path: str) -> str:
 
 def read_settings(path: str, file: Source, has_dtype: bool) -> Any:
     """Parse a JSON file, leaving one spelling of each setting, and none that is harmless."""
-    values = parse_json(read_text(privacy.clean(path, file)), file.label)
+    values = read_json_value(privacy.clean(path, file))
     name = posixpath.basename(path)
     if not isinstance(values, dict) or "config" not in name:
         return values

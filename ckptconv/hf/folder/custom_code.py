@@ -11,7 +11,7 @@ from ckptconv import limits
 from ckptconv.core.model import Model
 from ckptconv.errors import format_names
 from ckptconv.formats.records import get_fields
-from ckptconv.formats.text import parse_json, read_text
+from ckptconv.formats.text import read_json_value
 from ckptconv.hf import files as hf_files
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import File, Folder
@@ -61,9 +61,9 @@ def list_code_modules(assets: Mapping[str, Source]) -> list[str]:
     references: list[object] = []
     for name, file in assets.items():
         if _CONFIG_FILE.fullmatch(name):
-            references += _find_class_references(parse_json(read_text(file), file.label))
+            references += _find_class_references(read_json_value(file))
         elif name == hf_files.SENTENCE_MODULES:
-            references += _find_sentence_modules(parse_json(read_text(file), file.label))
+            references += _find_sentence_modules(read_json_value(file))
     paths = [reference for reference in references if isinstance(reference, str)]
     matches = map(_CLASS_PATH.fullmatch, paths)
     return sorted({match["module"].replace(".", "/") for match in matches if match})

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptconv.core.model import Model
 from ckptconv.errors import format_names, redact_secrets
-from ckptconv.formats.text import parse_json, read_text
+from ckptconv.formats.text import read_json_value
 from ckptconv.hf import files as hf_files
 from ckptconv.storage.sources import MemorySource, Source
 
@@ -48,7 +48,7 @@ def clean(path: str, file: Source, shortened: list[str] | None = None) -> Source
         return _clean_card(file)
     if not _CONFIG.fullmatch(name):
         return file
-    values = parse_json(read_text(file), file.label)
+    values = read_json_value(file)
     cleaned = _clean_value("", values, [] if shortened is None else shortened)
     return file if repr(cleaned) == repr(values) else hf_files.make_json_file(cleaned)
 

@@ -70,8 +70,7 @@ def _is_earlier_output(target: Destination, existing: list[str], output: Output)
 
 
 def _holds_checkpoint(target: Destination, run: Run) -> bool:
-    refs = (ref for trial in run.trials for ref in trial.saved)
-    return any(target.contains(location.path) for ref in refs for location in ref.locations)
+    return any(target.contains(location.path) for ref in run.saved for location in ref.locations)
 
 
 def _was_written_by_us(path: str) -> bool:
