@@ -2,7 +2,11 @@ import json
 import os
 import shlex
 import shutil
+import sys
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +21,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )  # fmt: skip
 settings.load_profile("seeded")
+
+
+class _SkippingModule(ModuleType):
+    """Stands in for a missing package, and skips each test that comes to use it."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        pytest.skip(f"{self.__name__} has no wheel for this Python")
+
+
+if sys.version_info >= (3, 15) and not find_spec("onnxruntime"):
+    sys.modules["onnxruntime"] = module_from_spec(ModuleSpec("onnxruntime", None))
+    sys.modules["onnxruntime"].__class__ = _SkippingModule
 
 
 @dataclass
