@@ -9,13 +9,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 from ckptconv import extras
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.core.views import select
-from ckptconv.errors import UsageError, format_names
+from ckptconv.errors import DamagedError, UsageError, format_names
 from ckptconv.formats.text import read_json
 from ckptconv.hf import files as hf_files
 from ckptconv.pipeline.accounting import summarize_omissions
@@ -38,6 +38,7 @@ class _Loader:
         self._session = session
         self._label = label
         self._is_closed = False
+        self._has_seen_damage = False
         self._lock = threading.Lock()  # a read returns only once its checksums are verified
 
     @contextmanager
@@ -48,6 +49,18 @@ class _Loader:
                 raise UsageError(f"{self._label} is closed. Read it inside the `with` block.")
             yield session
             session.finish()
+
+    def read(self, tensor: Tensor, is_slice: bool) -> bytearray:
+        """Return a tensor's bytes. Once any read has found damage, every slice is verified."""
+        try:
+            with self.reading() as session:
+                data = tensor.load(session.tracker)
+                if is_slice and not self._has_seen_damage:
+                    session.tracker.abandon_distant(_MAX_READ_BEYOND_SLICE)
+        except DamagedError:
+            self._has_seen_damage = True
+            raise
+        return data
 
     def close(self) -> None:
         with self._lock:
@@ -61,8 +74,9 @@ class OpenTensor:
     `np.asarray(tensor)` reads it as `numpy()` does.
 
     Attributes:
-        dtype: The name of its dtype, such as "bfloat16".
+        dtype: The name of its dtype, such as "bfloat16". GGUF's quantized types are read as float32.
         shape: Its shape.
+        ndim: The number of its axes.
         nbytes: The size in bytes of what `torch()` returns.
     """
 
@@ -73,6 +87,7 @@ class OpenTensor:
         self._is_slice = is_slice
         self.dtype: str = tensor.dtype.name
         self.shape: tuple[int, ...] = tensor.shape
+        self.ndim: int = len(tensor.shape)
         self.nbytes: int = tensor.nbytes
 
     def __repr__(self) -> str:
@@ -87,6 +102,24 @@ class OpenTensor:
         """
         part = select(self._tensor, _parse_index(key, self.shape))
         return OpenTensor(part, self._loader, is_slice=True)
+
+    def __len__(self) -> int:
+        """Return the size of the first axis."""
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[OpenTensor]:
+        """Iterate over the lazy rows. They are verified as the whole tensor would be."""
+        rows = (select(self._tensor, _parse_index(row, self.shape)) for row in range(len(self)))
+        return (OpenTensor(row, self._loader, self._is_slice) for row in rows)
+
+    def _refuse_comparison(self, *other: object) -> NoReturn:
+        raise TypeError("a lazy tensor has no value to test. Read it with numpy() or torch() first")
+
+    # By default, Python would answer these without looking at the values.
+    __bool__ = __contains__ = __eq__ = __ne__ = _refuse_comparison
+    __hash__ = object.__hash__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         """Read the values for NumPy."""
@@ -107,11 +140,7 @@ class OpenTensor:
         return to_torch(self._read(), self._tensor)
 
     def _read(self) -> bytearray:
-        with self._loader.reading() as session:
-            data = self._tensor.load(session.tracker)
-            if self._is_slice:
-                session.tracker.abandon_distant(_MAX_READ_BEYOND_SLICE)
-        return data
+        return self._loader.read(self._tensor, self._is_slice)
 
 
 def _parse_index(key: Any, shape: Shape) -> list[int | range]:
@@ -159,7 +188,10 @@ class OpenModel(Mapping[str, OpenTensor]):
 
     @property
     def config(self) -> dict[str, Any] | None:
-        """Its `config.json`, or an adapter's `adapter_config.json`. None if it has neither."""
+        """The `config.json` or `adapter_config.json` that was saved with it, or else None.
+
+        A trainer may save one for both its actor and its critic. `convert` gives each its own.
+        """
         for name in (hf_files.ADAPTER_CONFIG, hf_files.CONFIG):
             if name in self._assets:
                 with self._loader.reading():

@@ -47,6 +47,7 @@ class LocalStore(Store):
         super().__init__()
         self._label_root = paths.get_working_folder() if relative_labels else None
         self._descriptors: dict[str, _Descriptor] = {}
+        self._first_opened: dict[str, os.stat_result] = {}  # to notice a file that is replaced
         self._lock = threading.Lock()
         allowed = system.get_max_open_files()
         self._max_open = min(_MAX_OPEN_FILES, allowed // 4) if allowed else _MAX_OPEN_FILES
@@ -103,6 +104,7 @@ class LocalStore(Store):
         super().release(path)
         with self._lock:
             self._descriptors.pop(path, None)  # it refers to the version that was recorded
+            self._first_opened.pop(path, None)
 
     def close_files(self) -> None:
         with self._lock:
@@ -118,7 +120,9 @@ class LocalStore(Store):
 
     def _open(self, path: str, file_version: FileVersion) -> _Descriptor:
         descriptor = _Descriptor(path)
-        if _make_file_version(os.fstat(descriptor.number)) != file_version:
+        status = os.fstat(descriptor.number)
+        first = self._first_opened.setdefault(path, status)
+        if _make_file_version(status) != file_version or _is_lookalike(status, first):
             raise self.changed(path)
         with self._lock:
             if len(self._descriptors) >= self._max_open:
@@ -148,6 +152,15 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _make_file_version(status: os.stat_result) -> FileVersion:
     return FileVersion(status.st_size, status.st_mtime_ns)
+
+
+def _is_lookalike(status: os.stat_result, first: os.stat_result) -> bool:
+    """Return whether this is another file than the first, with the same size and mtime.
+
+    Neither field shows that alone: FUSE renumbers inodes, and a new hard link changes the ctime.
+    """
+    is_alike = _make_file_version(status) == _make_file_version(first)
+    return is_alike and status.st_ino != first.st_ino and status.st_ctime_ns != first.st_ctime_ns
 
 
 def locate_local(given: str) -> File | Folder:

@@ -28,6 +28,8 @@ def parse_dtype(
     """Parse --dtype from a name, or a dtype of torch or NumPy. None means that nothing is cast."""
     if text is None:
         return None
+    if text is float:  # which torch and NumPy take as float64, unlike the word
+        text = "float64"
     spelling = str(getattr(text, "__name__", text)).lower().rpartition(".")[2]
     name = _ALIASES.get(spelling, spelling)
     for dtype in targets:

@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -109,18 +110,18 @@ def test_a_slice_is_what_torch_gives():
 
 
 @pytest.mark.parametrize(
-    ("key", "error"),
+    ("key", "error", "reason"),
     [
-        (2, IndexError),
-        ((0, 0, 0), IndexError),
-        ([0], TypeError),
-        (True, TypeError),
-        (None, TypeError),
+        (2, IndexError, "out of range"),
+        ((0, 0, 0), IndexError, "too many"),
+        ([0], TypeError, "takes integers"),
+        (True, TypeError, "takes integers"),
+        (None, TypeError, "takes integers"),
     ],
 )
-def test_a_bad_subscript_raises_as_it_does_in_python(key, error):
+def test_a_bad_subscript_raises_as_it_does_in_python(key, error, reason):
     torch.save({"w": torch.ones(2, 3)}, "in.pt")
-    with pytest.raises(error):
+    with pytest.raises(error, match=reason):
         ckptconv.open("in.pt").models["model"]["w"][key]
 
 
@@ -168,3 +169,42 @@ def test_a_model_gives_its_config():
 def test_a_dtype_has_its_usual_spellings(dtype):
     torch.save({"w": torch.ones(1)}, "in.pt")
     assert ckptconv.load_state_dict("in.pt", dtype=dtype)["w"].dtype == torch.float16
+
+
+def test_pythons_float_is_float64():
+    torch.save({"w": torch.ones(1)}, "in.pt")
+    assert ckptconv.load_state_dict("in.pt", dtype=float)["w"].dtype == torch.float64
+
+
+@pytest.mark.parametrize("test", [bool, lambda t: t == 0, lambda t: t != 0, lambda t: 0 in t])
+def test_an_unread_tensor_answers_no_question_about_its_values(test):
+    torch.save({"w": torch.zeros(1)}, "in.pt")
+    with pytest.raises(TypeError, match="Read it with numpy"):
+        test(ckptconv.open("in.pt").models["model"]["w"])
+
+
+def test_rows_are_verified_and_damage_is_remembered():
+    torch.save({"w": torch.ones(1000, 1000)}, "in.pt")
+    with open("in.pt", "r+b") as file:
+        file.seek(2_000_000)
+        file.write(b"\x11")
+    tensor = ckptconv.open("in.pt").models["model"]["w"]
+    for row in (next(iter(tensor)), tensor[0]):
+        with pytest.raises(ckptconv.DamagedError, match="CRC-32"):
+            row.numpy()
+
+
+def test_a_file_that_is_replaced_by_one_of_the_same_size_and_time_is_noticed():
+    def save(value):
+        save_file({"w": torch.full((2,), value)}, "new.safetensors")
+        os.utime("new.safetensors", (0, 0))
+        os.replace("new.safetensors", "in.safetensors")
+
+    save(1.0)
+    tensor = ckptconv.open("in.safetensors").models["model"]["w"]
+    time.sleep(0.02)  # the clock of file times is coarse
+    os.link("in.safetensors", "backup")
+    assert tensor.numpy().tolist() == [1, 1]
+    save(2.0)
+    with pytest.raises(ckptconv.IncompleteError, match="changed"):
+        tensor.numpy()
