@@ -74,7 +74,7 @@ class OpenTensor:
     `np.asarray(tensor)` reads it as `numpy()` does.
 
     Attributes:
-        dtype: The name of its dtype, such as "bfloat16". GGUF's quantized types are read as float32.
+        dtype: The name of its dtype, such as "bfloat16". A GGUF block type is read as float32.
         shape: Its shape.
         ndim: The number of its axes.
         nbytes: The size in bytes of what `torch()` returns.
