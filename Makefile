@@ -67,7 +67,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/tools.done: .venv/dev.done
-	$(BIN)/pip install -q atheris obstore psutil 'ray==2.61.*'
+	$(BIN)/pip install -q atheris obstore 'ray==2.61.*'
 	touch $@
 
 # The live frameworks need versions that cannot share one environment.

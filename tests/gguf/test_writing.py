@@ -204,7 +204,7 @@ def test_watch_exports_it_and_a_second_conversion_replaces_it(cli):
     model, _ = lm.saved("qwen2", "base")
     zero.write("run", model.state_dict(), step=7)
     cli("watch", "run", "exports", "--once", "--to", "gguf", "--dtype", "q8_0", "--base", "base")
-    (folder,) = Path("exports").glob("*/")
+    (folder,) = filter(Path.is_dir, Path("exports").iterdir())
     assert types_in(folder / "model.gguf")["token_embd.weight"] == "Q8_0"
     assert ckptconv.inspect(folder).format == "gguf"
     for _ in range(2):

@@ -19,6 +19,7 @@ from ckptconv.hf.matching.name_check import compare_with_class
 from ckptconv.hf.version4 import add_version_4_keys
 from tests.support.cases import ROOT
 from tests.support.environments import offline, python_of
+from tests.support.models import needs_pinned_transformers
 
 OLD_RELEASES = ["configs-4.51.3", "configs-4.57.6"]
 UNUSUAL_BASE = 77777.0
@@ -42,6 +43,7 @@ def check(*flags):
     return offline(sys.executable, "-m", "catalogue", "--check", *flags, cwd=ROOT)
 
 
+@needs_pinned_transformers
 def test_it_was_made_from_the_pinned_release():
     assert table.transformers_version() == transformers.__version__
     assert [name for name in CONFIG_MAPPING_NAMES if table.family(name) is None] == []
@@ -56,6 +58,7 @@ def test_every_type_is_found_and_no_name_between_two_of_them():
         assert table.family(f"{model_type}~") is None
 
 
+@needs_pinned_transformers
 def test_some_rows_are_what_transformers_gives():
     assert "rows agree" in check("--only", "mixtral", "gpt_neox", "exaone")
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import ckptconv
+from tests.support.models import needs_pinned_transformers
 from tests.support.small import small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -89,6 +90,7 @@ def check_each_route(model):
 
 
 @pytest.mark.parametrize("model_type", [name for names in QUICK.values() for name in names])
+@needs_pinned_transformers
 def test_each_kind_of_rule(model_type):
     check_each_route(saved_and_loaded(model_type))
 

@@ -1,7 +1,14 @@
 """Tiny transformers models, and whether a folder loads as one."""
 
+import sys
+
+import pytest
 import torch
 import transformers
+
+needs_pinned_transformers = pytest.mark.skipif(
+    sys.version_info < (3, 11), reason="the catalogue's release of transformers needs Python 3.11"
+)
 
 IDS = torch.tensor([[1, 17, 30, 5, 22, 9]])
 

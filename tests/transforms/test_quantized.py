@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import loaded, tiny
+from tests.support.models import loaded, needs_pinned_transformers, tiny
 from tests.support.small import small_model
 
 
@@ -97,6 +97,7 @@ def test_the_scales_of_integer_codes_are_not_rounded(cli, weight, scale):
     ("model_type", "dtype"),
     [("deepseek_v3", torch.bfloat16), ("t5", torch.float16), ("t5", torch.bfloat16)],
 )
+@needs_pinned_transformers
 def test_a_cast_gives_each_tensor_the_dtype_that_transformers_would(cli, model_type, dtype):
     model = small_model(model_type)
     model.save_pretrained("in")

@@ -3,14 +3,15 @@
 import hashlib
 import os
 import runpy
-import select
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -251,13 +252,14 @@ time.sleep(600)
 
 def ends_soon(pid):
     """A process that was killed still needs a turn on a processor."""
-    try:
-        process = os.pidfd_open(pid)
-    except ProcessLookupError:
-        return True
-    ended, _, _ = select.select([process], [], [], 10)
-    os.close(process)
-    return bool(ended)
+    for _ in range(100):
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.1)
+    return False
 
 
 @pytest.mark.slow
