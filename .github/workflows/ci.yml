@@ -29,3 +29,7 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: .ci/run
+        if: matrix.python == '3.11'
+      # Other Pythons have other releases of NumPy, whose types differ for mypy.
+      - run: make test
+        if: matrix.python != '3.11'
