@@ -165,6 +165,7 @@ def test_check_runs_no_code_of_the_folder_and_allows_gits_line_ends(cli):
     assert not Path("ran").exists()
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="onnxruntime has no wheel for this Python")
 def test_the_example_steps_show_an_edit_to_every_checker(cli):
     script = [sys.executable, Path(extract(FILTERED, onnx=True), "policy.py")]
     printed = subprocess.check_output(script, text=True)
