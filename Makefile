@@ -115,13 +115,14 @@ $(OTHERS)/converter/done: | $(BIN)/pip
 	tar -xzf $(@D)/*.tar.gz -C $(@D)
 	touch $@
 
-# pip picks by this system's markers, so it must be told of colorama. Wine 8 cannot load NumPy 2.
+# pip picks by this system's markers, so it must be told of colorama.
+# Wine 8 cannot load NumPy 2, nor the pydantic that later releases of typer use.
 $(OTHERS)/windows/done: pyproject.toml | .venv/dev.done
 	rm -rf $(@D)
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge --platform win-64 python=3.11
 	$(BIN)/python -m tests.support.requirements > $(@D)/wanted.txt
 	$(BIN)/pip install -q --platform win_amd64 --python-version 3.11 --only-binary :all: \
-		--target $(@D)/Lib/site-packages -r $(@D)/wanted.txt colorama 'numpy<2'
+		--target $(@D)/Lib/site-packages -r $(@D)/wanted.txt colorama 'numpy<2' 'typer==0.28.*'
 	touch $@
 
 $(OTHERS)/%/done:

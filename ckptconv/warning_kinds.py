@@ -167,6 +167,10 @@ class Warn(Enum):
         "{file} {problem}.",
         "A part of Tune's records cannot be parsed. Scores come only from the parts that can.",
     )
+    BETTER_WAS_DELETED = (
+        "{metric} was better at step {step}, whose checkpoint is not there.",
+        "The best of the checkpoints that are there is taken.",
+    )
     NO_VALUE = (
         "these have no value for {metric}, and were skipped: {checkpoints}.",
         "The best of those that have one is selected.",

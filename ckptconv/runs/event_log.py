@@ -64,7 +64,12 @@ class EventLog:
 
     @cached_property
     def _contents(self) -> list[bytes]:
-        return list(map(_read_unless_unreadable, self._files))
+        contents = list(map(_read_unless_unreadable, self._files))
+        # One empty file among others is routine: its job died before logging anything.
+        for file in self._files if not any(contents) else ():
+            if file.path not in file.store.unreadable:
+                file.skip_with_warning(f"{file.label} is empty, so the run has no metrics.")
+        return contents
 
 
 def _read_unless_unreadable(file: File) -> bytes:

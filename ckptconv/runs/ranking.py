@@ -60,6 +60,19 @@ def find_damaged_record(run: Run, ref: CheckpointRef) -> CkptconvError | None:
     return next(filter(None, errors), None)
 
 
+def warn_if_better_was_deleted(run: Run, best: CheckpointRef, metric: str, mode: str) -> None:
+    """Warn if a gap in a regular series of saves had a better value than the best that is left."""
+    sign = 1 if mode == "max" else -1
+    for trial in (trial for trial in run.trials if trial.keeps_every_save):
+        steps = {ref.step for ref in trial.saved if ref.step is not None}
+        interval = math.gcd(*sorted(steps)[:-1])  # the final save may be at any step
+        for step, value in trial.curve(metric) if interval > 1 else ():
+            is_gap = step % interval == 0 and step not in steps and step < max(steps)
+            if is_gap and sign * value > sign * (best.value(metric) or 0):
+                run.warnings.append(Warn.BETTER_WAS_DELETED(metric=metric, step=step))
+                return
+
+
 def list_contenders(
     best_first: Sequence[CheckpointRef], metric: str, mode: str
 ) -> list[CheckpointRef]:

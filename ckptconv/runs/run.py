@@ -116,6 +116,7 @@ class Trial:
     exploits: list[tuple[int, str]] = field(default_factory=list)
     failure: str | None = None  # why it died, in one line
     has_lineage: bool = False  # its checkpoints record which training they are from
+    keeps_every_save: bool = False  # its trainer saves at regular steps, and deletes no save
     find_doubt: Callable[[], Doubt | None] = lambda: None
     beside: Folder | None = None  # files next to its checkpoints that belong to none of them
 

@@ -207,6 +207,8 @@ def _pick_best(
             suggest_tags(ref.path for ref in [best_first[0], *contenders]),
         )
     best = _find_first_finished(run, best_first)
+    if len(candidates) == len(run.saved):
+        ranking.warn_if_better_was_deleted(run, best, metric, mode)
     why = f"its {metric} is the best among {len(best_first):,} checkpoints"
     logger.info("%s: chose %s, since %s", run.folder.label, best.path, why)
     return best

@@ -75,6 +75,21 @@ def test_watch_keeps_the_best(cli, name):
     assert (kept.step, kept.value) == (best["training_iteration"], pytest.approx(best["value"]))
 
 
+def test_a_deleted_save_that_was_better_is_named(cli, copy_of):
+    (best,) = case(GRU).spec["best"]
+    step = best["training_iteration"]
+    command = ["inspect", copy_of(GRU), "--best", best["metric"]]
+    assert "was better" not in cli(*command).err
+    Path(f"input/model_{step}.pt").unlink()
+    assert f"was better at step {step}, whose checkpoint is not there" in cli(*command).err
+
+
+def test_an_empty_log_is_named(cli, copy_of):
+    (log,) = copy_of(GRU).glob("events.*")
+    log.write_bytes(b"")
+    assert f"{log.name} is empty" in cli("inspect", "input", "--best", REWARD, exits=2).err
+
+
 def test_a_save_that_either_of_two_trainings_may_have_made_is_no_default(cli, copy_of):
     write_events(copy_of(BEST), 1_900_000_000, [(REWARD, step, -5.0) for step in range(4)])
     assert "model_3.pt" in cli("extract-policy", "input", "out", exits=2).err

@@ -20,6 +20,7 @@ def find(folder: Folder) -> Run | None:
     saved = [make_file_ref(folder, by_step[step], step, log) for step in steps]
     saved[-1].value = partial(_find_final_value, log, steps[-1])
     trial = make_logged_trial(folder, saved, log, REWARDS)
+    trial.keeps_every_save = True
     modes = dict.fromkeys(REWARDS, "max")
     return Run("rsl-rl", folder, [trial], trains_policies=True, find_modes=modes.copy)
 

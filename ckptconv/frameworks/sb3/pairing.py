@@ -30,6 +30,7 @@ CALLBACK_NAME = re.compile(r"(?P<prefix>.*)_(?P<step>[0-9]{1,18})_steps", re.DOT
 _PICKLE_NAME = re.compile(r"(?!.*replay_buffer)(.*\.(pkl|pickle|p)|[^.]*(norm|stat)[^.]*)", re.I)
 _STEP_IN_NAME = re.compile(r"_([0-9]{1,18})_steps")
 _CLASS_SEARCH_BYTES = 256
+_PICKLE_END = b"."
 _MAX_FILES = 200  # pickles to examine; also the limit for zips and for sub-folders
 
 
@@ -283,9 +284,11 @@ def _holds_statistics(file: File) -> bool:
     """Return whether a file is a VecNormalize, or is named like one and too damaged to tell."""
     try:
         with file.peek():
-            if b"VecNormalize" in file.read(0, _CLASS_SEARCH_BYTES):
+            head = file.read(0, _CLASS_SEARCH_BYTES)
+            if b"VecNormalize" in head:
                 return True
-            return detect_kind(file) == "other" and "normaliz" in file.name.lower()
+            is_cut_off = len(head) < _CLASS_SEARCH_BYTES and not head.endswith(_PICKLE_END)
+            return (is_cut_off or detect_kind(file) == "other") and "normaliz" in file.name.lower()
     except CkptconvError:
         return "normaliz" in file.name.lower()
 

@@ -141,10 +141,12 @@ def test_statistics_of_another_space_are_never_used(cli):
     assert "Box(-1, 1" in cli("extract-policy", "model.zip", "policy", *flags, exits=2).err
 
 
-def test_a_file_that_was_cut_off_is_named(cli):
+@pytest.mark.parametrize(("kept", "reason"), [(0, "empty"), (10, "damaged"), (300, "damaged")])
+def test_a_file_that_was_cut_off_is_named(cli, kept, reason):
     trained("SAC", "model.zip", "vecnormalize.pkl")
-    Path("vecnormalize.pkl").write_bytes(b"")
-    assert "vecnormalize.pkl" in cli("extract-policy", "model.zip", "policy", exits=None).err
+    Path("vecnormalize.pkl").write_bytes(Path("vecnormalize.pkl").read_bytes()[:kept])
+    said = cli("extract-policy", "model.zip", "policy", exits=4).err
+    assert f"vecnormalize.pkl is {reason}" in said
     assert not Path("policy").exists()
 
 
