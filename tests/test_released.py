@@ -70,6 +70,20 @@ def test_the_formats_that_came_after_the_first_release_open(release):
     assert ckptconv.diff(pinned.CHAT, release / "model.gguf", atol=0.005).equal
 
 
+@pytest.mark.parametrize("release", RELEASES[2:], ids=lambda path: path.name)
+def test_what_came_with_the_second_major_release_opens(cli, release):
+    (robot,) = (model for model in case(pinned.ROBOT).models.values() if "episodes" in model)
+    assert_plays(policy.load(release / "robot"), robot["episodes"])
+    cli("diff", case(pinned.FOLDER).source, release / "folder")
+    command = ["convert", case(pinned.FOLDER).source, "out", "--force"]
+    config = shutil.copytree(release / "folder", Path("out")) / "config.json"
+    saved = config.read_bytes()
+    config.write_bytes(saved + b" ")
+    assert "config.json" in cli(*command, exits=2).err
+    config.write_bytes(saved)
+    cli(*command)
+
+
 def test_this_version_is_pinned():
     assert RELEASES[-1].name == ckptconv.__version__
 

@@ -17,6 +17,8 @@ from tests.support.environments import python_of
 POLICY = "rllib-new-ppo-lstm-prev-2.42"
 MULTI_AGENT = "rllib-old-multiagent-2.0"
 CUSTOM = "rllib-code-entity-attention-2.61"  # whose policy.json is of format 2
+ROBOT = "rsl-rl-3-lstm-normalizer"
+FOLDER = "hf-tied"  # whose weights list its other files
 CHAT = ROOT / "fixtures" / "chat" / "base"
 WATCH_FLAGS = "--once --interval 0.01 --extract-policy --best episode_reward_mean --mode max"
 _FIXED_TIME = 1_700_000_000
@@ -38,6 +40,8 @@ def pin(release):
     python = str(python_of("ray261"))
     ckptconv.extract_policy(case(CUSTOM).source, release / "custom", code=str(code), python=python)
     ckptconv.convert(CHAT, release / "model.gguf", dtype="q8_0")
+    ckptconv.extract_policy(case(ROBOT).source, release / "robot")
+    ckptconv.convert(case(FOLDER).source, release / "folder")
     watch = ["watch", str(the_watched_run()), str(release / "watch"), "--keep", "2"]
     assert run([*watch, *WATCH_FLAGS.split()]) == 0
     (release / "surface.txt").write_text("\n".join(sorted(surface.facts())) + "\n")
