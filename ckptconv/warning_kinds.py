@@ -171,6 +171,10 @@ class Warn(Enum):
         "{metric} was better at step {step}, whose checkpoint is not there.",
         "The best of the checkpoints that are there is taken.",
     )
+    LATER_WAS_DELETED = (
+        "training reached step {step}, but the newest checkpoint that is there is {checkpoint}.",
+        "The output is that checkpoint's model, and the summary names it.",
+    )
     NO_VALUE = (
         "these have no value for {metric}, and were skipped: {checkpoints}.",
         "The best of those that have one is selected.",

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache, cached_property
 
+from ckptconv.errors import CkptconvError
 from ckptconv.formats.text import read_log_bytes
 from ckptconv.runs.run import Curve
 from ckptconv.storage.tree import File, Folder
@@ -53,6 +55,15 @@ class EventLog:
 
     def find_value(self, metric: str, step: int | None) -> float | None:
         return None if step is None else self.read_values(metric).get(step)
+
+    def read_last_step(self, metrics: Iterable[str]) -> int | None:
+        """Return the last job's last step, by any of these metrics. Only its log's end is read."""
+        for file in self._files[-1:]:
+            with suppress(CkptconvError), file.peek():
+                end = file.read(max(0, file.size - _SAMPLE_BYTES), _SAMPLE_BYTES)
+                steps = [step for metric in metrics for step, _ in _find_scalars(end, metric)]
+                return max(steps, default=None)
+        return None
 
     def _read_values(self, metric: str) -> dict[int, float]:
         """Return a metric by step. Where jobs logged the same step, the last one counts."""

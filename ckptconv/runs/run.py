@@ -117,6 +117,8 @@ class Trial:
     failure: str | None = None  # why it died, in one line
     has_lineage: bool = False  # its checkpoints record which training they are from
     keeps_every_save: bool = False  # its trainer saves at regular steps, and deletes no save
+    # The step that training reached, if other files show that it saved there and that is gone.
+    find_lost_step: Callable[[], int | None] = lambda: None
     find_doubt: Callable[[], Doubt | None] = lambda: None
     beside: Folder | None = None  # files next to its checkpoints that belong to none of them
 

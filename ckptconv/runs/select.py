@@ -239,6 +239,9 @@ def _pick_newest(run: Run, training: Trial) -> CheckpointRef:
         _require_one(run, _drop_copies(finals))
     elif newest.is_alias:  # the trainer is less likely to write over the original
         newest = find_original(newest, list_possible_originals(newest, saved)) or newest
+    lost_step = training.find_lost_step()
+    if lost_step and lost_step > max(ref.step or 0 for ref in saved):
+        run.warnings.append(Warn.LATER_WAS_DELETED(step=lost_step, checkpoint=newest.path))
     logger.info("%s: chose %s, the newest complete one of %d", label, newest.path, len(saved))
     return newest
 

@@ -84,6 +84,21 @@ def test_a_deleted_save_that_was_better_is_named(cli, copy_of):
     assert f"was better at step {step}, whose checkpoint is not there" in cli(*command).err
 
 
+@pytest.mark.parametrize(
+    "name", [LSTM, GRU, "rl-games-shared-mlp-best", "skrl-1-shared-scaler-best"]
+)
+def test_a_deleted_last_save_is_noticed(cli, copy_of, name):
+    assert "training reached" not in cli("inspect", copy_of(name)).err
+    Path("input", select("input")).unlink()
+    assert "training reached step" in cli("convert", "input", "out").err
+
+
+def test_a_training_that_was_stopped_between_two_saves_is_routine(cli, copy_of):
+    (copy_of(LSTM) / "model_11.pt").unlink()
+    edit_text("input/params/agent.yaml", "max_iterations: 12", "max_iterations: 1000")
+    assert "training reached" not in cli("convert", "input", "out").err
+
+
 def test_an_empty_log_is_named(cli, copy_of):
     (log,) = copy_of(GRU).glob("events.*")
     log.write_bytes(b"")

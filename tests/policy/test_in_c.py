@@ -104,7 +104,8 @@ def test_a_prefix_is_a_name_wherever_it_comes_from(cli):
 @pytest.mark.parametrize("name", STOCK)
 def test_it_is_clean_in_clang_under_the_sanitizers_and_for_a_cortex_m4(name):
     one = case(name)
-    extract(name, c=True, policy=one.name_of(next(iter(one.models))), **one.choice)
+    acting = next(key for key, model in one.models.items() if "episodes" in model)
+    extract(name, c=True, policy=one.name_of(acting), settings=one.settings, **one.choice)
     Path("main.c").write_text(MAIN)
     sources = ["-Iout", "main.c", "out/policy.c", "-lm"]
     compile_c("-O2", *sources, compiler="clang")

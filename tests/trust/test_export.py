@@ -90,7 +90,7 @@ def test_a_file_that_starts_ray_is_stopped_there():
 def test_an_export_plays_rllibs_episodes_with_no_ray_and_none_of_the_users_code(made, name):
     one = Case(made / f"rllib-{name}")
     report = trusting(one.source, "policy", "ray261" if "new" in name else "ray210", "--onnx")
-    assert "differ by at most" in report.get("notes", [report])[0]
+    assert "differ by at most" in " ".join(report.get("notes", ())), report
     assert_lowered_and_plays(one, {**report, "warnings": []})
     assert not [module for module in sys.modules if module.startswith(("ray", "rllib_"))]
     assert not [file for file, data in contents("policy").items() if b"site-packages" in data]

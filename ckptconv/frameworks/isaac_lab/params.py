@@ -71,8 +71,16 @@ def describe_robot(checkpoint: File, groups: Any = None) -> dict[str, Any]:
     return {key: value for key, value in described.items() if value}
 
 
+def read_planned_iterations(checkpoint: File) -> int | None:
+    """Return how many iterations rsl_rl or rl_games was to train for, if that is recorded."""
+    with checkpoint.store.peek():
+        agent = _read_if_readable(checkpoint, "agent.yaml")
+    planned = agent.get("max_iterations") or get_nested(agent, "params", "config", "max_epochs")
+    return planned if isinstance(planned, int) and planned > 0 else None
+
+
 def _read_if_readable(checkpoint: File, name: str) -> dict[Any, Any]:
-    """Read settings that only the README uses. If they are damaged, that is only a warning."""
+    """Read settings that acting doesn't need. If they are damaged, that is only a warning."""
     if file := find_settings_file(checkpoint, name):
         with file.warn_if_unreadable():
             return get_fields(read_yaml(file, is_typed=True))

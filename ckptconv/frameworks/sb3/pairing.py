@@ -194,6 +194,8 @@ class _Search:
             why = "it was trained with VecNormalize, whose statistics are in no file near it"
         if others:
             why += f" ({format_names([file.name for file in others], 3)}: saved with another model)"
+        if broken := [file.name for file in self._iter_nearby_pickles() if _has_broken_start(file)]:
+            why += f" ({format_names(broken, 3)}: damaged, or no pickle)"
         return _ask_for_statistics(why)
 
     def _reproduces(self, statistics: Normalizer) -> bool:
@@ -282,15 +284,19 @@ def _has_word(name: str, word: str) -> bool:
 
 def _holds_statistics(file: File) -> bool:
     """Return whether a file is a VecNormalize, or is named like one and too damaged to tell."""
-    try:
-        with file.peek():
-            head = file.read(0, _CLASS_SEARCH_BYTES)
-            if b"VecNormalize" in head:
-                return True
-            is_cut_off = len(head) < _CLASS_SEARCH_BYTES and not head.endswith(_PICKLE_END)
-            return (is_cut_off or detect_kind(file) == "other") and "normaliz" in file.name.lower()
-    except CkptconvError:
-        return "normaliz" in file.name.lower()
+    with suppress(CkptconvError), file.peek():
+        if b"VecNormalize" in file.read(0, _CLASS_SEARCH_BYTES):
+            return True
+    return "normaliz" in file.name.lower() and _has_broken_start(file)
+
+
+def _has_broken_start(file: File) -> bool:
+    """Return whether a pickle is too damaged for its first bytes to show its class."""
+    with suppress(CkptconvError), file.peek():
+        head = file.read(0, _CLASS_SEARCH_BYTES)
+        is_cut_off = len(head) < _CLASS_SEARCH_BYTES and not head.endswith(_PICKLE_END)
+        return is_cut_off or detect_kind(file) == "other"
+    return True
 
 
 def _peek_statistics(file: File) -> Normalizer:

@@ -95,10 +95,21 @@ def find(folder: Folder) -> Run | None:
     if len(trials) == 1:
         trials[0].id = ""
         trials[0].find_doubt = partial(_find_later_model, folder, zips)
+        trials[0].find_lost_step = partial(_find_last_pickled_step, zips)
     run = Run(FORMAT, folder, trials)
     if log:
         _add_metrics(run, Evaluations(log))
     return run
+
+
+def _find_last_pickled_step(zips: list[_Zip]) -> int | None:
+    """Return the last step of the pickles that CheckpointCallback writes after each zip."""
+    for one in zips:
+        if one.callback_name:
+            prefix = re.escape(one.callback_name["prefix"])
+            name = re.compile(rf"{prefix}_(replay_buffer|vecnormalize)_([0-9]{{1,18}})_steps\.pkl")
+            return max((int(match[2]) for match, _ in one.file.parent.matching(name)), default=None)
+    return None
 
 
 def _list_zips(folder: Folder) -> list[_Zip]:

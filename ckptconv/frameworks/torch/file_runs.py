@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 
 from ckptconv.formats.probe import Probe
 from ckptconv.frameworks import detect
+from ckptconv.frameworks.isaac_lab.params import read_planned_iterations
 from ckptconv.frameworks.later_saves import find_later_save
 from ckptconv.runs.event_log import EventLog
 from ckptconv.runs.run import CheckpointRef, Doubt, Trial
@@ -49,6 +50,7 @@ def make_logged_trial(
     """
     trial = Trial("", folder, saved, log.read_curve, lambda: log.names)
     trial.find_doubt = lambda: find_later_save(folder, trial.saved, folder) if saved else None
+    trial.find_lost_step = partial(_find_lost_step, saved, log, metrics)
     metric = next(filter(log.read_jobs, metrics), None) if log.has_several_jobs else None
     jobs = list(map(dict, log.read_jobs(metric))) if metric else []
     while metric and len(jobs) > 1:
@@ -56,6 +58,21 @@ def make_logged_trial(
             _settle_last_save(trial, own[-1], jobs, has_scores)
             break
     return trial
+
+
+def _find_lost_step(
+    saved: list[CheckpointRef], log: EventLog, metrics: Iterable[str]
+) -> int | None:
+    """Return the log's last step, if another save was due by then, on schedule or at the end."""
+    scheduled = [ref for ref in saved if not ref.is_alias]
+    steps = sorted({ref.step for ref in scheduled if ref.step is not None})
+    last = log.read_last_step(metrics)
+    if last is None or not steps:
+        return None
+    intervals = [later - earlier for earlier, later in pairwise([0, *steps])]
+    next_save = steps[-1] + max(intervals)
+    planned_end = read_planned_iterations(scheduled[-1].all_files()[0]) or next_save
+    return last if last + 1 >= min(next_save, planned_end) else None  # some count from 0
 
 
 def _settle_last_save(

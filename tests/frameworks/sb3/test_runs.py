@@ -36,6 +36,12 @@ def test_a_step_comes_with_its_own_statistics(cli, flags, step):
     sb3.assert_acts_as("policy", sb3.live_episodes(as_saved_at(step)))
 
 
+def test_a_last_zip_that_is_gone_is_noticed_by_its_statistics(cli):
+    train()
+    Path("run/rl_model_144_steps.zip").unlink()
+    assert "training reached step 144" in cli("extract-policy", "run", "policy").err
+
+
 def test_a_step_whose_statistics_are_gone_doesnt_take_anothers(cli):
     train()
     Path("run/rl_model_vecnormalize_96_steps.pkl").unlink()

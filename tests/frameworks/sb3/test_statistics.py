@@ -150,6 +150,12 @@ def test_a_file_that_was_cut_off_is_named(cli, kept, reason):
     assert not Path("policy").exists()
 
 
+def test_a_damaged_pickle_of_any_name_is_mentioned(cli):
+    trained("PPO", "model.zip", "stats.pkl")
+    Path("stats.pkl").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "stats.pkl: damaged" in cli("extract-policy", "model.zip", "policy", exits=3).err
+
+
 def test_statistics_that_are_not_finite_are_refused_and_unsound(cli):
     model = trained("PPO", None, "vecnormalize.pkl")
     model.get_vec_normalize_env().obs_rms.mean[0] = np.nan
