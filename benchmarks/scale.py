@@ -64,25 +64,16 @@ def counts():
             *medians(convert("out.safetensors", "out.pt"), repeats=3),
         )
         cost(script("peers", "agree", "out.pt", "many.pt", 0))
-    build("tune_run", "tune", 200, 1000)
-    _show(
-        "listing 200 trials of 1,000 iterations",
-        *medians(([OURS, "inspect", "tune"], None), repeats=3),
-    )
+    build("tune_run", "tune", 500, 104)
+    _show("listing a Tune run of 500 trials", *medians(([OURS, "inspect", "tune"], None)))
+    mistyped = [OURS, "inspect", "tune", "--best", "episode_rewad_mean", "--mode", "max"]
+    _show("the same, with a mistyped metric", cost(mistyped, exits=2))
+    build("blank_zero_run", "zero", 3, 1, 1, 1_100_000_000)
+    _show("one tensor of 4.4 GB to .pt, synced", cost([OURS, "convert", "zero", "large.pt"]))
+    cost(script("peers", "has_marks", "large.pt", 1, 1))
 
 
 def limits():
     build("bombs", "bombs")
     for path in sorted(Path("bombs").iterdir()):
         _show(f"refusing: {path.name}", cost(convert(path, "out.pt")[0], exits=3))
-
-
-def huge():
-    for work, world, count, size, target in (
-        ("one tensor of 4.4 GB to .pt", 1, 1, 1_100_000_000, "out.pt"),
-        ("30 GB on 8 ranks to shards", 8, 300, 25_000_000, "out"),
-    ):
-        build("blank_zero_run", "zero", 3, world, count, size)
-        _show(work, cost([OURS, "convert", "zero", target]))
-        cost(script("peers", "has_marks", target, world, count))
-        remove("zero", target)
