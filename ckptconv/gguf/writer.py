@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections import Counter
 
 import gguf
@@ -43,23 +44,24 @@ def plan_file(model: Model, provenance: Provenance, name: str = ONE_FILE) -> Fil
         **model.gguf_fields,
         CHECKSUM_KEY: 0,
     }
-    header = bytearray(MAGIC + UINT32.pack(VERSION))
-    header += UINT64.pack(len(model.tensors)) + UINT64.pack(len(fields))
+    header = io.BytesIO()  # which gives its bytes without a copy
+    header.write(MAGIC + UINT32.pack(VERSION))
+    header.write(UINT64.pack(len(model.tensors)) + UINT64.pack(len(fields)))
     for key, value in fields.items():
-        header += encode_field(key, value)
-    checksum_offset = len(header) - UINT32.size
+        header.writelines(encode_field(key, value))
+    checksum_offset = header.tell() - UINT32.size
 
     parts: list[bytes | Tensor] = []
     size = 0
     for tensor_name, tensor in model.tensors.items():
-        header += _encode_tensor_info(tensor_name, tensor, offset=size)
+        header.write(_encode_tensor_info(tensor_name, tensor, offset=size))
         stored = tensor.stored
         padding = _make_padding(stored.nbytes)
         parts += (stored, padding)
         size += stored.nbytes + len(padding)
-    header += _make_padding(len(header))
-    checksum = Checksum(len(header), len(header) + size, slots=(checksum_offset,))
-    return FilePlan(name, (bytes(header), *parts), (checksum,))
+    header.write(_make_padding(header.tell()))
+    checksum = Checksum(header.tell(), header.tell() + size, slots=(checksum_offset,))
+    return FilePlan(name, (header.getvalue(), *parts), (checksum,))
 
 
 def _encode_tensor_info(name: str, tensor: Tensor, offset: int) -> bytes:

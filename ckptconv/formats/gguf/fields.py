@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 
 from gguf import GGUFValueType as ValueType
+from zlib_ng import zlib_ng
 
 UINT32 = struct.Struct("<I")
 UINT64 = struct.Struct("<Q")
@@ -24,27 +25,39 @@ NUMBERS = {
 }
 _VALUE_TYPES = {bool: ValueType.BOOL, int: ValueType.UINT32, float: ValueType.FLOAT32}
 _ITEM_TYPES = {bool: ValueType.BOOL, float: ValueType.FLOAT32}
+_CHUNK_BYTES = 1 << 16
+_COMPRESSION_LEVEL = 2  # about as fast as 1, and half the size
 
 
 class TextList:
-    """A list of strings, held in the file's encoding. A list of str takes five times the memory."""
+    """A list of strings in the file's encoding, compressed. A large vocabulary has a million."""
 
     def __init__(self, texts: Iterable[str] = ()) -> None:
         self.count = 0
-        self.data = bytearray()
+        self._compressed: list[bytes] = []
+        self._newest = bytearray()
         for text in texts:
             self.append(text)
 
     def append(self, text: str) -> None:
-        self.data += encode_text(text)
+        self._newest += encode_text(text)
         self.count += 1
+        if len(self._newest) >= _CHUNK_BYTES:
+            self._compressed.append(zlib_ng.compress(self._newest, _COMPRESSION_LEVEL))
+            self._newest.clear()
+
+    def iter_chunks(self) -> Iterator[bytes]:
+        """Yield the encoded strings, in chunks that each hold whole ones."""
+        yield from map(zlib_ng.decompress, self._compressed)
+        yield bytes(self._newest)
 
     def __iter__(self) -> Iterator[str]:
-        end = 0
-        while end < len(self.data):
-            start = end + UINT64.size
-            end = start + UINT64.unpack_from(self.data, end)[0]
-            yield self.data[start:end].decode()
+        for chunk in self.iter_chunks():
+            end = 0
+            while end < len(chunk):
+                start = end + UINT64.size
+                end = start + UINT64.unpack_from(chunk, end)[0]
+                yield chunk[start:end].decode()
 
 
 FieldValue = bool | int | float | str | TextList | Sequence[int] | Sequence[float]
@@ -55,22 +68,21 @@ def encode_text(text: str) -> bytes:
     return UINT64.pack(len(data)) + data
 
 
-def encode_field(key: str, value: FieldValue) -> bytes:
-    """Encode a field. An int becomes a uint32, or in a list an int32, and a float a float32."""
-    return encode_text(key) + _encode_typed_value(value)
-
-
-def _encode_typed_value(value: FieldValue) -> bytes:
+def encode_field(key: str, value: FieldValue) -> Iterator[bytes]:
+    """Yield a field in pieces. An int becomes a uint32, or in a list an int32; a float, float32."""
+    yield encode_text(key)
     if isinstance(value, str):
-        return UINT32.pack(ValueType.STRING) + encode_text(value)
-    if isinstance(value, int | float):
+        yield UINT32.pack(ValueType.STRING) + encode_text(value)
+    elif isinstance(value, int | float):
         value_type = _VALUE_TYPES[type(value)]
-        return UINT32.pack(value_type) + NUMBERS[value_type].pack(value)
-    if isinstance(value, TextList):
-        return _encode_array_header(ValueType.STRING, value.count) + value.data
-    item_type = _ITEM_TYPES.get(type(value[0]), ValueType.INT32)
-    items = b"".join(map(NUMBERS[item_type].pack, value))
-    return _encode_array_header(item_type, len(value)) + items
+        yield UINT32.pack(value_type) + NUMBERS[value_type].pack(value)
+    elif isinstance(value, TextList):
+        yield _encode_array_header(ValueType.STRING, value.count)
+        yield from value.iter_chunks()
+    else:
+        item_type = _ITEM_TYPES.get(type(value[0]), ValueType.INT32)
+        yield _encode_array_header(item_type, len(value))
+        yield from map(NUMBERS[item_type].pack, value)
 
 
 def _encode_array_header(item_type: ValueType, count: int) -> bytes:

@@ -90,10 +90,10 @@ def read_gguf(source: Source) -> GgufFile:
 def read_back(value: Any) -> Any:
     """Return a field's value as it would be after writing and reading: rounded, or a digest."""
     if isinstance(value, TextList):
-        return ListDigest(value.count, crc32(value.data))
+        return ListDigest(value.count, crc32(b"".join(value.iter_chunks())))
     if not isinstance(value, float | list | tuple | array):
         return value
-    cursor = _HeaderCursor(MemorySource(encode_field("", value)))
+    cursor = _HeaderCursor(MemorySource(b"".join(encode_field("", value))))
     cursor.name()
     return cursor.value()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable, Mapping, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
@@ -114,15 +115,15 @@ class Vocabulary:
         """Return the fields for an embedding of `rows` rows. Each row needs a token."""
         splitting = self.splitting
         texts = self._texts(rows)
-        types = [
+        types = (
             TokenType.UNUSED if text is None else self.types.get(number, TokenType.NORMAL)
             for number, text in enumerate(texts)
-        ]
+        )
         fields: dict[str, FieldValue] = {
             Keys.Tokenizer.MODEL: splitting.kind,
             Keys.Tokenizer.PRE: splitting.pre_tokenizer,
             Keys.Tokenizer.LIST: TextList(map(self._get_text_or_padding, texts, range(rows))),
-            Keys.Tokenizer.TOKEN_TYPE: types,
+            Keys.Tokenizer.TOKEN_TYPE: array("B", types),
             **self._make_matching_fields(),
         }
         if splitting.uses_nfc:
