@@ -78,7 +78,7 @@ def _list_layers(module: Any) -> list[Any]:
     return [
         part
         for name, part in module.named_modules()
-        if isinstance(part, torch.nn.LSTM | torch.nn.GRU)
+        if isinstance(part, (torch.nn.LSTM, torch.nn.GRU))
         and not name.startswith(("memory_c.", "memory_t."))
     ]
 
