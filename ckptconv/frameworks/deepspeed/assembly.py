@@ -49,13 +49,15 @@ def assemble(
 
     tensors = _replace_tensors(saved, rebuilt)
     tied = {alias: rebuilt[owner] for alias, owner in aliases.items() if owner in rebuilt}
-    if not has_placeholders:
-        tied = _drop_false_ties(tied, saved)
+    if not has_placeholders:  # empty parameters all look shared to DeepSpeed
+        tied = {alias: tied[alias] for alias in tied if alias not in saved or saved[alias].numel}
     tensors.update(tied)
 
     unfilled = []
     if has_placeholders:
-        unfilled = _find_placeholders(tensors, known_real={*rebuilt, *buffers, *tied})
+        known_real = {*rebuilt, *buffers, *tied}
+        placeholders = (name for name in tensors if tensors[name].shape == _PLACEHOLDER_SHAPE)
+        unfilled = [name for name in placeholders if name not in known_real]
     unsaved_owners = [owner for owner in aliases.values() if owner not in tensors]
     frozen_names = _find_untrained(tensors, trained) - buffers
     for name in unfilled:
@@ -85,21 +87,6 @@ def _replace_tensors(
     tensors = {name: replacements.get(tensor, tensor) for name, tensor in saved.items()}
     tensors.update(rebuilt)
     return tensors
-
-
-def _drop_false_ties(tied: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Drop the aliases that were saved empty: empty parameters all look shared to DeepSpeed."""
-    empty = {alias for alias in tied if alias in saved and saved[alias].numel == 0}
-    return {alias: tensor for alias, tensor in tied.items() if alias not in empty}
-
-
-def _find_placeholders(tensors: Mapping[str, Tensor], known_real: set[str]) -> list[str]:
-    """Return the names of tensors that look like stage 3's placeholders, except `known_real`."""
-    return [
-        name
-        for name, tensor in tensors.items()
-        if tensor.shape == _PLACEHOLDER_SHAPE and name not in known_real
-    ]
 
 
 def _find_untrained(tensors: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> set[str]:

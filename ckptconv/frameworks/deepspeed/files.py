@@ -138,6 +138,17 @@ class ModelFile:
 
 
 @dataclass(frozen=True)
+class Tag:
+    """A tag folder whose model files have been opened."""
+
+    folder: Folder
+    models: list[ModelFile]  # the first model file of each model-parallel rank
+    model_files: FilesByRank
+    optimizer_files: FilesByRank
+    side_tensors: Mapping[str, Tensor]  # from the expert or layer files
+
+
+@dataclass(frozen=True)
 class OptimizerFile:
     """One rank's share of the fp32 master weights, from its *_optim_states.pt file.
 
@@ -178,7 +189,7 @@ def read_optimizer(file: File) -> OptimizerFile:
         vectors=[document.tensor(vector, "a master weight") for vector in vectors],
         vector_ids=[_get_vector_id(vector) for vector in vectors],
         partition_counts=tuple(as_count(count, label) for count in counts),
-        gaps=[_as_gaps(group, label) for group in paddings],
+        gaps=[[as_count(gap, label) for gap in group] for group in paddings],
         step=_find_optimizer_step(document, state),
         groups=_as_groups(get_nested(document.root, "param_shapes"), label),
     )
@@ -229,11 +240,6 @@ def _as_shapes(value: Any, label: str) -> dict[str, Shape]:
     if not isinstance(value, dict) or not all(isinstance(name, str) for name in value):
         raise make_damaged_error(label, "its parameter shapes are malformed")
     return {name: as_shape(shape, label) for name, shape in value.items()}
-
-
-def _as_gaps(values: list[Any], label: str) -> list[int]:
-    """Parse the padding after each parameter of one group."""
-    return [as_count(value, label) for value in values]
 
 
 def _as_names(value: Any) -> set[str]:

@@ -32,10 +32,8 @@ def get_frozen_state(
     if model.root.get("frozen_param_shapes") is not None:
         return "saved"
     if "frozen_param_shapes" in model.root:
-        if model.is_stage_3:
-            return "omitted"
         stage = weights.stage or model.setting("zero_optimization", "stage")
-        if stage in (2, 3):
+        if model.is_stage_3 or stage in (2, 3):
             return "omitted"
     holds_frozen = bool(weights.frozen - model.aliases.keys())
     return "saved" if holds_frozen else "unknown"

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 
 from ckptconv.core.facts import Assumption
 from ckptconv.core.left_out import make_quiet_reason
@@ -25,12 +26,12 @@ from ckptconv.frameworks.deepspeed import (
     universal,
 )
 from ckptconv.frameworks.deepspeed.assembly import ZeroWeights, assemble
-from ckptconv.frameworks.deepspeed.files import FilesByRank, ModelFile
+from ckptconv.frameworks.deepspeed.files import FilesByRank, ModelFile, Tag
 from ckptconv.frameworks.deepspeed.frozen import get_frozen_state, rebuild_frozen_weights
 from ckptconv.frameworks.deepspeed.tensor_parallel import SliceJoiner, make_unknown_split_error
 from ckptconv.hf.files import collect_assets
 from ckptconv.readers import ranks
-from ckptconv.storage.tree import File, Folder
+from ckptconv.storage.tree import Folder
 from ckptconv.warning_kinds import Warn
 
 _MAX_VERSION_LENGTH = 40
@@ -56,11 +57,12 @@ def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:
     else:
         side = side_files.read_experts(folder, first)
 
+    tag = Tag(folder, models, model_files, optimizer_files, side.tensors)
     if "zero" in folder.folders:
-        weights = universal.read(folder, models, model_files[0], side.tensors)
+        weights = universal.read(tag)
         format_name = "deepspeed-universal"
     else:
-        weights = _read_parts(folder, models, model_files, optimizer_files, side.tensors)
+        weights = _read_parts(tag)
         format_name = f"deepspeed-zero{weights.stage}" if weights.stage else "deepspeed"
 
     model = _as_model(folder, first, weights)
@@ -109,41 +111,28 @@ def _make_no_model_file_error(folder: Folder) -> IncompleteError:
     )
 
 
-def _read_parts(
-    folder: Folder,
-    models: list[ModelFile],
-    model_files: FilesByRank,
-    optimizer_files: FilesByRank,
-    side_tensors: Mapping[str, Tensor],
-) -> ZeroWeights:
+def _read_parts(tag: Tag) -> ZeroWeights:
     """Rebuild each model-parallel rank's part of the model, and join the parts."""
-    if optimizer_files:
-        _require_optimizers(folder, optimizer_files, mp_rank_count=len(models))
-    parts = []
-    for mp_rank, model in enumerate(models):
-        own_optimizers = optimizer_files.get(mp_rank, {})
-        parts.append(_read_part(folder, model, model_files[mp_rank], own_optimizers, side_tensors))
-    if models[0].is_pipeline:
-        return _join_pipeline_stages(parts, models, layers=side_tensors)
-    return _join_tensor_parallel(parts, models[0], experts=side_tensors)
+    if tag.optimizer_files:
+        _require_optimizers(tag)
+    parts = [_read_part(tag, mp_rank) for mp_rank in range(len(tag.models))]
+    if tag.models[0].is_pipeline:
+        return _join_pipeline_stages(parts, tag.models, layers=tag.side_tensors)
+    return _join_tensor_parallel(parts, tag.models[0], experts=tag.side_tensors)
 
 
-def _require_optimizers(folder: Folder, optimizer_files: FilesByRank, mp_rank_count: int) -> None:
+def _require_optimizers(tag: Tag) -> None:
     """Raise unless each model-parallel rank, and no other, has at least one optimizer file."""
-    first_files = {mp_rank: found[min(found)] for mp_rank, found in optimizer_files.items()}
-    all_files = [file for _, file in folder.matching(files.OPTIMIZER)]
+    first_files = {mp_rank: found[min(found)] for mp_rank, found in tag.optimizer_files.items()}
+    all_files = [file for _, file in tag.folder.matching(files.OPTIMIZER)]
     name_of = partial(files.get_mp_rank_name, all_files[0])
-    ranks.require_all(folder, first_files, count=mp_rank_count, name_of=name_of)
+    ranks.require_all(tag.folder, first_files, count=len(tag.models), name_of=name_of)
 
 
-def _read_part(
-    folder: Folder,
-    model: ModelFile,
-    model_files: Mapping[int, File],
-    optimizer_files: Mapping[int, File],
-    side_tensors: Mapping[str, Tensor],
-) -> ZeroWeights:
-    """Rebuild one model-parallel rank's part from its files, which are by data-parallel rank."""
+def _read_part(tag: Tag, mp_rank: int) -> ZeroWeights:
+    """Rebuild one model-parallel rank's part from the files of its data-parallel ranks."""
+    folder, model, side_tensors = tag.folder, tag.models[mp_rank], tag.side_tensors
+    optimizer_files = tag.optimizer_files.get(mp_rank)
     if not optimizer_files:
         if model.is_stage_3:
             raise IncompleteError(
@@ -161,7 +150,7 @@ def _read_part(
     trained = masters.rebuild_master_weights(model, optimizers)
     frozen: dict[str, Tensor] = {}
     if stage == 3:
-        frozen = rebuild_frozen_weights(folder, model, model_files, rank_count=len(optimizers))
+        frozen = rebuild_frozen_weights(folder, model, tag.model_files[mp_rank], len(optimizers))
     part = assemble(model, side_tensors, trained, frozen, has_placeholders=stage == 3)
     part.stage = stage
     if stage != 3:  # stage 3 saves no second copy to compare with
@@ -207,11 +196,7 @@ def _join_pipeline_stages(
 
 def _require_listed_tensors(models: list[ModelFile], tensors: Mapping[str, Tensor]) -> None:
     """Raise if a pipeline's model files list a parameter or buffer that is not in `tensors`."""
-    listed: set[str] = set()
-    for model in models:
-        listed.update(model.buffers)
-        for group in model.groups:
-            listed.update(group)
+    listed = {name for model in models for name in chain(model.buffers, *model.groups)}
     not_found = listed - tensors.keys()
     # A layer file has a tied parameter under the layer's number instead.
     missing = sorted(name for name in not_found if not name.startswith(side_files.TIED_PREFIX))

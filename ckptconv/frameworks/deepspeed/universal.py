@@ -5,7 +5,7 @@ The tag folder keeps its model files, and gains zero/NAME/fp32.pt for each param
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ckptconv.core.tensor import Segment, Shape, Tensor
 from ckptconv.errors import IncompleteError, format_names, make_damaged_error
@@ -15,28 +15,19 @@ from ckptconv.frameworks.deepspeed import files
 from ckptconv.frameworks.deepspeed.assembly import ZeroWeights, assemble
 from ckptconv.frameworks.deepspeed.frozen import rebuild_frozen_weights
 from ckptconv.frameworks.deepspeed.tensor_parallel import make_unknown_split_error
-from ckptconv.storage.tree import File, Folder
+from ckptconv.storage.tree import Folder
 
 
-def read(
-    folder: Folder,
-    models: Sequence[files.ModelFile],
-    model_files: Mapping[int, File],
-    side_tensors: Mapping[str, Tensor],
-) -> ZeroWeights:
-    """Return the whole model's weights.
-
-    `models` has a file for each model-parallel rank, and `model_files` has those of the first
-    such rank, by data-parallel rank. `side_tensors` are from the expert or layer files.
-    """
-    first = models[0]
-    trained = _read_master_weights(folder, models)
+def read(tag: files.Tag) -> ZeroWeights:
+    """Return the whole model's weights."""
+    first = tag.models[0]
+    trained = _read_master_weights(tag.folder, tag.models)
     frozen: dict[str, Tensor] = {}
     if first.is_stage_3:
         rank_count = first.count("dp_world_size") or 1
-        frozen = rebuild_frozen_weights(folder, first, model_files, rank_count=rank_count)
-    weights = assemble(first, side_tensors, trained, frozen, has_placeholders=first.is_stage_3)
-    is_tensor_parallel = len(models) > 1 and not first.is_pipeline
+        frozen = rebuild_frozen_weights(tag.folder, first, tag.model_files[0], rank_count)
+    weights = assemble(first, tag.side_tensors, trained, frozen, has_placeholders=first.is_stage_3)
+    is_tensor_parallel = len(tag.models) > 1 and not first.is_pipeline
     if is_tensor_parallel and weights.frozen:  # these came from the first rank's slice alone
         raise make_unknown_split_error(first.label, format_names(sorted(weights.frozen), limit=2))
     return weights
