@@ -75,13 +75,10 @@ class DcpIndex:
         root: dict[Any, Any] = {}
         for name, (index, *_) in self._listed_in.items():
             path = index.paths.get(name, (name,))
-            if not isinstance(name, str) or not isinstance(path, tuple) or not path:
+            parent = _make_parent(root, path)
+            if not isinstance(name, str) or parent is None or path[-1] in parent:
                 raise make_damaged_error(index.label, "a name in it is malformed")
-            *outer_keys, key = path
-            parent = _get_nested_dict(root, outer_keys, index.label)
-            if not isinstance(key, str | int) or key in parent:
-                raise make_damaged_error(index.label, "a name in it is malformed")
-            parent[key] = FlatName(name) if index.is_tensor(name) else None
+            parent[path[-1]] = FlatName(name) if index.is_tensor(name) else None
         return root
 
     def tensor(self, flat_name: FlatName, name_in_model: str) -> Tensor:
@@ -175,15 +172,15 @@ def _list_index_files(folder: Folder) -> list[File]:
     return [by_rank[rank] for rank in range(count)]
 
 
-def _get_nested_dict(root: dict[Any, Any], keys: list[Any], label: str) -> dict[Any, Any]:
-    """Return the dict at the path `keys`, creating the intermediate dicts as needed."""
+def _make_parent(root: dict[Any, Any], path: Any) -> dict[Any, Any] | None:
+    """Return the dict for the last key of `path`, created as needed, or None if it is malformed."""
+    if not (isinstance(path, tuple) and path and all(isinstance(key, str | int) for key in path)):
+        return None
     node = root
-    for key in keys:
-        if not isinstance(key, str | int):
-            raise make_damaged_error(label, "a name in it is malformed")
+    for key in path[:-1]:
         node = node.setdefault(key, {})
         if not isinstance(node, dict):
-            raise make_damaged_error(label, "a name in it is malformed")
+            return None
     return node
 
 
