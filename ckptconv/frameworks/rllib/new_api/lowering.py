@@ -106,9 +106,8 @@ def _lower_sac(context: Context) -> Outputs:
     features = _apply_encoder(context, obs, "pi_encoder.")
     dist_inputs = _apply_policy_head(context, features, "pi.")
     distribution = _get_distribution(context.algorithm, context.settings)
-    if not context.with_value:
-        return Outputs(dist_inputs, distribution)
-    return Outputs(dist_inputs, distribution, value=_lower_sac_q_values(context, obs, dist_inputs))
+    values = _lower_sac_q_values(context, obs, dist_inputs) if context.with_value else None
+    return Outputs(dist_inputs, distribution, value=values)
 
 
 def _lower_sac_q_values(context: Context, obs: Value, dist_inputs: Value) -> Value | None:

@@ -122,9 +122,7 @@ def _layer_norm_if_saved(graph: Graph, x: Value, name: str) -> Value:
 def _lower_sac(context: Context, distribution: Distribution) -> Outputs:
     actor = StockModel(context, "action_model.", get_sac_actor_settings(context.settings))
     dist_inputs = actor.output()
-    if not context.with_value:
-        return Outputs(dist_inputs, distribution)
-    values = _lower_sac_q_values(context, dist_inputs, distribution)
+    values = _lower_sac_q_values(context, dist_inputs, distribution) if context.with_value else None
     return Outputs(dist_inputs, distribution, value=values)
 
 
@@ -141,11 +139,9 @@ def _lower_sac_q_values(
     if not graph.has("q_net._logits._model.0.weight"):
         raise CannotRun("its Q-networks are not fully connected: leave out --with-value")
 
-    values = []
-    for prefix in prefixes:
-        critic = StockModel(context, prefix, get_sac_critic_settings(context.settings))
-        values.append(critic.fully_connected(inputs))
-    return graph.concat(values)
+    settings = get_sac_critic_settings(context.settings)
+    critics = [StockModel(context, prefix, settings) for prefix in prefixes]
+    return graph.concat([critic.fully_connected(inputs) for critic in critics])
 
 
 def _lower_ddpg(context: Context) -> Outputs:
@@ -156,9 +152,8 @@ def _lower_ddpg(context: Context) -> Outputs:
     else:
         trunk = graph.flatten(context.observation.require_single_array())
     action = _lower_ddpg_actor(context, trunk)
-    if not context.with_value:
-        return Outputs(action, DETERMINISTIC)
-    return Outputs(action, DETERMINISTIC, value=_lower_ddpg_q_values(context, trunk, action))
+    values = _lower_ddpg_q_values(context, trunk, action) if context.with_value else None
+    return Outputs(action, DETERMINISTIC, value=values)
 
 
 def _lower_ddpg_actor(context: Context, x: Value) -> Value:

@@ -43,8 +43,11 @@ class ModelSettings:
         fcnet_hiddens is empty.
         """
         if self.values.get("fcnet_hiddens") == []:
-            return self.get("post_fcnet_activation", "relu")
+            return self.get_post_activation()
         return self.get("fcnet_activation", "tanh")
+
+    def get_post_activation(self) -> Any:
+        return self.get("post_fcnet_activation", "relu")
 
 
 def get_sac_actor_settings(settings: Settings) -> ModelSettings:
@@ -88,10 +91,7 @@ def _get_sac_fallbacks(settings: Settings) -> dict[str, Any]:
 
 def merge_configs(configs: Sequence[SavedConfig]) -> dict[str, Any]:
     """Merge all saved configs, so that the first that has a key wins."""
-    merged: dict[str, Any] = {}
-    for config in reversed(configs):
-        merged.update(config.values)
-    return merged
+    return {key: value for config in reversed(configs) for key, value in config.values.items()}
 
 
 def require_noise_disabled(settings: Settings) -> None:

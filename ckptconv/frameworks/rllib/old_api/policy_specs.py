@@ -51,7 +51,7 @@ _Connector = tuple[str, Any]  # its name and its options, as a policy's state li
 
 
 def from_policy_state(
-    document: Document, file: File, *, policy_id: str, root: Folder | None, version: str | None
+    document: Document, file: File, policy_id: str, root: Folder | None, version: str | None
 ) -> PolicySpec:
     """Read the policy spec in a policy_state.pkl. `root` is its checkpoint, if any."""
     spec = get_fields(get_nested(document.root, "policy_spec"))
@@ -67,9 +67,7 @@ def from_policy_state(
     if connectors:  # the sampler used them, so their settings go first and take precedence
         configs = [_infer_connector_settings(document, connectors, file.name), config]
 
-    policy_spec = make_policy_spec(
-        document, spec, configs=configs, filter_steps=steps, version=version
-    )
+    policy_spec = make_policy_spec(document, spec, configs, steps, version)
     return policy_spec.with_trusted_path("policy_state", file.path)
 
 
@@ -147,7 +145,7 @@ def _read_filter_steps(document: Document, saved: Any, source: str) -> list[Obse
 
 
 def from_worker(
-    worker: Document, file: File, *, policy_id: Any, tune_metadata: File | None
+    worker: Document, file: File, policy_id: Any, tune_metadata: File | None
 ) -> PolicySpec:
     """Read one policy's spec from a checkpoint-N file, whose inner pickle is `worker`."""
     worker_spec = _spec_as_dict(get_nested(worker.root, "policy_specs", policy_id))
@@ -161,9 +159,7 @@ def from_worker(
     steps = _read_filter_steps(worker, get_nested(worker.root, "filters", policy_id), file.name)
     version = read_tune_metadata_version(tune_metadata)
 
-    policy_spec = make_policy_spec(
-        document, spec, configs=configs, filter_steps=steps, version=version
-    )
+    policy_spec = make_policy_spec(document, spec, configs, steps, version)
     if not policy_spec.version:
         # This layout is from Ray 1, and was last used by 2.0.
         policy_spec = replace(policy_spec, version=(1,))
@@ -197,9 +193,7 @@ def from_exported_network(document: Document, file: File) -> PolicySpec:
         folder = state_file.parent
         version = read_json_version(folder.first(files.CHECKPOINT_JSON))
         root = files.find_checkpoint_root(folder)
-        return from_policy_state(
-            Document(state_file), state_file, policy_id=folder.name, root=root, version=version
-        )
+        return from_policy_state(Document(state_file), state_file, folder.name, root, version)
 
     network = get_fields(document.root)
     spec = {"observation_space": network["obs_space"], "action_space": network["action_space"]}

@@ -178,14 +178,7 @@ def _read_state_file(
     from ckptconv.frameworks.rllib.old_api import policy_specs
 
     model = read_policy_state(document, get_fields(document.root))
-    load_spec = partial(
-        policy_specs.from_policy_state,
-        document,
-        file,
-        policy_id=policy_id,
-        root=root,
-        version=version,
-    )
+    load_spec = partial(policy_specs.from_policy_state, document, file, policy_id, root, version)
     return replace(model, load_policy=lambda overrides: load_spec())
 
 
@@ -236,9 +229,7 @@ def _read_exported_network(document: Document, file: File) -> Checkpoint:
 
 
 def _make_single_policy_checkpoint(model: Model) -> Checkpoint:
-    return Checkpoint(
-        format=_FORMAT, model_loaders={_DEFAULT_POLICY: lambda base: model}, producer="Ray"
-    )
+    return Checkpoint(_FORMAT, {_DEFAULT_POLICY: lambda base: model}, producer="Ray")
 
 
 def _read_worker(worker: Document, file: File) -> Checkpoint:
@@ -277,7 +268,5 @@ def _read_worker_policy(
         model = read_policy_state(worker, state)
     else:  # before Ray 1.4, nothing wraps the weights
         model = read_weights(worker, state)
-    load_spec = partial(
-        policy_specs.from_worker, worker, file, policy_id=policy_id, tune_metadata=tune_metadata
-    )
+    load_spec = partial(policy_specs.from_worker, worker, file, policy_id, tune_metadata)
     return replace(model, step=step, load_policy=lambda overrides: load_spec())

@@ -55,7 +55,6 @@ _ATARI_ENV_NAME = re.compile("^ALE/|NoFrameskip")
 def make_policy_spec(
     document: Document,
     spec: dict[Any, Any],
-    *,
     configs: list[SavedConfig],
     filter_steps: list[ObservationStep],
     version: str | None,

@@ -79,16 +79,14 @@ class TfLayers:
     def saved_name(self, variable: str) -> str:
         return self.names.get(variable, variable)
 
-    def weight(self, variable: str, *shape: int | None) -> Value:
-        return self.graph.weight(self.saved_name(variable), *shape)
-
     def dense(self, x: Value, path: str, activation: object = None) -> Value:
         kernel, bias = self.saved_name(f"{path}/kernel"), self.saved_name(f"{path}/bias")
         output = layers.affine(self.graph, x, kernel, bias, transposed=True)
         return layers.activate(self.graph, output, activation)
 
     def layer_norm(self, x: Value, path: str) -> Value:
-        gamma, beta = (self.weight(f"{path}/{part}", x.shape[-1]) for part in ("gamma", "beta"))
+        names = (self.saved_name(f"{path}/{part}") for part in ("gamma", "beta"))
+        gamma, beta = (self.graph.weight(name, x.shape[-1]) for name in names)
         return self.graph.op("layer_norm", x, gamma, beta, options={"eps": _LAYER_NORM_EPS})
 
     def with_free_log_std(self, means: Value) -> Value:

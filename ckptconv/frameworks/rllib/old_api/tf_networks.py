@@ -84,7 +84,7 @@ class TfModel:
             encoded.append(TfModel(self.context, self.tf, network, self.settings)._plain(value))
         x = self.graph.concat(encoded)
         for path in list_numbered_layers(others[0], "fc_"):
-            x = self.tf.dense(x, path, self._get_post_activation())
+            x = self.tf.dense(x, path, self.settings.get_post_activation())
         if not has_head:
             return x
         self.features, self.value_head = x, others[1]["value_out"]
@@ -133,16 +133,14 @@ class TfModel:
         x = self.features = self._apply_convolutions(image, paths)
         if conv_out and not self.no_final_linear:
             x = self._conv(x, conv_out)
-            x = layers.activate(self.graph, x, self._get_post_activation() if post_paths else None)
+            if post_paths:
+                x = layers.activate(self.graph, x, self.settings.get_post_activation())
         x = self.graph.flatten(convolutions.channels_last(self.graph, x))
         for path in post_paths:
             self.features = x
             is_linear = bool(conv_out) and not self.no_final_linear and path == post_paths[-1]
-            x = self.tf.dense(x, path, None if is_linear else self._get_post_activation())
+            x = self.tf.dense(x, path, None if is_linear else self.settings.get_post_activation())
         return x
-
-    def _get_post_activation(self) -> object:
-        return self.settings.get("post_fcnet_activation", "relu")
 
     def _apply_convolutions(self, image: Value, paths: list[str]) -> Value:
         """Apply convolutions, padding all but the last. The result has its channels first."""

@@ -126,10 +126,8 @@ class StockModel:
         x = self._apply_convolutions(image, stack, conv_indexes)
         has_logits = layers.has_prefix(graph, f"{prefix}_logits.")
         for index in dense_indexes:
-            if has_logits and index == dense_indexes[-1]:
-                activation = None  # the last before the logits has none
-            else:
-                activation = self.settings.get("post_fcnet_activation", "relu")
+            is_linear = has_logits and index == dense_indexes[-1]
+            activation = None if is_linear else self.settings.get_post_activation()
             x = dense(graph, x, f"{stack}{index}", activation)
         self.features = x
 
@@ -172,7 +170,7 @@ class StockModel:
         encoded = [self._encode_part(index, leaf, value) for index, (leaf, value) in parts]
         activation = None
         if self._has_weights("post_fc_stack._hidden_layers."):
-            activation = self.settings.get("post_fcnet_activation", "relu")
+            activation = self.settings.get_post_activation()
         stack = f"{self.prefix}post_fc_stack._hidden_layers."
         self.features = self._apply_dense_stack(self.graph.concat(encoded), stack, activation)
         if self._has_weights("logits_layer."):

@@ -15,6 +15,7 @@ from ckptconv.formats.document import Document
 from ckptconv.formats.records import get_fields, get_nested
 from ckptconv.formats.text import read_log
 from ckptconv.frameworks import detect
+from ckptconv.frameworks.rllib.files import NEW_ALGORITHM_STATE, OLD_ALGORITHM_STATE
 from ckptconv.frameworks.rllib.leftovers import read_root_record
 from ckptconv.frameworks.rllib.old_api.reader import SINGLE_FILE
 from ckptconv.frameworks.rllib.tune import records as tune_records
@@ -268,9 +269,7 @@ def _list_metric_values(rows: list[ResultRow], metric: str) -> list[float]:
 
 def _find_algorithm_state(checkpoint: Folder) -> File | None:
     """Return the file in which an RLlib checkpoint keeps its iteration and its config."""
-    return checkpoint.first(
-        "algorithm_state.pkl", "algorithm_state.msgpack", "algorithm_state.msgpck"
-    )
+    return checkpoint.first(*NEW_ALGORITHM_STATE, *OLD_ALGORITHM_STATE)
 
 
 def _find_tune_metadata(checkpoint: Folder) -> File | None:
@@ -314,9 +313,5 @@ def _read_saved_config(checkpoint: Folder) -> dict[str, Any]:
 
 def _count_shared_settings(row: ResultRow, config: dict[str, Any]) -> int:
     """Count the float settings, such as the learning rate, that a row shares with `config`."""
-    shared = [
-        name
-        for name, value in get_fields(row.get("config")).items()
-        if type(value) is float and config.get(name) == value
-    ]
-    return len(shared)
+    logged = get_fields(row.get("config"))
+    return sum(type(value) is float and config.get(name) == value for name, value in logged.items())
