@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -66,7 +67,7 @@ def carry(module: Any, state: list[Any]) -> Iterator[list[Any]]:
         start = 0
         for layer in _list_layers(module) if state else ():
             own = slice(start, start + _count_states(layer))
-            stack.enter_context(_redirect(layer, next_state, own))
+            stack.enter_context(patch.object(layer, "forward", _redirect(layer, next_state, own)))
             start = own.stop
         for part in module.modules() if state else ():
             stack.callback(vars(part).update, dict(vars(part)))  # so that it keeps no state itself
@@ -87,9 +88,8 @@ def _count_states(layer: Any) -> int:
     return 2 if isinstance(layer, torch.nn.LSTM) else 1
 
 
-@contextmanager
-def _redirect(layer: Any, state: list[Any], own: slice) -> Iterator[None]:
-    """Have a layer read and write its part of `state`, whatever its caller passes."""
+def _redirect(layer: Any, state: list[Any], own: slice) -> Callable[..., Any]:
+    """Return a forward() that reads and writes its part of `state`, whatever its caller passes."""
     forward = layer.forward
 
     def run(inputs: Any, hx: Any = None) -> tuple[Any, Any]:
@@ -98,8 +98,4 @@ def _redirect(layer: Any, state: list[Any], own: slice) -> Iterator[None]:
         state[own] = [tensor.transpose(0, 1) for tensor in (left if len(given) > 1 else [left])]
         return outputs, left
 
-    layer.forward = run
-    try:
-        yield
-    finally:
-        del layer.forward
+    return run

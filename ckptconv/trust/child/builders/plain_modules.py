@@ -44,8 +44,8 @@ class Convention:
     # The methods with which they compute actions. One of these is preferred to forward().
     acting_methods: tuple[str, ...] = ("act_inference", "get_action_and_value", "get_action")
 
-    def list_arguments(self, build_request: BuildRequest, make: Any) -> dict[str, Any]:
-        """Return the arguments that the library itself would pass to a constructor."""
+    def list_arguments(self, build_request: BuildRequest, parameters: Any) -> dict[str, Any]:
+        """Return the arguments that the library itself would pass for these parameters."""
         return {}
 
     def call(self, module: Any, method: str, obs: Any) -> Any:
@@ -94,15 +94,13 @@ def _infer_arguments(
 ) -> dict[str, Any]:
     """Return constructor arguments: those from --set, plus spaces and sizes inferred by name."""
     parameters = inspect.signature(make).parameters
-    arguments = convention.list_arguments(build_request, make) | build_request.arguments
+    arguments = convention.list_arguments(build_request, parameters) | build_request.arguments
     unknown = []
     for name, parameter in parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if name in arguments or is_variadic or parameter.default is not parameter.empty:
             continue
-        arguments[name] = _infer_argument(
-            name, build_request["observation_space"], build_request["action_space"]
-        )
+        arguments[name] = _infer_argument(name, build_request)
         if arguments[name] is None:
             unknown.append(name)
     if unknown:
@@ -112,7 +110,8 @@ def _infer_arguments(
     return arguments
 
 
-def _infer_argument(name: str, observations: Any, actions: Any) -> Any:
+def _infer_argument(name: str, build_request: BuildRequest) -> Any:
+    observations, actions = build_request["observation_space"], build_request["action_space"]
     if re.fullmatch("(vec_)?envs?", name):
         env_spaces = {"observation_space": observations, "action_space": actions}
         single_spaces = {f"single_{key}": space for key, space in env_spaces.items()}

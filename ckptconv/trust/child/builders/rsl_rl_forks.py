@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
@@ -21,8 +20,7 @@ class _RslRl(plain_modules.Convention):
 
     _takes_groups = False
 
-    def list_arguments(self, build_request: BuildRequest, make: Any) -> dict[str, Any]:
-        parameters = inspect.signature(make).parameters
+    def list_arguments(self, build_request: BuildRequest, parameters: Any) -> dict[str, Any]:
         (size,) = build_request["observation_space"].shape
         (actions,) = build_request["action_space"].shape
         critic_size = build_request["critic_size"] or size

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from ..build_request import BuildRequest
@@ -19,9 +18,8 @@ class _Skrl(plain_modules.Convention):
 
     acting_methods = ("compute",)
 
-    def list_arguments(self, build_request: BuildRequest, make: Any) -> dict[str, Any]:
+    def list_arguments(self, build_request: BuildRequest, parameters: Any) -> dict[str, Any]:
         known = {"device": "cpu", "state_space": None}
-        parameters = inspect.signature(make).parameters
         return {key: value for key, value in known.items() if key in parameters}
 
     def call(self, module: Any, method: str, obs: Any) -> Any:

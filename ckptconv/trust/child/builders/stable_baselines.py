@@ -76,7 +76,8 @@ def _build_with(
     arguments = [build_request["observation_space"], build_request["action_space"]]
     if algorithm != "ARS":
         arguments.append(lambda progress: 0.0)  # the learning rate
-    if build_request["use_sde"] or (algorithm == "PPO" and _has_parameter(policy_class, "use_sde")):
+    takes_sde = algorithm == "PPO" and "use_sde" in inspect.signature(policy_class).parameters
+    if build_request["use_sde"] or takes_sde:
         options.setdefault("use_sde", bool(build_request["use_sde"]))
     policy = policy_class(*arguments, **(options | build_request.arguments))
     load_strictly(policy, _add_extractor_aliases(build_request.weights, policy))
@@ -84,10 +85,6 @@ def _build_with(
     if _EXTRACTOR_KEY in options:
         live.settings["features extractor"] = options[_EXTRACTOR_KEY].__name__
     return live
-
-
-def _has_parameter(cls: type, keyword: str) -> bool:
-    return keyword in inspect.signature(cls).parameters
 
 
 def _infer_algorithm(policy_class: type) -> str:
