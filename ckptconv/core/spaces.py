@@ -35,9 +35,7 @@ class Space:
     @property
     def is_bounded(self) -> bool:
         """Whether this is a Box whose bounds are all finite."""
-        if self.kind != "Box":
-            return False
-        return _is_finite(self.low) and _is_finite(self.high)
+        return self.kind == "Box" and _is_finite(self.low) and _is_finite(self.high)
 
     def leaves(self, sort_keys: bool = True, path: Path = ()) -> Iterator[tuple[Path, Space]]:
         """Yield each leaf with its path, depth first. `path` is that of this space itself."""

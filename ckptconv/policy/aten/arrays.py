@@ -174,6 +174,11 @@ class Array:
         result = self.movedim(axis, -1).apply_on_last_axis(op, *others, length=length)
         return result.movedim(-1, axis)
 
+    def mixed(self, axis: int, weights: Any) -> Array:
+        """Replace the entries along an axis by their weighted sums, one for each row of weights."""
+        stored = self.builder.constant(weights)
+        return self.apply_on_axis(axis, "linear", stored, length=len(weights))
+
     def taken(self, axis: int, indexes: Any) -> Array:
         """Select the entries at constant indexes along an axis."""
         stored = self.builder.constant(np.ravel(indexes), "int64")

@@ -171,7 +171,7 @@ def _average_pool(call: Call, ndim: int) -> Array:
         if call["count_include_pad"]:
             counts = (indexes < length + call.per_axis("padding", ndim)[dim]).sum(axis=1)
         weights = members if call["divisor_override"] else members / counts[:, None]
-        x = _mix_along_axis(x, dim - ndim, weights)
+        x = x.mixed(dim - ndim, weights)
     return x / call["divisor_override"] if call["divisor_override"] else x
 
 
@@ -184,13 +184,8 @@ def _bilinear(call: Call) -> Array:
         else:
             step = 1 / call["scale_factors"][dim] if call["scale_factors"] else length / count
             sources = ((np.arange(count) + 0.5) * step - 0.5).clip(0, length - 1)
-        x = _mix_along_axis(x, axis, np.maximum(0, 1 - abs(sources[:, None] - np.arange(length))))
+        x = x.mixed(axis, np.maximum(0, 1 - abs(sources[:, None] - np.arange(length))))
     return x
-
-
-def _mix_along_axis(x: Array, axis: int, weights: Any) -> Array:
-    """Replace the entries along an axis by their weighted sums, one for each row of `weights`."""
-    return x.apply_on_axis(axis, "linear", x.builder.constant(weights), length=len(weights))
 
 
 OPERATIONS: dict[str, OpLowering] = {

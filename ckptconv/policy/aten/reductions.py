@@ -80,12 +80,6 @@ def _min_or_max(call: Call, sign: int) -> Array | Results:
     return [lambda: x.reduced("max", call["dim"]) * sign, lambda: _argmax(x, call["dim"])]
 
 
-def _cumulative_sum(call: Call) -> Array:
-    length = call.x.shape[call["dim"]]
-    lower_triangle = call.builder.constant(np.tri(length))
-    return call.x.apply_on_axis(call["dim"], "linear", lower_triangle, length=length)
-
-
 def _sort(call: Call, is_descending: bool) -> Results:
     """Sort stably, by ranking each entry by the number of entries that come before it."""
     axis = call["dim"]
@@ -168,7 +162,7 @@ OPERATIONS: dict[str, OpLowering] = {
     "var": _variance,
     "linalg_vector_norm": _norm,
     "prod": _prod,
-    "cumsum": _cumulative_sum,
+    "cumsum": lambda call: call.x.mixed(call["dim"], np.tri(call.x.shape[call["dim"]])),
     "any": lambda call: _reduce_max(is_nonzero(call.x), _get_axes(call)),
     "amax": lambda call: _reduce_max(call.x, _get_axes(call)),
     "amin": lambda call: -_reduce_max(-call.x, _get_axes(call)),

@@ -172,7 +172,8 @@ def _describe_network(policy_graph: PolicyGraph, network_io: NetworkIo) -> dict[
     preprocessed = policy_graph.observation
     layout = None
     if set(network_io.inputs) == set(preprocessed.values.values()):
-        layout = _make_name_layout(preprocessed.space, preprocessed.values)
+        entries = {path: {"name": value.name} for path, value in preprocessed.values.items()}
+        layout = _make_layout(preprocessed.space, entries)
     return {
         "inputs": [value.name for value in network_io.inputs],
         "outputs": [value.name for value in network_io.outputs],
@@ -195,12 +196,6 @@ def _describe_node(node: Node) -> dict[str, Any]:
 
 def _describe_value(value: Value) -> dict[str, Any]:
     return {"name": value.name, "shape": list(value.shape), "dtype": value.dtype}
-
-
-def _make_name_layout(space: Space, values: Mapping[Path, Value]) -> dict[str, Any]:
-    """Return the layout of a space in which each leaf holds just the name of its value."""
-    entries = {path: {"name": value.name} for path, value in values.items()}
-    return _make_layout(space, entries)
 
 
 def _make_layout(

@@ -211,19 +211,15 @@ def _render_network_section(program: Program) -> str:
     return "\n".join(paragraphs)
 
 
-def _collect_ops(program: Program, stage: str) -> set[str]:
-    return {node.op for node in program.nodes(stage)}
-
-
 def _describe_preprocessing(program: Program) -> str:
-    ops = _collect_ops(program, "preprocess")
+    ops = [node.op for node in program.nodes("preprocess")]
     values_read = {value for node in program.nodes("preprocess") for value in node.inputs}
     clauses = []
-    if [node.op for node in program.nodes("preprocess")][:1] == ["clip"]:
+    if ops[:1] == ["clip"]:
         clauses.append("it is clipped")
     if "one_hot" in ops:
         clauses.append("its choices are one-hot encoded")
-    if ops >= {"sub", "div"}:
+    if "sub" in ops and "div" in ops:
         clauses.append("it is normalized")
     elif "div" in ops:
         clauses.append("its pixels are scaled")
@@ -235,7 +231,7 @@ def _describe_preprocessing(program: Program) -> str:
 
 
 def _describe_postprocessing(program: Program) -> str:
-    greedy_ops = _collect_ops(program, "greedy")
+    greedy_ops = {node.op for node in program.nodes("greedy")}
     sentences = []
     if "argmax" in greedy_ops:
         allowed = "that the mask allows " if "mask" in program.spec else ""

@@ -5,7 +5,7 @@ The steps run on our own runtime.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
@@ -23,7 +23,6 @@ from ckptconv.warning_kinds import Warn, WarningText
 
 # The SHA-256 of policy.py in release 1.0.0, whose folders record no digests.
 _RUNTIME_1_0_0_SHA256 = "048d46833a489e061732015ae3e507b42c27df199022576a2f6243e1b10cc091"
-_GONE = "gone"
 
 
 @dataclass
@@ -38,7 +37,7 @@ def check(model: Model) -> FolderFindings:
     findings = FolderFindings()
     try:
         spec = loading.read_spec(model)
-        findings.problems += check_file_digests(model, spec)
+        findings.problems += _check_file_digests(model, spec)
         if "stages" in spec:
             _check_inference(model, loading.read_program(model), findings)
     except (DamagedError, IncompleteError) as error:
@@ -46,37 +45,39 @@ def check(model: Model) -> FolderFindings:
     return findings
 
 
-def check_file_digests(model: Model, spec: Json) -> list[str]:
+def _check_file_digests(model: Model, spec: Json) -> list[str]:
     """Return a message for each missing or changed file but the README, which users may edit."""
-    assert model.policy_folder is not None
-    folder = model.policy_folder.folder
-    recorded = _get_recorded_digests(spec)
-    problems = _check_digests(folder, recorded)
-    if model.policy_folder.is_member:
-        problems += _check_digests(folder.parent, _select_shared_digests(recorded))
-    return problems
+    return [
+        f"{folder.files[name].label} is not the file that was written."
+        if name in folder.files
+        else f"{folder.label} lacks {name}."
+        for _, folder, name in _find_changed_files(model, spec)
+    ]
 
 
 def describe_changed_files(model: Model, spec: Json) -> dict[str, str]:
     """Describe each file of a policy that is missing, or is not as it was written, by its path."""
-    assert model.policy_folder is not None
-    folder, recorded = model.policy_folder.folder, _get_recorded_digests(spec)
-    changes = _describe_changes(folder, recorded)
-    if model.policy_folder.is_member:
-        above = _describe_changes(folder.parent, _select_shared_digests(recorded))
-        changes |= {f"../{name}": change for name, change in above.items()}
-    return changes
-
-
-def _describe_changes(folder: Folder, recorded: Mapping[str, str]) -> dict[str, str]:
     changes = {}
-    for name in filter(recorded.__contains__, policy_files.COMPANIONS):
-        if name not in folder.files:
-            changes[name] = _GONE
-        elif _is_modified(folder, name, recorded):
+    for path, folder, name in _find_changed_files(model, spec):
+        if name in folder.files:
             digest = compute_digest(name, bytes(folder.files[name].read()))
-            changes[name] = f"changed (SHA-256 {digest[:16]})"
+            changes[path] = f"changed (SHA-256 {digest[:16]})"
+        else:
+            changes[path] = "gone"
     return changes
+
+
+def _find_changed_files(model: Model, spec: Json) -> Iterator[tuple[str, Folder, str]]:
+    """Yield the path from the policy, the folder and the name of each missing or changed file."""
+    assert model.policy_folder is not None
+    own_folder, recorded = model.policy_folder.folder, _get_recorded_digests(spec)
+    places = [("", own_folder, recorded)]
+    if model.policy_folder.is_member:
+        places.append(("../", own_folder.parent, _select_shared_digests(recorded)))
+    for prefix, folder, digests in places:
+        for name in filter(digests.__contains__, policy_files.COMPANIONS):
+            if name not in folder.files or _is_modified(folder, name, digests):
+                yield prefix + name, folder, name
 
 
 def is_replaced(model: Model, spec: Json, name: str) -> bool:
@@ -129,15 +130,6 @@ def _is_modified(folder: Folder, name: str, recorded: Mapping[str, str]) -> bool
     current = get_python_files().get(name)
     is_current = current is not None and digest == compute_digest(name, current)
     return digest != recorded[name] and not is_current
-
-
-def _check_digests(folder: Folder, recorded: Mapping[str, str]) -> list[str]:
-    return [
-        f"{folder.label} lacks {name}."
-        if change == _GONE
-        else f"{folder.files[name].label} is not the file that was written."
-        for name, change in _describe_changes(folder, recorded).items()
-    ]
 
 
 def _check_inference(model: Model, program: Program, findings: FolderFindings) -> None:

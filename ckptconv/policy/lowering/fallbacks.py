@@ -99,10 +99,5 @@ def _replace_unknown_steps(
     """Replace each unknown step with `fallback`, or return `fallback` if there are no steps."""
     if not steps:
         return fallback
-    replaced: list[ObservationStep] = []
-    for step in steps:
-        if isinstance(step, UnknownStep):
-            replaced.extend(fallback)
-        else:
-            replaced.append(step)
-    return tuple(replaced)
+    groups = (fallback if isinstance(step, UnknownStep) else (step,) for step in steps)
+    return tuple(step for group in groups for step in group)

@@ -14,7 +14,6 @@ from ckptconv.core.policy_spec import (
     Flatten,
     Moments,
     Normalize,
-    ObservationStep,
     Preprocessor,
     ScalePixels,
     StackFrames,
@@ -112,12 +111,7 @@ def _flatten_leaf(graph: Graph, leaf: Space, value: Value) -> Value:
 
 def flat_size(space: Space) -> int:
     """Return the length of the vector that a space flattens to, with discrete leaves one-hot."""
-    return sum(_flat_leaf_size(leaf) for _, leaf in space.leaves())
-
-
-def _flat_leaf_size(leaf: Space) -> int:
-    one_hot_size = sum(leaf.sizes)
-    return one_hot_size or int(np.prod(leaf.shape))
+    return sum(sum(leaf.sizes) or int(np.prod(leaf.shape)) for _, leaf in space.leaves())
 
 
 def add_preprocessing(
@@ -129,42 +123,33 @@ def add_preprocessing(
     graph.axis_permutations = preprocessor.axis_permutations
     observation = Observation(space, values=dict(graph.observation), original=space)
     for step in preprocessor.steps:
-        _add_step(graph, observation, step, actions, settings)
+        match step:
+            case UnknownStep() if step.suggestions:
+                raise Undecided(step.why, step.suggestions)
+            case UnknownStep():
+                raise CannotRun(step.why)
+            case Flatten():
+                _flatten(graph, observation, step, settings)
+            case Normalize():
+                _normalize(graph, observation, step, settings)
+            case Clip():
+                if limit := settings.limit(step.key):
+                    observation.replace_all(graph.clip(observation.get_array(()), -limit, limit))
+            case ChannelsFirst():
+                for path in step.paths:
+                    observation.replace(path, channels_first(graph, observation.get_array(path)))
+            case ScalePixels():
+                for path in step.paths:
+                    pixels = observation.get_array(path)
+                    observation.replace(path, graph.div(pixels, _MAX_PIXEL_VALUE))
+            case StackFrames():
+                _stack_frames(graph, observation, step, settings)
+            case _:
+                step.apply(graph, observation, actions, settings)
     observation.values = {
         path: _cast_unless_discrete(graph, value) for path, value in observation.values.items()
     }
     return observation
-
-
-def _add_step(
-    graph: Graph,
-    observation: Observation,
-    step: ObservationStep,
-    actions: Space,
-    settings: Settings,
-) -> None:
-    match step:
-        case UnknownStep() if step.suggestions:
-            raise Undecided(step.why, step.suggestions)
-        case UnknownStep():
-            raise CannotRun(step.why)
-        case Flatten():
-            _flatten(graph, observation, step, settings)
-        case Normalize():
-            _normalize(graph, observation, step, settings)
-        case Clip():
-            if limit := settings.limit(step.key):
-                observation.replace_all(graph.clip(observation.get_array(()), -limit, limit))
-        case ChannelsFirst():
-            for path in step.paths:
-                observation.replace(path, channels_first(graph, observation.get_array(path)))
-        case ScalePixels():
-            for path in step.paths:
-                observation.replace(path, graph.div(observation.get_array(path), _MAX_PIXEL_VALUE))
-        case StackFrames():
-            _stack_frames(graph, observation, step, settings)
-        case _:
-            step.apply(graph, observation, actions, settings)
 
 
 def _declare_inputs(graph: Graph, space: Space, is_filtered: bool) -> None:
