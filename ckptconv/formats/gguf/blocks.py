@@ -136,6 +136,12 @@ class _Q8Blocks(Tensor):
 
     def read_into(self, start: int, out: memoryview, tracker: ChecksumTracker | None) -> None:
         blocks = np.frombuffer(out, _Q8_BLOCK)
+        # The base has up to four times the bytes, so it is read in several pieces.
+        step = self.base.preferred_read_size // (Q8_WIDTH * self.base.dtype.size)
+        for first in range(0, blocks.size, step):
+            self._fill(blocks[first:][:step], start + first, tracker)
+
+    def _fill(self, blocks: Any, start: int, tracker: ChecksumTracker | None) -> None:
         step, size = _BATCH_ELEMENTS // Q8_WIDTH, Q8_WIDTH * self.base.dtype.size
         with scratch(blocks.size * size) as data, scratch(4 * _BATCH_ELEMENTS) as buffer:
             self.base.read_into(start * Q8_WIDTH, data, tracker)
