@@ -19,13 +19,27 @@ _MIN_AXES_INPUT_OPSET = {"ReduceSum": 13, "ReduceMax": 18}
 _MAX_BYTES = (1 << 31) - (1 << 24)  # protobuf's limit of 2 GiB, less some room for the nodes
 
 # The primitives that are one ONNX operator with the same inputs and no attributes.
-_PLAIN_OPERATORS = {"matmul": "MatMul"} | {
-    op: op.capitalize()
-    for op in (
-        *("add", "sub", "mul", "div", "sign", "floor"),
-        *("exp", "log", "erf", "sqrt", "sin", "cos", "atan"),
-        *("tanh", "relu", "elu", "sigmoid", "softplus", "softmax"),
-    )
+_PLAIN_OPERATORS = {
+    "add": "Add",
+    "sub": "Sub",
+    "mul": "Mul",
+    "div": "Div",
+    "tanh": "Tanh",
+    "exp": "Exp",
+    "log": "Log",
+    "erf": "Erf",
+    "sign": "Sign",
+    "relu": "Relu",
+    "elu": "Elu",
+    "sigmoid": "Sigmoid",
+    "softplus": "Softplus",
+    "softmax": "Softmax",
+    "matmul": "MatMul",
+    "sqrt": "Sqrt",
+    "sin": "Sin",
+    "cos": "Cos",
+    "atan": "Atan",
+    "floor": "Floor",
 }
 
 
@@ -41,10 +55,11 @@ def build(onnx: Any, program: Program, opset: int, float32: bool, names: str | N
     for node in program.nodes("greedy", "finish"):
         builder.translate(node)
 
-    if ports:
-        outputs = builder.declare_rsl_rl_outputs(ports, program)
-    else:
-        outputs = builder.declare_outputs(program)
+    outputs = (
+        builder.declare_rsl_rl_outputs(ports, program)
+        if ports
+        else builder.declare_outputs(program)
+    )
     builder.add_used_arrays(program.arrays, program.label)
 
     model = builder.make_model(inputs, outputs)
@@ -76,11 +91,16 @@ class _Builder:
         self.functions: list[Any] = []
 
     def add_node(
-        self, operator: str, inputs: list[str], output: str | None = None, **attributes: Any
+        self,
+        operator: str,
+        inputs: list[str],
+        output: str | None = None,
+        attributes: Mapping[str, Any] | None = None,
     ) -> str:
         """Add an ONNX node, and return the name of its output, which is generated if not given."""
         output = output or f"%onnx{len(self.nodes)}"
-        self.nodes.append(self.onnx.helper.make_node(operator, inputs, [output], **attributes))
+        node = self.onnx.helper.make_node(operator, inputs, [output], **(attributes or {}))
+        self.nodes.append(node)
         return output
 
     def translate(self, node: Node) -> None:
@@ -106,24 +126,25 @@ class _Builder:
                 self.add_node("Sum", [self.add_node("MatMul", [x, weight]), *bias], output)
             case "linear":  # Gemm wants a weight of [in, out], which is our "transposed"
                 transposes_weight = 0 if options.get("transposed") else 1
-                self.add_node("Gemm", inputs, output, transB=transposes_weight)
+                self.add_node("Gemm", inputs, output, {"transB": transposes_weight})
             case "conv":  # Conv's own pads cannot be negative, but Pad's can
                 image, *weights = inputs
                 top, left, bottom, right = options["pads"]
                 before, after = [0, 0, top, left], [0, 0, bottom, right]
                 padded = self.add_node("Pad", [image, self._add_ints(before + after)])
-                self.add_node("Conv", [padded, *weights], output, strides=options["stride"])
+                self.add_node("Conv", [padded, *weights], output, {"strides": options["stride"]})
             case "layer_norm" if self.opset >= _MIN_LAYER_NORM_OPSET:
-                self.add_node("LayerNormalization", inputs, output, epsilon=options["eps"])
+                self.add_node("LayerNormalization", inputs, output, {"epsilon": options["eps"]})
             case "layer_norm":
                 self._add_decomposed_layer_norm(inputs, options["eps"], output)
 
     def _add_decomposed_layer_norm(self, inputs: list[str], eps: float, output: str) -> None:
         x, weight, bias = inputs
-        centred = self.add_node("Sub", [x, self.add_node("ReduceMean", [x], axes=[-1])])
+        last_axis = {"axes": [-1]}
+        centred = self.add_node("Sub", [x, self.add_node("ReduceMean", [x], None, last_axis)])
         squares = self.add_node("Mul", [centred, centred])
-        variance = self.add_node("ReduceMean", [squares], axes=[-1])
-        epsilon = self.add_node("Constant", [], value_float=float(eps))
+        variance = self.add_node("ReduceMean", [squares], None, last_axis)
+        epsilon = self.add_node("Constant", [], None, {"value_float": float(eps)})
         deviation = self.add_node("Sqrt", [self.add_node("Add", [variance, epsilon])])
         scaled = self.add_node("Mul", [self.add_node("Div", [centred, deviation]), weight])
         self.add_node("Add", [scaled, bias], output)
@@ -138,15 +159,15 @@ class _Builder:
             case "where":
                 self.add_node("Where", [self._cast(first, "bool"), second, *rest], output)
             case "take":
-                self.add_node("Gather", inputs, output, axis=-1)
+                self.add_node("Gather", inputs, output, {"axis": -1})
             case "lookup":
                 self.add_node("Gather", [second, self._cast(first, "int64")], output)
             case "gather":
                 indexes = self._cast(second, "int64")
-                self.add_node("GatherElements", [first, indexes], output, axis=-1)
+                self.add_node("GatherElements", [first, indexes], output, {"axis": -1})
 
     def _cast(self, name: str, dtype: str, output: str | None = None) -> str:
-        return self.add_node("Cast", [name], output, to=self._to_onnx_type(dtype))
+        return self.add_node("Cast", [name], output, {"to": self._to_onnx_type(dtype)})
 
     def _translate_array_op(self, node: Node, inputs: list[str]) -> None:
         """Translate a primitive that has no weights, but is more than a plain operator."""
@@ -169,13 +190,13 @@ class _Builder:
                 if self.opset >= _MIN_AXES_INPUT_OPSET[operator]:
                     self.add_node(operator, [*inputs, self._add_ints(axes)], output)
                 else:
-                    self.add_node(operator, inputs, output, axes=axes)
+                    self.add_node(operator, inputs, output, {"axes": axes})
             case "argmax":
-                self.add_node("ArgMax", inputs, output, axis=-1, keepdims=0)
+                self.add_node("ArgMax", inputs, output, {"axis": -1, "keepdims": 0})
             case "concat":
-                self.add_node("Concat", inputs, output, axis=-1)
+                self.add_node("Concat", inputs, output, {"axis": -1})
             case "transpose":
-                self.add_node("Transpose", inputs, output, perm=options["axes"])
+                self.add_node("Transpose", inputs, output, {"perm": options["axes"]})
             case "cast":
                 self._cast(inputs[0], options["dtype"], output)
             case "one_hot":
@@ -190,7 +211,7 @@ class _Builder:
         """
         columns = self._add_ints(np.repeat(range(len(sizes)), sizes))
         choices = self._add_ints(np.concatenate([np.arange(size) for size in sizes]))
-        repeated = self.add_node("Gather", [entries, columns], axis=1)
+        repeated = self.add_node("Gather", [entries, columns], attributes={"axis": 1})
         is_chosen = self.add_node("Equal", [repeated, choices])
         self._cast(is_chosen, "float32", output)
 
@@ -244,7 +265,7 @@ class _Builder:
             rows = [
                 self.add_node("Unsqueeze", [program.states[state], first_axis]) for state in states
             ]
-            self.add_node("Concat", rows, f"{kind}_out", axis=0)
+            self.add_node("Concat", rows, f"{kind}_out", {"axis": 0})
             outputs.append(self._make_value_info(f"{kind}_out", states[0], len(states)))
         return outputs
 
