@@ -14,7 +14,7 @@ import ckptconv
 from ckptconv.policy.backends.c import operations
 from ckptconv.policy.runtime.policy import NUMPY
 from tests.policy.folders import CARTPOLE, FILTERED, MULTI_AGENT, RECURRENT, episodes_of, extract
-from tests.policy.test_episodes import STOCK
+from tests.policy.test_episodes import STOCK, UNRECORDED
 from tests.support import sb3
 from tests.support.cases import ROOT, assert_close, case
 from tests.support.compiled import InC, compile_c
@@ -105,7 +105,8 @@ def test_a_prefix_is_a_name_wherever_it_comes_from(cli):
 def test_it_is_clean_in_clang_under_the_sanitizers_and_for_a_cortex_m4(name):
     one = case(name)
     acting = next(key for key, model in one.models.items() if "episodes" in model)
-    extract(name, c=True, policy=one.name_of(acting), settings=one.settings, **one.choice)
+    settings = UNRECORDED.get(name, one.settings)
+    extract(name, c=True, policy=one.name_of(acting), settings=settings, **one.choice)
     Path("main.c").write_text(MAIN)
     sources = ["-Iout", "main.c", "out/policy.c", "-lm"]
     compile_c("-O2", *sources, compiler="clang")
