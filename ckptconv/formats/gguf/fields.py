@@ -26,7 +26,7 @@ NUMBERS = {
 _VALUE_TYPES = {bool: ValueType.BOOL, int: ValueType.UINT32, float: ValueType.FLOAT32}
 _ITEM_TYPES = {bool: ValueType.BOOL, float: ValueType.FLOAT32}
 _CHUNK_BYTES = 1 << 16
-_COMPRESSION_LEVEL = 2  # about as fast as 1, and half the size
+_COMPRESSION_LEVEL = 2  # still fast, and smaller than 1
 
 
 class TextList:
