@@ -36,11 +36,11 @@ _WRITING_KEYS = ("max_shard_size", "force", "sync", "ray", *UPLOAD_KEYS)
 @takes_flags(
     *list_keywords(diff),
     "strict",
-    atol=Flag("--atol", "X", _COMPARING, "allow |a - b| up to this,", float, default=0.0),
-    rtol=Flag("--rtol", "X", _COMPARING, "plus this times |b|", float, default=0.0),
-    tensors_only=switch("--tensors-only", _COMPARING, "ignore configs, tokenizers and the like"),
-    actions=switch("--actions", _COMPARING, "compare what two policies do, and not their tensors"),
-    seed=Flag("--seed", "N", _COMPARING, "of the steps for --actions (0)", int),
+    atol=Flag("X", _COMPARING, "allow |a - b| up to this,", float, default=0.0),
+    rtol=Flag("X", _COMPARING, "plus this times |b|", float, default=0.0),
+    tensors_only=switch(_COMPARING, "ignore configs, tokenizers and the like"),
+    actions=switch(_COMPARING, "compare what two policies do, and not their tensors"),
+    seed=Flag("N", _COMPARING, "of the steps for --actions (0)", int),
     trust=replace(FLAGS["trust"], help="RUN the checkpoint's code, or with --actions a policy.pt2"),
     **{key: replace(FLAGS[key], is_hidden=True) for key in _WRITING_KEYS},
 )

@@ -32,11 +32,11 @@ _Src = Annotated[str, argument("SRC", "a policy folder, a checkpoint or a run")]
 @takes_flags(
     *list_keywords(evaluate),
     "strict",
-    env=Flag("--env", "ID", _PLAYING, "a Gymnasium environment, or MODULE:ID for your own"),
-    episodes=Flag("--episodes", "N", _PLAYING, "how many to play (10)", int),
-    seed=Flag("--seed", "N", _PLAYING, "of the first episode (0)", int),
-    min_return=Flag("--min-return", "X", _PLAYING, "exit 1 if the mean return is lower", float),
-    replay=Flag("--replay", "FILE", _PLAYING, "exit 1 unless it takes these recorded actions"),
+    env=Flag("ID", _PLAYING, "a Gymnasium environment, or MODULE:ID for your own"),
+    episodes=Flag("N", _PLAYING, "how many to play (10)", int),
+    seed=Flag("N", _PLAYING, "of the first episode (0)", int),
+    min_return=Flag("X", _PLAYING, "exit 1 if the mean return is lower", float),
+    replay=Flag("FILE", _PLAYING, "exit 1 unless it takes these recorded actions"),
     trust=TRUST_PT2,
 )
 def run(src: _Src, flags: FlagValues) -> int:

@@ -1,7 +1,7 @@
 """Declares each flag once, and gives a command the flags of the function that it calls.
 
-A flag's key is the keyword argument that it becomes. To add one, add a row to FLAGS or to the
-command's own table, and that keyword to the command's function.
+A flag's key is the keyword argument that it becomes, and gives it its name. To add one, add a row
+to FLAGS or to the command's own table, and that keyword to the command's function.
 """
 
 import functools
@@ -14,6 +14,7 @@ import typer
 
 from ckptconv.cli.display import terminal
 from ckptconv.errors import UsageError
+from ckptconv.pipeline.command_line import name_flag
 from ckptconv.pipeline.options import DEFAULT_SHARD_SIZE
 from ckptconv.warning_kinds import WarningText, make_no_effect_warning
 
@@ -32,7 +33,6 @@ Command = Callable[..., int | None]
 class Flag:
     """One option of the command line."""
 
-    names: str  # with spaces between, if it has several
     metavar: str | None  # None for a switch
     heading: str
     help: str
@@ -40,11 +40,12 @@ class Flag:
     default: Any = None
     min: int | None = None
     is_hidden: bool = False
+    names: str = ""  # with spaces between; only if it is not named after its key
 
     def make_parameter(self, key: str) -> inspect.Parameter:
         """Return the parameter from which typer makes this option."""
         option = typer.Option(
-            *self.names.split(),
+            *(self.names or name_flag(key)).split(),
             metavar=self.metavar or " ",  # or typer would show <bool>
             help=self.help,
             rich_help_panel=self.heading,
@@ -58,129 +59,81 @@ class Flag:
         keyword_only = inspect.Parameter.KEYWORD_ONLY
         return inspect.Parameter(key, keyword_only, default=default, annotation=annotation)
 
-    def parse(self, value: Any) -> Any:
+    def parse(self, key: str, value: Any) -> Any:
         """Turn typer's value into that of the keyword argument."""
-        if self.names.startswith("--no-"):
+        name = name_flag(key)
+        if name.startswith("--no-"):
             return not value
-        if self.type is dict:
-            return dict(map(self._split_pair, value or ()))
-        return tuple(value or ()) if self.type is list else value
-
-    def _split_pair(self, text: str) -> tuple[str, str]:
-        key, equals, value = text.partition("=")
-        if not equals:
-            raise UsageError(f"{self.names} {text} has no `=` in it. It takes {self.metavar}.")
-        return key, value
+        if self.type is not dict:
+            return tuple(value or ()) if self.type is list else value
+        for text in value or ():
+            if "=" not in text:
+                raise UsageError(f"{name} {text} has no `=` in it. It takes {self.metavar}.")
+        return dict(text.split("=", 1) for text in value or ())
 
 
-def switch(names: str, heading: str, help: str) -> Flag:
-    return Flag(names, None, heading, help)
+def switch(heading: str, help: str, names: str = "") -> Flag:
+    return Flag(None, heading, help, names=names)
 
 
 FLAGS = {
-    "model": Flag(
-        "--model", "NAME", CHOOSING, "one model of several, such as actor or a policy's id"
-    ),
-    "policy": Flag("--policy", "ID", CHOOSING, "one policy of several"),
-    "tag": Flag("--tag", "TAG", CHOOSING, "the checkpoint with this name, or this path in SRC"),
-    "iteration": Flag(
-        "--iteration", "N", CHOOSING, "the checkpoint of this iteration or step", int
-    ),
-    "trial": Flag("--trial", "ID", CHOOSING, "this trial of a run that has several"),
-    "best": Flag("--best", "METRIC", CHOOSING, "the best checkpoint by this metric"),
-    "mode": Flag(
-        "--mode",
-        "max|min",
-        CHOOSING,
-        "which end of the metric is best",
-        Literal["max", "min"],
-    ),
-    "average": Flag(
-        "--average", "N", CHOOSING, "the mean of the N newest checkpoints, or the N best", int
-    ),
+    "model": Flag("NAME", CHOOSING, "one model of several, such as actor or a policy's id"),
+    "policy": Flag("ID", CHOOSING, "one policy of several"),
+    "tag": Flag("TAG", CHOOSING, "the checkpoint with this name, or this path in SRC"),
+    "iteration": Flag("N", CHOOSING, "the checkpoint of this iteration or step", int),
+    "trial": Flag("ID", CHOOSING, "this trial of a run that has several"),
+    "best": Flag("METRIC", CHOOSING, "the best checkpoint by this metric"),
+    "mode": Flag("max|min", CHOOSING, "which end of the metric is best", Literal["max", "min"]),
+    "average": Flag("N", CHOOSING, "the mean of the N newest checkpoints, or the N best", int),
     "to": Flag(
-        "--to", "LAYOUT", CHANGING, "what a folder holds: pt, safetensors, gguf or hf (the default)"
+        "LAYOUT", CHANGING, "what a folder holds: pt, safetensors, gguf or hf (the default)"
     ),
-    "include": Flag(
-        "--include", "GLOB", CHANGING, "keep only tensors with such a name (repeatable)", list
-    ),
-    "exclude": Flag(
-        "--exclude", "GLOB", CHANGING, "leave out tensors with such a name (repeatable)", list
-    ),
-    "rename": Flag(
-        "--rename", "OLD=NEW", CHANGING, "replace the first OLD in each name (repeatable)", dict
-    ),
-    "unwrap": switch("--unwrap", CHANGING, "remove module., _orig_mod. and the like from names"),
+    "include": Flag("GLOB", CHANGING, "keep only tensors with such a name (repeatable)", list),
+    "exclude": Flag("GLOB", CHANGING, "leave out tensors with such a name (repeatable)", list),
+    "rename": Flag("OLD=NEW", CHANGING, "replace the first OLD in each name (repeatable)", dict),
+    "unwrap": switch(CHANGING, "remove module., _orig_mod. and the like from names"),
     "dtype": Flag(
-        "--dtype",
-        "DTYPE",
-        CHANGING,
-        "cast to float32, bfloat16, float16, float64 or, in GGUF, q8_0",
+        "DTYPE", CHANGING, "cast to float32, bfloat16, float16, float64 or, in GGUF, q8_0"
     ),
-    "base": Flag(
-        "--base", "DIR", CHANGING, "the model that training started from: a folder or a Hub id"
-    ),
-    "merge_lora": switch("--merge-lora", CHANGING, "add a LoRA adapter into the weights"),
+    "base": Flag("DIR", CHANGING, "the model that training started from: a folder or a Hub id"),
+    "merge_lora": switch(CHANGING, "add a LoRA adapter into the weights"),
     "lora_alpha": Flag(
-        "--lora-alpha", "N", CHANGING, "LoRA's alpha, where the checkpoint doesn't record it", float
+        "N", CHANGING, "LoRA's alpha, where the checkpoint doesn't record it", float
     ),
-    "with_value": switch(
-        "--with-value", CHANGING, "also write the value function, Q-networks or critic"
-    ),
+    "with_value": switch(CHANGING, "also write the value function, Q-networks or critic"),
     "settings": Flag(
-        "--set", "KEY=VALUE", CHANGING, "state a fact that the checkpoint lacks (repeatable)", dict
+        "KEY=VALUE", CHANGING, "state a fact that the checkpoint lacks (repeatable)", dict
     ),
     "copy": Flag(
-        "--copy", "GLOB", CHANGING, "also take such files, which no loader reads (repeatable)", list
+        "GLOB", CHANGING, "also take such files, which no loader reads (repeatable)", list
     ),
-    "onnx": switch("--onnx", EXTRACTING, "also write the whole policy as policy.onnx"),
-    "onnx_opset": Flag(
-        "--onnx-opset", "N", EXTRACTING, "policy.onnx in this opset: 13 or more (18)", int
-    ),
-    "onnx_float32": switch(
-        "--onnx-float32", EXTRACTING, "policy.onnx without float64, for game engines"
-    ),
-    "onnx_names": Flag(
-        "--onnx-names", "rsl_rl", EXTRACTING, "policy.onnx with the inputs and outputs of rsl_rl's"
-    ),
-    "c": switch("--c", EXTRACTING, "also write the whole policy as policy.c and policy.h"),
-    "c_prefix": Flag("--c-prefix", "NAME", EXTRACTING, "the prefix of the names in C (policy)"),
-    "weights_only": switch(
-        "--weights-only", EXTRACTING, "for a custom network: write all but its code"
-    ),
-    "code": Flag(
-        "--code", "FILE[:CLASS]", EXTRACTING, "for a custom network: RUN the file that defines it"
-    ),
-    "trust": switch(
-        "--trust", EXTRACTING, "for a custom network: RUN the checkpoint's code, and export it"
-    ),
-    "python": Flag("--python", "PATH", EXTRACTING, "the interpreter for --code or --trust"),
+    "onnx": switch(EXTRACTING, "also write the whole policy as policy.onnx"),
+    "onnx_opset": Flag("N", EXTRACTING, "policy.onnx in this opset: 13 or more (18)", int),
+    "onnx_float32": switch(EXTRACTING, "policy.onnx without float64, for game engines"),
+    "onnx_names": Flag("rsl_rl", EXTRACTING, "policy.onnx with the inputs and outputs of rsl_rl's"),
+    "c": switch(EXTRACTING, "also write the whole policy as policy.c and policy.h"),
+    "c_prefix": Flag("NAME", EXTRACTING, "the prefix of the names in C (policy)"),
+    "weights_only": switch(EXTRACTING, "for a custom network: write all but its code"),
+    "code": Flag("FILE[:CLASS]", EXTRACTING, "for a custom network: RUN the file that defines it"),
+    "trust": switch(EXTRACTING, "for a custom network: RUN the checkpoint's code, and export it"),
+    "python": Flag("PATH", EXTRACTING, "the interpreter for --code or --trust"),
     "max_shard_size": Flag(
-        "--max-shard-size",
-        "SIZE",
-        WRITING,
-        "the most in one file of a folder (5GB)",
-        str,
-        DEFAULT_SHARD_SIZE,
+        "SIZE", WRITING, "the most in one file of a folder (5GB)", str, DEFAULT_SHARD_SIZE
     ),
-    "force": switch("--force", WRITING, "replace an existing output"),
-    "dry_run": switch("--dry-run", WRITING, "show what would be written, and write nothing"),
-    "sync": switch(
-        "--no-sync", WRITING, "don't wait for the disk: a power cut may then lose the output"
-    ),
-    "ray": Flag("--ray", "[ADDRESS]", WRITING, "write each file as a task on a Ray cluster"),
-    "push": Flag("--push", "REPO", WRITING, "then upload the output to this Hub repository"),
-    "revision": Flag("--revision", "BRANCH", WRITING, "the branch to upload to"),
-    "public": switch("--public", WRITING, "make a new repository public"),
-    "strict": switch("--strict", PRINTING, "exit 1 at any warning, and then write nothing"),
-    "json": switch("--json", PRINTING, "print one JSON object, and nothing else"),
-    "quiet": switch("--quiet", PRINTING, "print only warnings and errors"),
-    "verbose": switch(
-        "--verbose", PRINTING, "also print each choice, each check and all that was left out"
-    ),
+    "force": switch(WRITING, "replace an existing output"),
+    "dry_run": switch(WRITING, "show what would be written, and write nothing"),
+    "sync": switch(WRITING, "don't wait for the disk: a power cut may then lose the output"),
+    "ray": Flag("[ADDRESS]", WRITING, "write each file as a task on a Ray cluster"),
+    "push": Flag("REPO", WRITING, "then upload the output to this Hub repository"),
+    "revision": Flag("BRANCH", WRITING, "the branch to upload to"),
+    "public": switch(WRITING, "make a new repository public"),
+    "strict": switch(PRINTING, "exit 1 at any warning, and then write nothing"),
+    "json": switch(PRINTING, "print one JSON object, and nothing else"),
+    "quiet": switch(PRINTING, "print only warnings and errors"),
+    "verbose": switch(PRINTING, "also print each choice, each check and all that was left out"),
 }
 UPLOAD_KEYS = ("push", "revision", "public")
-TRUST_PT2 = switch("--trust", CHOOSING, "RUN the policy.pt2 of a folder that has one")
+TRUST_PT2 = switch(CHOOSING, "RUN the policy.pt2 of a folder that has one")
 _COMMON_KEYS = ("json", "quiet", "verbose")
 _PYTHON_ONLY_KEYS = ("progress", "statistics")
 
@@ -215,7 +168,7 @@ def takes_flags(*keys: str, **own: Flag) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def call(**given: object) -> int | None:
-            flags = {key: flag.parse(given.pop(key)) for key, flag in chosen.items()}
+            flags = {key: flag.parse(key, given.pop(key)) for key, flag in chosen.items()}
             with terminal.show_log(flags["verbose"]):
                 return command(**given, flags=flags)
 

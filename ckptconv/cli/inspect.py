@@ -40,8 +40,8 @@ _ROLE_TEXTS = {
 @takes_flags(
     *list_keywords(inspect),
     "strict",
-    tensors=switch("--tensors", "Showing", "list the tensors, folding repeated layers"),
-    check=switch("--check", "Showing", "read every weight, and exit 1 if one is unsound"),
+    tensors=switch("Showing", "list the tensors, folding repeated layers"),
+    check=switch("Showing", "read every weight, and exit 1 if one is unsound"),
 )
 def run(src: SrcArgument, flags: FlagValues) -> int:
     """Say what a checkpoint or run is, and what to do with it.

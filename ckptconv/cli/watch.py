@@ -27,6 +27,7 @@ from ckptconv.commands.watch.command import WatchReport, watch
 from ckptconv.commands.watch.flags import serialize_flags
 from ckptconv.commands.watch.schedule import Schedule
 from ckptconv.errors import require_no_warnings
+from ckptconv.pipeline.command_line import name_flag
 from ckptconv.pipeline.options import ConvertOptions, build_dataclass, parse_convert_options
 from ckptconv.pipeline.policies.options import parse_policy_options
 from ckptconv.pipeline.publishing.publish import parse_write_options
@@ -43,19 +44,11 @@ _EXPORT_KEYS = {*list_keywords(convert), *list_keywords(extract_policy)} - {"ray
 @takes_flags(
     *_EXPORT_KEYS,
     *UPLOAD_KEYS,
-    extract_policy=switch(
-        "--extract-policy", _WATCHING, "export as extract-policy does, not as convert"
-    ),
-    every=Flag(
-        "--every", "N", _WATCHING, "only the first checkpoint at or after every N steps", int, min=1
-    ),
-    keep=Flag(
-        "--keep", "N", _WATCHING, "keep the N newest exports, or with --best the N best", int, min=1
-    ),
-    once=switch("--once", _WATCHING, "export what is ready, and exit"),
-    interval=Flag(
-        "--interval", "SECONDS", _WATCHING, "between polls (10)", float, Schedule.interval
-    ),
+    extract_policy=switch(_WATCHING, "export as extract-policy does, not as convert"),
+    every=Flag("N", _WATCHING, "only the first checkpoint at or after every N steps", int, min=1),
+    keep=Flag("N", _WATCHING, "keep the N newest exports, or with --best the N best", int, min=1),
+    once=switch(_WATCHING, "export what is ready, and exit"),
+    interval=Flag("SECONDS", _WATCHING, "between polls (10)", float, Schedule.interval),
 )
 def run(context: typer.Context, src: _Run, dst: _Dst, flags: FlagValues) -> int:
     """Export each new checkpoint of a run while it trains. This waits for a save to
@@ -106,7 +99,7 @@ def run(context: typer.Context, src: _Run, dst: _Dst, flags: FlagValues) -> int:
 def _record_flags(flags: FlagValues, options: ConvertOptions, extracts: bool) -> dict[str, str]:
     """Return the flags that determine an export's content, as watch.json records them."""
     keys = [key for key, flag in FLAGS.items() if flag.heading in (CHANGING, EXTRACTING)]
-    given = {FLAGS[key].names: flags[key] for key in ["model", "best", "mode", *keys]}
+    given = {name_flag(key): flags[key] for key in ["model", "best", "mode", *keys]}
     # Each of these can be written in several ways, so their parsed values are recorded.
     parsed = {
         "--extract-policy": extracts,

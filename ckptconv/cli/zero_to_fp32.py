@@ -33,13 +33,13 @@ _Dst = Annotated[str, argument("OUTPUT_DIR", "a folder, which may exist; or one 
         FLAGS["max_shard_size"], names="--max_shard_size", heading=_SCRIPT_HEADING
     ),
     safe_serialization=switch(
-        "--safe_serialization", _SCRIPT_HEADING, "write safetensors, not .bin"
+        _SCRIPT_HEADING, "write safetensors, not .bin", "--safe_serialization"
     ),
-    tag=Flag("-t --tag", "TAG", _SCRIPT_HEADING, "instead of the one in `latest`"),
+    tag=Flag("TAG", _SCRIPT_HEADING, "instead of the one in `latest`", names="-t --tag"),
     exclude_frozen_parameters=switch(
-        "--exclude_frozen_parameters", _SCRIPT_HEADING, "leave frozen parameters out"
+        _SCRIPT_HEADING, "leave frozen parameters out", "--exclude_frozen_parameters"
     ),
-    debug=switch("-d --debug", _SCRIPT_HEADING, "accepted, and does nothing"),
+    debug=switch(_SCRIPT_HEADING, "accepted, and does nothing", "-d --debug"),
 )
 def run(src: _Src, dst: _Dst, flags: FlagValues) -> None:
     """Stand in for DeepSpeed's zero_to_fp32.py. As that script does, this replaces

@@ -52,6 +52,11 @@ class CommandLine:
         return all(word in self.known_flags for word in suggestion.flags if word.startswith("--"))
 
 
+def name_flag(keyword: str) -> str:
+    """Return the flag that stands for a keyword argument."""
+    return _FLAG_BY_ARGUMENT.get(keyword, f"--{keyword.replace('_', '-')}")
+
+
 def _is_replaced(flag: str, value: str | None, suggestion: Suggestion) -> bool:
     """Return whether a suggestion removes this option or gives it another value."""
     if flag in suggestion.without or f"{flag} {value}" in suggestion.without:
@@ -91,7 +96,7 @@ def _make_command_line(
         if parameter.kind is not parameter.KEYWORD_ONLY:
             words.append(str(value))
             continue
-        flag = _FLAG_BY_ARGUMENT.get(name, f"--{name.replace('_', '-')}")
+        flag = name_flag(name)
         known_flags.append(flag)
         if value != parameter.default and not callable(value):
             options += [(flag, text) for text in _iter_flag_values(value)]
