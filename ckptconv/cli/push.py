@@ -7,7 +7,7 @@ from ckptconv.cli.display.text import Styled, pluralize
 from ckptconv.cli.flags import FlagValues, argument, takes_flags
 from ckptconv.commands.push import PushReport, push
 from ckptconv.errors import format_names
-from ckptconv.pipeline.publishing.push import Repository
+from ckptconv.pipeline.publishing.hub import Repository
 
 _Folder = Annotated[str, argument("DIR", "what convert or extract-policy wrote")]
 _Repo = Annotated[str, argument("REPO", "org/name; with {model} in it, one for each sub-folder")]

@@ -23,9 +23,11 @@ from ckptconv.cli.flags import (
 )
 from ckptconv.commands.convert import convert
 from ckptconv.commands.extract_policy import extract_policy
-from ckptconv.commands.watch.command import WatchReport, watch
+from ckptconv.commands.watch.command import make_planner, watch
 from ckptconv.commands.watch.flags import serialize_flags
+from ckptconv.commands.watch.journal import Journal, WatchReport
 from ckptconv.commands.watch.schedule import Schedule
+from ckptconv.commands.watch.watcher import WatchOptions
 from ckptconv.errors import require_no_warnings
 from ckptconv.pipeline.command_line import name_flag
 from ckptconv.pipeline.options import ConvertOptions, build_dataclass, parse_convert_options
@@ -33,6 +35,7 @@ from ckptconv.pipeline.policies.options import parse_policy_options
 from ckptconv.pipeline.publishing.publish import parse_write_options
 from ckptconv.pipeline.publishing.push import parse_repository
 from ckptconv.runs.select import SelectOptions
+from ckptconv.storage.locate import redact_path
 from ckptconv.warning_kinds import Warn
 
 _WATCHING = "Watching"
@@ -75,20 +78,19 @@ def run(context: typer.Context, src: _Run, dst: _Dst, flags: FlagValues) -> int:
         require_no_warnings(flag_warnings)
     terminal.warn(*flag_warnings)
 
-    report = watch(
+    watch_options = WatchOptions(
         src,
         dst,
-        schedule=schedule,
-        model=flags["model"],
-        options=options,
-        policy_options=policy_options if extracts else None,
+        schedule,
+        plan=make_planner(flags["model"], options, policy_options if extracts else None),
         flags=_record_flags(flags, options, extracts),
         command_line=context.obj,
         write_options=parse_write_options(flags),
         repository=parse_repository(dst, flags),
-        on_event=_ignore_event if flags["quiet"] or flags["json"] else _show_event,
-        on_warning=terminal.warn,
     )
+    report = WatchReport(redact_path(src), dst)
+    on_event = (lambda verb, text: None) if flags["quiet"] or flags["json"] else _show_event
+    watch(watch_options, Journal(report, on_event, terminal.warn))
     if flags["json"]:
         terminal.say_json(report.as_dict())
     elif not flags["quiet"] and not flags["dry_run"]:
@@ -119,10 +121,6 @@ def _exit_code(report: WatchReport, schedule: Schedule, strict: bool) -> int:
 def _show_event(verb: str, text: str) -> None:
     terminal.say(Styled(time.strftime("%H:%M:%S "), "dim"), Styled(verb, "green"), " ", text)
     sys.stdout.flush()  # a log file should show it now, and not when a buffer fills
-
-
-def _ignore_event(verb: str, text: str) -> None:
-    pass
 
 
 def _show_totals(report: WatchReport, every: int | None) -> None:

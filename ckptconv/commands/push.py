@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ckptconv.commands.reports import Report
 from ckptconv.engine.progress import Progress
 from ckptconv.errors import format_names
-from ckptconv.pipeline.publishing.push import Commit, Repository, push_folder
+from ckptconv.pipeline.publishing.hub import Commit, Repository
+from ckptconv.pipeline.publishing.push import push_folder
 from ckptconv.warning_kinds import Warn, WarningText
 
 

@@ -79,12 +79,13 @@ def make_output_report(
 ) -> OutputReport:
     destination = redact_path(dst)
     models = {}
-    for name, placed in output.models.items():
+    for name, model in output.models.items():
+        folder = output.folders[name]
         models[name] = WrittenModel(
-            path=posixpath.join(destination, placed.folder) if placed.folder else destination,
-            tensors=len(placed.model.tensors),
-            parameters=dense.count_parameters(placed.model),
-            dtypes=placed.model.dtypes,
+            path=posixpath.join(destination, folder) if folder else destination,
+            tensors=len(model.tensors),
+            parameters=dense.count_parameters(model),
+            dtypes=model.dtypes,
         )
     only_file = posixpath.basename(destination)  # a single-file output is planned as ""
     return OutputReport(

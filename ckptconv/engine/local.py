@@ -20,25 +20,14 @@ from ckptconv.storage.threads import for_each
 _SLACK = 16  # jobs differ in size by up to one element, and shouldn't each need a new buffer
 
 
-def write_all(
-    plans: list[FilePlan],
-    staging_area: StagingArea,
-    io_settings: IoSettings,
-    tracker: ChecksumTracker,
-    advance: Advance,
-) -> None:
-    """Write each file into `stage`. Reads are recorded in `tracker`, which the caller finishes."""
-    for plan in plans:
-        _write(plan, staging_area, io_settings, tracker, advance)
-
-
-def _write(
+def write(
     plan: FilePlan,
     staging_area: StagingArea,
     io_settings: IoSettings,
     tracker: ChecksumTracker,
-    advance: Advance,
+    advance: Advance = lambda amount: None,
 ) -> None:
+    """Write one file. Reads are recorded in `tracker`, which the caller finishes."""
     with staging_area.writer(plan.name, plan.size, plan.placeholders()) as file:
         checksums = _OutputChecksums(plan.checksums, file)
 

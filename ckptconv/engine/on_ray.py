@@ -30,7 +30,7 @@ def write_all(
     advance: Advance,
     address: str,
 ) -> None:
-    """Write each file into `stage` on the cluster, and record the tasks' reads in `tracker`."""
+    """Write each file on the cluster, and record the tasks' reads in `tracker`."""
     with _connect(address) as ray:
         task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_write)
         pending = {task.remote(plan, staging_area, io_settings): plan for plan in plans}
@@ -100,5 +100,5 @@ def _write(
     The tracker is unfinished, since an input's checksum can span several tasks.
     """
     tracker = ChecksumTracker()
-    local_engine.write_all([plan], staging_area, io_settings, tracker, advance=lambda amount: None)
+    local_engine.write(plan, staging_area, io_settings, tracker)
     return tracker, staging_area.receipt(plan.name)

@@ -24,14 +24,6 @@ _UNSAFE_CHARACTERS = re.compile(r"^[.-]|[^\w.=-]")
 _MAX_NAME_LENGTH = 60
 
 
-@dataclass(frozen=True)
-class PlacedModel:
-    """A model as it will be written, and the sub-folder that it goes in ("" for none)."""
-
-    model: Model
-    folder: str
-
-
 @dataclass
 class Output:
     """The planned files of one destination, and the models that they hold."""
@@ -40,31 +32,30 @@ class Output:
     layout: str  # an output format's name, or "policy"
     general_warnings: list[WarningText]  # those not about a particular model
     plans: list[FilePlan] = field(default_factory=list)
-    models: dict[str, PlacedModel] = field(default_factory=dict)
+    models: dict[str, Model] = field(default_factory=dict)  # as they will be written
+    folders: dict[str, str] = field(default_factory=dict)  # each model's sub-folder, or ""
     # The input's files and folders, which must never be replaced.
     input_paths: list[str] = field(init=False)
     left_out: list[Omission] = field(default_factory=list)
-    sizes: dict[str, int] = field(default_factory=dict)  # of each planned file, by name
     programs: dict[str, Program] = field(default_factory=dict)  # of the models that are policies
 
     def __post_init__(self) -> None:
         self.input_paths = [self.source.location.path]
 
     def add(self, name: str, model: Model, plans: Iterable[FilePlan], folder: str = "") -> None:
-        self.models[name] = PlacedModel(model, folder)
-        self.add_files(plan.inside(folder) if folder else plan for plan in plans)
-
-    def add_files(self, plans: Iterable[FilePlan]) -> None:
-        for plan in plans:
-            self.plans.append(plan)
-            self.sizes[plan.name] = plan.size
+        self.models[name] = model
+        self.folders[name] = folder
+        self.plans += [plan.inside(folder) if folder else plan for plan in plans]
 
     def record_omissions(self, kept: Collection[LeftOut] = ()) -> None:
         """Record everything in the input that the output lacks. Call after adding every model."""
-        models = {name: placed.model for name, placed in self.models.items()}
-        summary = summarize_omissions(self.source, models, kept)
+        summary = summarize_omissions(self.source, self.models, kept)
         self.left_out = summary.left_out
         self.general_warnings += summary.warnings
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {plan.name: plan.size for plan in self.plans}
 
     @property
     def is_single_file(self) -> bool:
@@ -73,8 +64,8 @@ class Output:
     @property
     def warnings(self) -> list[WarningText]:
         warnings = self.general_warnings + self.source.session.warnings
-        for placed in self.models.values():
-            warnings += placed.model.history.warnings
+        for model in self.models.values():
+            warnings += model.history.warnings
         return list(dict.fromkeys(warnings))
 
     @property
@@ -88,9 +79,9 @@ class Output:
     def _collect_lines(self, get_lines: Callable[[Model], Iterable[str]]) -> list[str]:
         """Collect each model's lines, prefixed with its name if there are several models."""
         lines = []
-        for name, placed in self.models.items():
+        for name, model in self.models.items():
             prefix = f"{name}: " if len(self.models) > 1 else ""
-            lines += [prefix + line for line in get_lines(placed.model)]
+            lines += [prefix + line for line in get_lines(model)]
         return lines
 
 

@@ -93,10 +93,7 @@ class Destination(ABC):
 
     @abstractmethod
     def staged(
-        self,
-        names: list[str],
-        options: ReplaceOptions,
-        check_again: Callable[[], None] = lambda: None,
+        self, names: list[str], options: ReplaceOptions, check_again: Callable[[], None]
     ) -> AbstractContextManager[StagingArea]:
         """Publish `names` if the block ends without an error, and clean up either way.
 

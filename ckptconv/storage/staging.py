@@ -122,10 +122,7 @@ class LocalDestination(Destination):
 
     @contextmanager
     def staged(
-        self,
-        names: list[str],
-        options: ReplaceOptions,
-        check_again: Callable[[], None] = lambda: None,
+        self, names: list[str], options: ReplaceOptions, check_again: Callable[[], None]
     ) -> Iterator[StagingArea]:
         """Yield a stage to write `names` in, and publish them if the block succeeds."""
         self._check_names(names)

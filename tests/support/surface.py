@@ -16,7 +16,7 @@ from unittest import mock
 
 import ckptconv
 from ckptconv.cli.main import COMMANDS, run
-from ckptconv.pipeline.publishing.hub import Uploaded
+from ckptconv.pipeline.publishing.hub import Commit
 from ckptconv.policy.runtime import policy
 from tests.support.cases import ROOT, case
 
@@ -92,7 +92,7 @@ def json_facts():
             mock.patch.multiple(
                 "ckptconv.pipeline.publishing.hub",
                 load_hub_library=mock.DEFAULT,
-                upload=lambda *_, **__: Uploaded("url", [], [], []),
+                upload=lambda *_, **__: Commit("org/name", "url", [], [], []),
             ),
             contextlib.redirect_stdout(io.StringIO()) as printed,
         ):

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ckptconv.commands.watch.journal import Journal
+from ckptconv.commands.watch.journal import Journal, WatchReport
 from ckptconv.commands.watch.schedule import Schedule
 from ckptconv.commands.watch.watcher import Watcher, WatchOptions
 from ckptconv.pipeline.command_line import CommandLine
@@ -14,7 +14,7 @@ from ckptconv.storage.destination import ReplaceOptions
 
 class Watching:
     def __init__(self, src="run", dst="out", **schedule):
-        self.journal = Journal(on_event=lambda verb, text: None, on_warning=lambda text: None)
+        self.journal = Journal(WatchReport(src, dst), lambda verb, text: None, lambda text: None)
         plan = partial(self._plan, ConvertOptions(layout=choose_layout("", "safetensors", "5GB")))
         typed = CommandLine(["ckptconv", "watch", src, dst])
         writing = WriteOptions(ReplaceOptions(sync=False))
@@ -32,4 +32,4 @@ class Watching:
 
     @property
     def said(self):
-        return "\n".join(self.journal.warnings)
+        return "\n".join(self.journal.report.warnings)

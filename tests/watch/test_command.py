@@ -131,15 +131,15 @@ def test_a_save_that_has_only_its_model_file_is_waited_for(once):
 
 
 def test_a_checkpoint_deleted_in_mid_read_is_survived(once, monkeypatch):
-    doomed, real = save("run", 10), local.write_all
+    doomed, real = save("run", 10), local.write
 
-    def delete_first(plans, *arguments):
-        for path in doomed.iterdir() if len(plans) > 1 else ():
+    def delete_first(plan, *arguments):
+        for path in doomed.iterdir() if plan.name else ():
             path.unlink()
-        return real(plans, *arguments)
+        return real(plan, *arguments)
 
     save("run", 20)
-    monkeypatch.setattr(local, "write_all", delete_first)
+    monkeypatch.setattr(local, "write", delete_first)
     assert once()["failed"] == {} and exports() == ["step-20"]
 
 

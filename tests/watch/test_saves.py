@@ -88,7 +88,7 @@ def test_logs_and_pruned_optimizers_make_no_new_save():
         watching.poll(1)
     (folder / "optimizer.pt").unlink()
     (folder / "eval_results.json").write_text("{}")
-    assert len(watching.poll().journal.exported) == 2
+    assert len(watching.poll().journal.report.exported) == 2
 
 
 def test_ranks_of_two_saves_are_never_joined():
@@ -99,9 +99,9 @@ def test_ranks_of_two_saves_are_never_joined():
     for file in first_files:
         os.replace(file, tag / file.name)
     assert "waits for the others" in watching.poll().said
-    assert len(watching.journal.exported) == 1
+    assert len(watching.journal.report.exported) == 1
     os.replace(last_file, tag / last_file.name)
-    assert len(watching.poll().journal.exported) == 2
+    assert len(watching.poll().journal.report.exported) == 2
 
 
 def test_a_run_that_is_not_there_yet_or_is_away_is_waited_for():
@@ -125,7 +125,7 @@ def test_an_unreadable_file_holds_up_no_other_and_is_tried_again(error_number):
         watching = Watching().poll()
     assert "checkpoint-1 will be tried again" in watching.said
     assert exported() == {"step-2": 2}
-    assert watching.poll(1).journal.failed == {}
+    assert watching.poll(1).journal.report.failed == {}
     assert exported() == {"step-1": 1, "step-2": 2}
 
 
@@ -225,7 +225,7 @@ def test_best_never_dangles_while_there_is_an_export_for_it():
 def test_an_unreadable_checkpoint_counts_as_failed_and_keeps_its_period(monkeypatch):
     save(20), save(30), save(40)
     refuse(monkeypatch, "checkpoint-20")
-    assert Watching(every=20).poll().journal.failed == {"checkpoint-20": 2}
+    assert Watching(every=20).poll().journal.report.failed == {"checkpoint-20": 2}
     assert exported() == {"step-40": 40}
 
 
@@ -240,7 +240,10 @@ def test_a_late_tokenizer_completes_the_save():
     folder = save(1)
     watching = Watching().poll()
     (folder / "tokenizer.json").write_text("{}")
-    assert [export.folder for export in watching.poll().journal.exported] == ["step-1", "step-1"]
+    assert [export.folder for export in watching.poll().journal.report.exported] == [
+        "step-1",
+        "step-1",
+    ]
 
 
 def test_lightnings_copy_is_not_exported_once_its_original_has_gone():
@@ -255,4 +258,4 @@ def test_lightnings_copy_is_not_exported_once_its_original_has_gone():
     watching = Watching().poll()
     Path("run/epoch=0-step=10.ckpt").unlink()
     torch.save({**state, "global_step": 20}, "run/epoch=1-step=20.ckpt")
-    assert [export.step for export in watching.poll().journal.exported] == [10, 20]
+    assert [export.step for export in watching.poll().journal.report.exported] == [10, 20]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ckptconv.engine.progress import Progress
     from ckptconv.pipeline.accounting import Omission
     from ckptconv.pipeline.opening import Selected
-    from ckptconv.pipeline.publishing.push import Repository
+    from ckptconv.pipeline.publishing.hub import Repository
     from ckptconv.storage.session import Checksums
 
 _LABEL_WIDTH = 11

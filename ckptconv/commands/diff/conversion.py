@@ -105,7 +105,7 @@ def extract_side(source: Input, recipe: Recipe, output: Side) -> Side:
     policy_options = replace(recipe.policy_options, weights_only=not has_network)
     options = ConvertOptions(with_value=bool(spec.get("value")), facts=recipe.options.facts)
     planned = plan_policies(source, narrow_choice(source, recipe.wanted), policy_options, options)
-    models = {name: placed.model for name, placed in planned.models.items()}
+    models = dict(planned.models)
     for name, program in planned.programs.items():
         models[name] = models[name].with_tensors(program.tensors)
     return Side(source, models, planned.general_warnings, (), planned.programs, is_extracted=True)

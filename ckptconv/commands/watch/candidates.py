@@ -316,7 +316,7 @@ class CandidateFinder:
             if not is_settled or not is_unscored:
                 continue
             if damage := find_damaged_record(run, candidate.saved):  # it may be the best
-                self.journal.failed[candidate.saved.path] = damage.exit_code
+                self.journal.report.failed[candidate.saved.path] = damage.exit_code
             if candidate.saved.path not in self.warned_unscored:
                 new.append(candidate.saved.path)
         if new:

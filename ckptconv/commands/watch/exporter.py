@@ -14,8 +14,9 @@ from ckptconv.engine.statistics import is_finite
 from ckptconv.errors import TRANSIENT_ERRORS, CkptconvError, format_names
 from ckptconv.frameworks import detect
 from ckptconv.pipeline.output import Output
+from ckptconv.pipeline.publishing.hub import Repository
 from ckptconv.pipeline.publishing.publish import WriteOptions, write_atomically
-from ckptconv.pipeline.publishing.push import Repository, push_folder
+from ckptconv.pipeline.publishing.push import push_folder
 from ckptconv.pipeline.watch_record import Entry
 from ckptconv.storage.session import ReadSession
 from ckptconv.warning_kinds import Warn
@@ -61,8 +62,8 @@ class Exporter:
         self.state.mark_done(candidate.entry)
         if self.write_options.dry_run:
             self.state.dry_run_folders.add(export.folder)
-        self.journal.failed.pop(export.checkpoint, None)
-        self.journal.exported.append(export)
+        self.journal.report.failed.pop(export.checkpoint, None)
+        self.journal.report.exported.append(export)
         if not is_recoverable:
             self.state.save()
 
@@ -179,7 +180,7 @@ class Exporter:
         state.remove(export)
         export.state = "pruned"
         entry.mark.digests = {}
-        self.journal.pruned.append(export.folder)
+        self.journal.report.pruned.append(export.folder)
         self.journal.on_event("would prune" if self.write_options.dry_run else "pruned", label)
 
     def push(self) -> None:

@@ -94,10 +94,11 @@ class WatchState:
 
     def put(self, name: str, plans: list[FilePlan], session: ReadSession) -> None:
         """Replace a file or a folder that is known to be ours. The plans read in `session`."""
-        replace_options = ReplaceOptions(force=True, sync=self._write_options.replace_options.sync)
-        with self.location(name).staged([plan.name for plan in plans], replace_options) as stage:
-            io_settings = choose_io_settings(session)
-            local_engine.write_all(plans, stage, io_settings, session.tracker, lambda amount: None)
+        options = ReplaceOptions(force=True, sync=self._write_options.replace_options.sync)
+        names = [plan.name for plan in plans]
+        with self.location(name).staged(names, options, check_again=lambda: None) as stage:
+            for plan in plans:
+                local_engine.write(plan, stage, choose_io_settings(session), session.tracker)
             session.finish()
 
     def find_free_name(self, export: Export, tag: str) -> str:

@@ -35,9 +35,9 @@ from ckptconv.pipeline import opening
 from ckptconv.pipeline.command_line import CommandLine
 from ckptconv.pipeline.opening import Input, Located
 from ckptconv.pipeline.output import Output
+from ckptconv.pipeline.publishing.hub import Repository
 from ckptconv.pipeline.publishing.known_files import open_destination
 from ckptconv.pipeline.publishing.publish import WriteOptions
-from ckptconv.pipeline.publishing.push import Repository
 from ckptconv.pipeline.watch_record import Entry
 from ckptconv.runs.ranking import find_mode
 from ckptconv.runs.run import Run
@@ -149,7 +149,7 @@ class Watcher:
         Until one export has shown the flags to be right, a usage error would recur at every poll.
         """
         is_usage_error = isinstance(error, UsageError) and not isinstance(error, TRANSIENT_ERRORS)
-        return is_usage_error and not self._journal.exported
+        return is_usage_error and not self._journal.report.exported
 
     def _poll_run(self) -> None:
         with ReadSession() as session:
@@ -166,7 +166,7 @@ class Watcher:
 
         seen_before = self._last_seen
         self._last_seen = {candidate.saved.path: candidate.signature for candidate in candidates}
-        self._journal.waiting.clear()
+        self._journal.report.waiting.clear()
         try:
             for candidate in candidates:
                 signature = candidate.signature
@@ -235,7 +235,7 @@ class Watcher:
             )
             self._journal.warn_once(Warn.WAITING(problem=problem))
         if not is_ready or not self._try_export(candidate, located):
-            self._journal.waiting.append(path)
+            self._journal.report.waiting.append(path)
 
     def _try_export(self, candidate: Candidate, located: Located) -> bool:
         """Export a checkpoint or record its failure. Return False if it may be unfinished."""
@@ -268,7 +268,7 @@ class Watcher:
     def _record_failure(self, candidate: Candidate, error: CkptconvError) -> None:
         path = candidate.saved.path
         self._failures.add(path, candidate.retry_signature, error)
-        self._journal.failed[path] = error.exit_code
+        self._journal.report.failed[path] = error.exit_code
         is_retried = self._failures.will_be_retried(path) and not self._watch.schedule.once
         outcome = "will be tried again" if is_retried else "was skipped"
         problem = re.sub(r"\n *", " ", str(self._watch.command_line.complete(error)))  # one line

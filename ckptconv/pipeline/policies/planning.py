@@ -77,7 +77,7 @@ def plan_all(
         if planned.program:
             output.programs[name] = planned.program
     if len(sub_folders) > 1:
-        output.add_files(folder_planning.plan_multi_agent(sub_folders))
+        output.plans += folder_planning.plan_multi_agent(sub_folders)
     if with_value and (policy_options.runs_code or policy_options.weights_only):
         why = "a custom network keeps every weight, and computes no value"
         output.general_warnings.append(make_no_effect_warning("--with-value", why))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -35,35 +35,42 @@ def load_hub_library(repo: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Uploaded:
-    """One commit: its URL, and what became of the files, by their paths in the repository."""
+class Repository:
+    """The target of an upload."""
 
+    name: str  # with {model} in it, each sub-folder gets a repository of its own
+    revision: str | None = None
+    public: bool = False
+    copy: Sequence[str] = ()  # globs of files to upload even if not part of a model
+
+
+@dataclass(frozen=True)
+class Commit:
+    """One upload: the files that it added or replaced, and the stale ones that it removed."""
+
+    repo: str
     url: str
-    sent: list[str]
+    files: list[str]
     removed: list[str]
-    kept: list[str]  # the repository's own cards and licences, which ours didn't replace
+    kept: list[str]  # the repository's own card or licence, which was not replaced
+    left_out: Sequence[str] = ()  # the local files that are not part of a model
 
 
 def upload(
-    files: Mapping[str, Source],
-    repo: str,
-    revision: str | None,
-    public: bool,
-    overriding: Collection[str],
-    advance: Advance,
-) -> Uploaded:
+    files: Mapping[str, Source], target: Repository, overriding: Collection[str], advance: Advance
+) -> Commit:
     """Commit the files to the repository.
 
     A card or a licence that its owners wrote is replaced only if it is in `overriding`.
     """
-    hub = load_hub_library(repo)
+    hub, revision = load_hub_library(target.name), target.revision
     api = hub.HfApi()
 
     def call(method: Callable[..., Any], *arguments: object, **options: object) -> Any:
         return retry_if_rate_limited(lambda: method(*arguments, **options))
 
-    with _translate_errors(hub, repo), _disable_progress_bars(hub):
-        repo = call(api.create_repo, repo, private=not public, exist_ok=True).repo_id
+    with _translate_errors(hub, target.name), _disable_progress_bars(hub):
+        repo = call(api.create_repo, target.name, private=not target.public, exist_ok=True).repo_id
         if revision:
             call(api.create_branch, repo, branch=revision, exist_ok=True)
         remote_paths = call(api.list_repo_files, repo, revision=revision)
@@ -91,7 +98,8 @@ def upload(
         commit = call(
             api.create_commit, repo, operations, commit_message=message, revision=revision
         )
-    return Uploaded(commit.commit_url, [added.path_in_repo for added in additions], stale, kept)
+    sent = [addition.path_in_repo for addition in additions]
+    return Commit(target.name, commit.commit_url, sent, stale, kept)
 
 
 def _require_not_ignored(addition: Any, repo: str) -> None:

@@ -80,4 +80,5 @@ def _write(output: Output, staging_area: StagingArea, write_options: WriteOption
             output.plans, staging_area, io_settings, session.tracker, advance, write_options.ray
         )
     else:
-        local.write_all(output.plans, staging_area, io_settings, session.tracker, advance)
+        for plan in output.plans:
+            local.write(plan, staging_area, io_settings, session.tracker, advance)

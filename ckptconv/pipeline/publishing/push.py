@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptconv.core import policy_files
@@ -15,6 +15,7 @@ from ckptconv.hf import files as hf_files
 from ckptconv.hf.folder import custom_code, privacy
 from ckptconv.pipeline import watch_record
 from ckptconv.pipeline.publishing import hub, own_files
+from ckptconv.pipeline.publishing.hub import Commit, Repository
 from ckptconv.pipeline.publishing.known_files import is_entry_point, is_weights
 from ckptconv.pipeline.side_files import glob_files
 from ckptconv.storage.locate import is_url
@@ -27,34 +28,11 @@ _HIDDEN_PREFIXES = (".", "__pycache__")  # name prefixes of files and folders
 _SAFE_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".onnx")  # formats that hold only a model
 
 
-@dataclass(frozen=True)
-class Commit:
-    """One upload: the files that it added or replaced, and the stale ones that it removed."""
-
-    repo: str
-    url: str
-    files: list[str]
-    removed: list[str]
-    kept: list[str]  # the repository's own card or licence, which was not replaced
-    left_out: list[str]  # the local files that are not part of a model
-
-
-@dataclass(frozen=True)
-class Repository:
-    """The target of an upload."""
-
-    name: str  # with {model} in it, each sub-folder gets a repository of its own
-    revision: str | None = None
-    public: bool = False
-    copy: Sequence[str] = ()  # globs of files to upload even if not part of a model
-
-    def check_can_upload(self, folder: str) -> None:
-        """Raise if `folder`, which need not exist yet, could not be uploaded."""
-        if is_url(folder):
-            raise UsageError(
-                f"{folder} is not on this machine, and only local files can be pushed."
-            )
-        hub.load_hub_library(self.name.replace(_MODEL_PLACEHOLDER, "model"))
+def _check_can_upload(folder: str, repository: Repository) -> None:
+    """Raise if `folder`, which need not exist yet, could not be uploaded."""
+    if is_url(folder):
+        raise UsageError(f"{folder} is not on this machine, and only local files can be pushed.")
+    hub.load_hub_library(repository.name.replace(_MODEL_PLACEHOLDER, "model"))
 
 
 def parse_repository(dst: str, flags: Mapping[str, Any]) -> Repository | None:
@@ -65,7 +43,7 @@ def parse_repository(dst: str, flags: Mapping[str, Any]) -> Repository | None:
     if push is None:
         raise UsageError("--revision and --public are only for --push.")
     repository = Repository(push, revision, public, flags["copy"])
-    repository.check_can_upload(dst)
+    _check_can_upload(dst, repository)
     return repository
 
 
@@ -73,7 +51,7 @@ def push_folder(
     folder: str, repository: Repository, inside: str = "", progress: Progress | None = None
 ) -> list[Commit]:
     """Upload a folder, or one file. `inside` is a folder of the repository to put it in."""
-    repository.check_can_upload(folder)
+    _check_can_upload(folder, repository)
     with ReadSession() as session:
         location = session.locate(folder)
         watch_record.hide_best(location)
@@ -90,11 +68,8 @@ def push_folder(
         for name, selection in uploads.items():
             placed = {posixpath.join(inside, path): file for path, file in selection.files.items()}
             overriding = [posixpath.join(inside, path) for path in selection.asked_for]
-            uploaded = hub.upload(
-                placed, name, repository.revision, repository.public, overriding, advance
-            )
-            changes = uploaded.sent, uploaded.removed, uploaded.kept
-            commits.append(Commit(name, uploaded.url, *changes, selection.left_out))
+            commit = hub.upload(placed, replace(repository, name=name), overriding, advance)
+            commits.append(replace(commit, left_out=selection.left_out))
         return commits
 
 

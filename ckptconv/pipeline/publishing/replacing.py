@@ -111,13 +111,12 @@ def check_replaceable(target: Destination, output: Output, options: ReplaceOptio
 
 def _find_protected_files(target: Destination, existing: list[str], output: Output) -> list[str]:
     """List the existing files to protect: all but the unedited files of a model being replaced."""
-    rewritten = {placed.folder for placed in output.models.values()}
     by_folder: dict[str, list[str]] = {}
     for path in existing:
         if is_junk(path):
             continue
         first, slash, rest = path.partition("/")
-        if slash and first in rewritten:
+        if slash and first in output.folders.values():
             by_folder.setdefault(first, []).append(rest)
         else:
             by_folder.setdefault(_ROOT, []).append(path)

@@ -120,10 +120,7 @@ class BucketDestination(Destination):
 
     @contextmanager
     def staged(
-        self,
-        names: list[str],
-        options: ReplaceOptions,
-        check_again: Callable[[], None] = lambda: None,
+        self, names: list[str], options: ReplaceOptions, check_again: Callable[[], None]
     ) -> Iterator[StagingArea]:
         """Yield a stage to upload `names` through, and publish them if the block succeeds."""
         staging_area = _BucketStage(self.store)
