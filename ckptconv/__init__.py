@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from ckptconv.commands.diff.command import DiffReport, diff
     from ckptconv.commands.evaluate.command import EvaluateReport, evaluate
     from ckptconv.commands.extract_policy import extract_policy
-    from ckptconv.commands.inspect.command import InspectReport, inspect
+    from ckptconv.commands.inspect.command import inspect
+    from ckptconv.commands.inspect.describe import InspectReport
     from ckptconv.commands.lazy_access import open
     from ckptconv.commands.reports import OutputReport
     from ckptconv.commands.state_dict import load_state_dict
@@ -51,7 +52,7 @@ __all__ = [
 _MODULES = {
     "DiffReport": "diff.command",
     "EvaluateReport": "evaluate.command",
-    "InspectReport": "inspect.command",
+    "InspectReport": "inspect.describe",
     "OutputReport": "reports",
     "convert": "convert",
     "diff": "diff.command",

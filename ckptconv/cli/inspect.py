@@ -19,8 +19,8 @@ from ckptconv.cli.flags import (
     switch,
     takes_flags,
 )
-from ckptconv.commands.inspect.command import NO_CHECKPOINT_SELECTED, InspectReport, inspect
-from ckptconv.commands.inspect.describe import ModelInfo, PolicyInfo
+from ckptconv.commands.inspect.command import NO_CHECKPOINT_SELECTED, inspect
+from ckptconv.commands.inspect.describe import InspectReport, ModelInfo, PolicyInfo
 from ckptconv.commands.inspect.exports import ExportInfo
 from ckptconv.commands.inspect.language_model import LanguageModelInfo
 from ckptconv.commands.inspect.weight_check import Check, Divergence

@@ -51,14 +51,13 @@ Loaded = tuple[dict[str, Model], list[WarningText]]
 
 
 @dataclass(frozen=True)
-class Input:
-    """One open checkpoint. Its models are read on request, and their tensors stay on disk."""
+class Input(Located):
+    """One open checkpoint. Its models are read on request, and their tensors stay on disk.
 
-    given: str  # as the user typed it
-    location: File | Folder  # the run's folder, where the checkpoint was picked from one
+    If it was picked from a run, its `location` is the run's folder.
+    """
+
     checkpoint: Checkpoint
-    session: ReadSession
-    run: Run | None = None
     selected: Selected | None = None
     folders: Sequence[Folder] = ()  # every file in these is either read or reported as left out
     beside: Folder | None = None  # the entry of `folders` with files shared by all checkpoints
@@ -230,14 +229,14 @@ def open_located(located: Located, options: SelectOptions) -> Input:
     if options.flags and options not in map(SelectOptions, (location.name, FINAL_MODEL_PATH)):
         raise questions.make_not_a_run_error(location, options.flags[0])
     if isinstance(location, File):
-        return Input(located.given, location, detect.read(location), located.session)
+        return Input(**vars(located), checkpoint=detect.read(location))
     try:
         checkpoint = detect.read(location)
     except UnsupportedError as error:
         raise questions.make_no_checkpoint_error(location, error) from None
     if options.tag is None:
         questions.require_no_checkpoints_inside(checkpoint, location)
-    return Input(located.given, location, checkpoint, located.session, folders=[location])
+    return Input(**vars(located), checkpoint=checkpoint, folders=[location])
 
 
 def _find_tagged_path(located: Located, options: SelectOptions) -> File | Folder | None:
@@ -290,17 +289,9 @@ def _make_input(located: Located, selection: Selection, selected: Selected) -> I
     run, trial, ref = located.run, selection.trial, selection.ref
     assert run is not None
     folders = [*ref.folders, trial.beside] if trial.beside else ref.folders
-    return Input(
-        located.given,
-        run.folder,
-        ref.checkpoint,
-        located.session,
-        run,
-        selected,
-        folders,
-        trial.beside,
-        ref,
-    )
+    given, session = located.given, located.session
+    source = Input(given, run.folder, run, session, ref.checkpoint)
+    return replace(source, selected=selected, folders=folders, beside=trial.beside, ref=ref)
 
 
 def find_onnx_file(path: PathLike, session: ReadSession) -> File | None:

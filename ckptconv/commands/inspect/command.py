@@ -2,44 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from ckptconv.commands.inspect.describe import ModelInfo, describe
+from ckptconv.commands.inspect.describe import InspectReport, describe
 from ckptconv.commands.inspect.divergence import find_divergence
-from ckptconv.commands.inspect.exports import ExportInfo, list_exports
-from ckptconv.commands.inspect.inventory import Item, take_inventory
-from ckptconv.commands.inspect.run_listing import RunInfo, list_run, suggest_run_commands
-from ckptconv.commands.inspect.weight_check import Check, CheckResult, check_weights
-from ckptconv.commands.reports import Report
+from ckptconv.commands.inspect.exports import list_exports
+from ckptconv.commands.inspect.inventory import take_inventory
+from ckptconv.commands.inspect.run_listing import list_run, suggest_run_commands
+from ckptconv.commands.inspect.weight_check import CheckResult, check_weights
 from ckptconv.engine.progress import Progress
 from ckptconv.errors import IncompleteError, UnreachableError, UnsupportedError, UsageError
-from ckptconv.pipeline.accounting import Omission
 from ckptconv.pipeline.command_line import suggests_commands
-from ckptconv.pipeline.opening import Selected, locate_input, open_located
+from ckptconv.pipeline.opening import locate_input, open_located
 from ckptconv.runs.select import SelectOptions, find_question
 from ckptconv.storage.locate import PathLike
 from ckptconv.storage.session import ReadSession
-from ckptconv.warning_kinds import Warn, WarningText, make_no_effect_warning
+from ckptconv.warning_kinds import Warn, make_no_effect_warning
 
 NO_CHECKPOINT_SELECTED = "no checkpoint of the run is picked"
-
-
-@dataclass(frozen=True)
-class InspectReport(Report):
-    """The result of `inspect`. `models` is empty for a run with no checkpoint selected."""
-
-    source: str
-    format: str
-    producer: str | None
-    models: dict[str, ModelInfo]
-    run: RunInfo | None
-    selected: Selected | None
-    check: Check | None
-    next: list[str]  # suggested commands
-    warnings: list[WarningText]
-    left_out: list[Omission] = field(default_factory=list)
-    inventory: list[Item] = field(default_factory=list)
-    exports: list[ExportInfo] | None = None  # set only for a destination of `watch`
 
 
 @suggests_commands
@@ -94,7 +74,7 @@ def inspect(
             unused = [make_no_effect_warning("--model", NO_CHECKPOINT_SELECTED)] if model else []
             commands = suggest_run_commands(given, run, run_info, question)
             warnings = [*run.warnings, *session.warnings, *unused]
-            report = _make_listing_report(given, run_info, commands, warnings)
+            report = InspectReport(given, run.kind, run=run_info, next=commands, warnings=warnings)
             return replace(report, inventory=take_inventory(located.location, run, None, ()))
 
     needs_checkpoint = check or bool(selection.flags)
@@ -107,35 +87,22 @@ def inspect(
             raise
         # The run is worth listing even though its default checkpoint is unfinished.
         warnings = [*run.warnings, *session.warnings, Warn.WOULD_BE_REFUSED(problem=error)]
-        return _make_listing_report(given, run_info, [], warnings)
+        return InspectReport(given, run.kind, run=run_info, warnings=warnings)
     except (UsageError, UnsupportedError):
         if exports is None or needs_checkpoint or model:
             raise
         # Each export holds several models, or there is none yet.
-        return replace(_make_listing_report(given, None, [], []), exports=exports)
+        return InspectReport(given, "folder", exports=exports)
 
     with session:
         checked = None
         if check:
             checked = check_weights(models.values(), session, progress, counts_only=not statistics)
-        description = describe(source, models, selection, checked.statistics if checked else {})
-        inventory = take_inventory(located.location, run, source, description.left_out)
+        report = describe(source, models, selection, checked.statistics if checked else {})
+        inventory = take_inventory(located.location, run, source, report.left_out)
         if checked and (divergence := find_divergence(source, models, checked.statistics)):
             checked = replace(checked, check=replace(checked.check, divergence=divergence))
-    report = InspectReport(
-        source=given,
-        format=source.checkpoint.format,
-        producer=source.checkpoint.producer,
-        models=description.models,
-        run=run_info,
-        selected=source.selected,
-        check=None,
-        next=description.commands,
-        warnings=description.warnings,
-        left_out=description.left_out,
-        inventory=inventory,
-        exports=exports,
-    )
+    report = replace(report, run=run_info, inventory=inventory, exports=exports)
     return _add_check_result(report, checked) if checked else report
 
 
@@ -145,20 +112,3 @@ def _add_check_result(report: InspectReport, result: CheckResult) -> InspectRepo
     others = [warning for warning in warnings if warning not in result.check.problems]
     commands = [] if result.check.problems else report.next
     return replace(report, check=result.check, warnings=others, next=commands)
-
-
-def _make_listing_report(
-    given: str, run: RunInfo | None, commands: list[str], warnings: list[WarningText]
-) -> InspectReport:
-    """Make a report that describes no checkpoint: of a run, or else of a plain folder."""
-    return InspectReport(
-        source=given,
-        format=run.kind if run else "folder",
-        producer=None,
-        models={},
-        run=run,
-        selected=None,
-        check=None,
-        next=commands,
-        warnings=warnings,
-    )

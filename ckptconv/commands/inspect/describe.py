@@ -1,4 +1,4 @@
-"""Describes each model of a checkpoint from its metadata, for `inspect`."""
+"""The report of `inspect`, and what a checkpoint's metadata says about each of its models."""
 
 from __future__ import annotations
 
@@ -7,7 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ckptconv.commands.inspect import language_model
+from ckptconv.commands.inspect.exports import ExportInfo
+from ckptconv.commands.inspect.inventory import Item
 from ckptconv.commands.inspect.language_model import LanguageModelInfo
+from ckptconv.commands.inspect.run_listing import RunInfo
+from ckptconv.commands.inspect.weight_check import Check
+from ckptconv.commands.reports import Report
 from ckptconv.core.model import Model
 from ckptconv.core.policy_spec import PolicySpec
 from ckptconv.core.tensor import Tensor, Unreadable
@@ -16,7 +21,7 @@ from ckptconv.errors import CkptconvError, format_names, split_error
 from ckptconv.hf.quantized import dense
 from ckptconv.pipeline.accounting import Omission, summarize_omissions
 from ckptconv.pipeline.command_line import CommandLine
-from ckptconv.pipeline.opening import Input
+from ckptconv.pipeline.opening import Input, Selected
 from ckptconv.pipeline.side_files import read_side_tensors
 from ckptconv.runs.select import SelectOptions
 from ckptconv.storage import system
@@ -61,13 +66,21 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
-class Description:
-    """A checkpoint's models, the warnings that converting it would give, and commands to try."""
+class InspectReport(Report):
+    """The result of `inspect`. `models` is empty for a run with no checkpoint selected."""
 
-    models: dict[str, ModelInfo]
-    warnings: list[WarningText]
-    commands: list[str]
-    left_out: list[Omission]
+    source: str
+    format: str
+    producer: str | None = None
+    models: dict[str, ModelInfo] = field(default_factory=dict)
+    run: RunInfo | None = None
+    selected: Selected | None = None
+    check: Check | None = None
+    next: list[str] = field(default_factory=list)  # suggested commands
+    warnings: list[WarningText] = field(default_factory=list)
+    left_out: list[Omission] = field(default_factory=list)
+    inventory: list[Item] = field(default_factory=list)
+    exports: list[ExportInfo] | None = None  # set only for a destination of `watch`
 
 
 @dataclass(frozen=True)
@@ -84,7 +97,8 @@ def describe(
     models: Mapping[str, Model],
     selection: SelectOptions,
     statistics: Mapping[Tensor, Statistics],
-) -> Description:
+) -> InspectReport:
+    """Report a checkpoint's models, the warnings that converting it would give, and next steps."""
     infos = {}
     warnings = source.warnings + source.unsaved_model_warnings
     if source.checkpoint.missing_models:
@@ -107,7 +121,16 @@ def describe(
     commands = [*extract_commands, system.format_command_line(next_command)]
     account = summarize_omissions(source, models)
     warnings += account.warnings
-    return Description(infos, list(dict.fromkeys(warnings)), commands, account.left_out)
+    return InspectReport(
+        source=source.given,
+        format=source.checkpoint.format,
+        producer=source.checkpoint.producer,
+        models=infos,
+        selected=source.selected,
+        next=commands,
+        warnings=list(dict.fromkeys(warnings)),
+        left_out=account.left_out,
+    )
 
 
 def _make_model_info(

@@ -36,8 +36,7 @@ def plan_script_output(
     """Plan the output with DeepSpeed's own tensor names, so an RLHF role's prefix is kept."""
     tag_folder = _find_tag_folder(located, tag)
     checkpoint = read_tag(tag_folder, exclude_frozen)
-    given, location, session = located.given, located.location, located.session
-    source = Input(given, location, checkpoint, session, located.run, folders=[tag_folder])
+    source = Input(**vars(located), checkpoint=checkpoint, folders=[tag_folder])
     if problem := completeness.describe_missing_frozen(source.load(None)["model"], None):
         if not exclude_frozen:
             exclude = Suggestion("Or write only what was saved:", ["--exclude_frozen_parameters"])
