@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 import rich.progress
-import rich.table
-from rich.cells import cell_len
-from rich.console import Console, RenderableType
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 _QUOTED_COMMAND = r"`[^`]*`"
 _MIN_DETAILS_WIDTH = 76  # columns; on fewer, the bar's line would wrap
 _BAR_WIDTH = 20
-_UNLIMITED_WIDTH = 100_000  # columns; lets rich lay out a table without cutting a cell short
+_UNLIMITED_WIDTH = 100_000  # columns; lets rich lay out a tree without cutting a name short
 
 
 class _NarrowTree(Tree):
@@ -102,16 +101,16 @@ def print_table(stream: TextIO, table: Table) -> None:
     console = make_console(stream)
     names = [table.title, *_format_row_names(table, console)]
     remarks = ["", *(escape_unprintable(row.remark) for row in table.rows)]
-    cells_width = sum(width + COLUMN_GAP for width in table.column_widths().values())
-    room = console.width - cells_width
+    cells = table.align_cells(table.rows)
+    room = console.width - len(cells[0])
+    width = max((cell_len(name) for name in names if cell_len(name) <= room), default=0)
 
-    fitting_names = [name if cell_len(name) <= room else "" for name in names]
-    lines = _render_lines(_build_grid(table, fitting_names), console)
-    for number, line in enumerate(lines):
-        name, remark = names[number], remarks[number]
-        with_remark = line + " " * COLUMN_GAP + remark
+    for number, (name, remark) in enumerate(zip(names, remarks, strict=True)):
+        fits = cell_len(name) <= room
+        line = set_cell_size(name if fits else "", width) + cells[number]
+        with_remark = line + COLUMN_GAP + remark
         parts = [with_remark] if cell_len(with_remark) <= console.width else [line, f"    {remark}"]
-        if name != fitting_names[number]:
+        if not fits:
             parts.insert(0, name)
         for part in filter(str.strip, parts):
             console.print(escape_unencodable(part.rstrip(), stream), style="" if number else "dim")
@@ -125,26 +124,8 @@ def _format_row_names(table: Table, console: Console) -> list[str]:
     for row in table.rows:
         del path[row.depth + 1 :]
         path.append(path[-1].add(Text(escape_unprintable(row.name) or "''")))
-    return [line.rstrip() for line in _render_lines(path[0], console)]
-
-
-def _build_grid(table: Table, names: Sequence[str]) -> rich.table.Table:
-    """Build a rich grid of the headings and the rows, with `names` in the first column."""
-    columns = list(table.column_widths())
-    grid = rich.table.Table.grid(padding=(0, COLUMN_GAP, 0, 0))
-    grid.add_column()
-    for index in columns:
-        grid.add_column(justify="right" if table.headings[index] in table.numeric else "left")
-    rows = [table.headings, *(row.cells for row in table.rows)]
-    for name, cells in zip(names, rows, strict=True):
-        grid.add_row(Text(name), *(Text(escape_unprintable(cells[index])) for index in columns))
-    return grid
-
-
-def _render_lines(drawing: RenderableType, console: Console) -> list[str]:
-    options = console.options.update(width=_UNLIMITED_WIDTH)
-    lines = console.render_lines(drawing, options, pad=False)
-    return ["".join(segment.text for segment in line) for line in lines]
+    lines = console.render_lines(path[0], console.options.update(width=_UNLIMITED_WIDTH), pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TextIO
 
-COLUMN_GAP = 2
+COLUMN_GAP = "  "
 
 
 @dataclass(frozen=True)
@@ -40,26 +40,26 @@ class Table:
     numeric: Sequence[str] = ()  # the headings of the columns that are aligned to the right
     is_tree: bool = False
 
-    def column_widths(self) -> dict[int, int]:
-        """Return the width of each non-empty column, by its index."""
-        widths = {}
+    def align_cells(self, rows: Sequence[Row]) -> list[str]:
+        """Return the headings, and then the cells of each row, as lines of aligned columns."""
+        lines = [""] * (len(rows) + 1)
         for index, heading in enumerate(self.headings):
-            longest = max((len(row.cells[index]) for row in self.rows), default=0)
-            if longest:
-                widths[index] = max(longest, len(heading))
-        return widths
+            cells = [escape_unprintable(row.cells[index]) for row in rows]
+            if any(cells):
+                width = max(map(len, [heading, *cells]))
+                pad = str.rjust if heading in self.numeric else str.ljust
+                for number, cell in enumerate([heading, *cells]):
+                    lines[number] += COLUMN_GAP + pad(cell, width)
+        return lines
 
     def plain_lines(self) -> list[str]:
         """Return lines for a pipe. A tree becomes a list of full names, for grep and --include."""
-        rows = [Row(self.title, self.headings), *self._flatten_rows()]
-        names = [escape_unprintable(row.name) for row in rows]
-        name_width = max(map(len, names))
-        widths = self.column_widths()
-        lines = []
-        for name, row in zip(names, rows, strict=True):
-            cells = [self._pad_cell(row, index, width) for index, width in widths.items()]
-            lines.append((" " * COLUMN_GAP).join([name.ljust(name_width), *cells, row.remark]))
-        return lines
+        rows = self._flatten_rows()
+        names = [self.title, *(escape_unprintable(row.name) for row in rows)]
+        remarks = ["", *(row.remark for row in rows)]
+        width = max(map(len, names))
+        parts = zip(names, self.align_cells(rows), remarks, strict=True)
+        return [name.ljust(width) + cells + COLUMN_GAP + remark for name, cells, remark in parts]
 
     def _flatten_rows(self) -> list[Row]:
         """Return the non-empty rows, each named by its full dotted path."""
@@ -70,11 +70,6 @@ class Table:
             if any(row.cells):
                 rows.append(replace(row, name=".".join(path)))
         return rows
-
-    def _pad_cell(self, row: Row, index: int, width: int) -> str:
-        if self.headings[index] in self.numeric:
-            return row.cells[index].rjust(width)
-        return row.cells[index].ljust(width)
 
 
 def escape_unprintable(text: str) -> str:
