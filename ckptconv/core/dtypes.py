@@ -13,6 +13,7 @@ class DType:
     safetensors: str | None
     storage: str | None  # torch's typed storage class, which newer dtypes lack
     numpy: str | None  # without the byte order
+    struct: str | None = None  # its format for the module `struct`, which spares importing NumPy
     is_quantized: bool = False  # stored in blocks, and read as float32
 
     @property
@@ -24,9 +25,9 @@ class DType:
 
 
 ALL = (
-    DType("float64", 8, "F64", "DoubleStorage", "f8"),
-    DType("float32", 4, "F32", "FloatStorage", "f4"),
-    DType("float16", 2, "F16", "HalfStorage", "f2"),
+    DType("float64", 8, "F64", "DoubleStorage", "f8", "<d"),
+    DType("float32", 4, "F32", "FloatStorage", "f4", "<f"),
+    DType("float16", 2, "F16", "HalfStorage", "f2", "<e"),
     DType("bfloat16", 2, "BF16", "BFloat16Storage", None),
     DType("float8_e4m3fn", 1, "F8_E4M3", None, None),
     DType("float8_e5m2", 1, "F8_E5M2", None, None),
@@ -35,15 +36,15 @@ ALL = (
     DType("float8_e8m0fnu", 1, "F8_E8M0", None, None),
     DType("complex128", 16, None, "ComplexDoubleStorage", "c16"),
     DType("complex64", 8, "C64", "ComplexFloatStorage", "c8"),
-    DType("int64", 8, "I64", "LongStorage", "i8"),
-    DType("int32", 4, "I32", "IntStorage", "i4"),
-    DType("int16", 2, "I16", "ShortStorage", "i2"),
-    DType("int8", 1, "I8", "CharStorage", "i1"),
-    DType("uint64", 8, "U64", None, "u8"),
-    DType("uint32", 4, "U32", None, "u4"),
-    DType("uint16", 2, "U16", None, "u2"),
-    DType("uint8", 1, "U8", "ByteStorage", "u1"),
-    DType("bool", 1, "BOOL", "BoolStorage", "b1"),
+    DType("int64", 8, "I64", "LongStorage", "i8", "<q"),
+    DType("int32", 4, "I32", "IntStorage", "i4", "<i"),
+    DType("int16", 2, "I16", "ShortStorage", "i2", "<h"),
+    DType("int8", 1, "I8", "CharStorage", "i1", "<b"),
+    DType("uint64", 8, "U64", None, "u8", "<Q"),
+    DType("uint32", 4, "U32", None, "u4", "<I"),
+    DType("uint16", 2, "U16", None, "u2", "<H"),
+    DType("uint8", 1, "U8", "ByteStorage", "u1", "<B"),
+    DType("bool", 1, "BOOL", "BoolStorage", "b1", "<?"),
 )
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}

@@ -30,22 +30,6 @@ from ckptconv.formats.zip_archive import read_members
 from ckptconv.storage.checksums import ChecksummedSource, verify
 from ckptconv.storage.sources import Source
 
-# From NumPy's codes to struct's, so that reading one number needs no NumPy.
-_STRUCT_CODES = {
-    "f8": "<d",
-    "f4": "<f",
-    "f2": "<e",
-    "i8": "<q",
-    "i4": "<i",
-    "i2": "<h",
-    "i1": "<b",
-    "u8": "<Q",
-    "u4": "<I",
-    "u2": "<H",
-    "u1": "<B",
-    "b1": "<?",
-}
-
 _MAX_PLAIN_VALUES = 20_000  # in one setting, since shared references can make it endless
 _MAX_PLAIN_LIST_LENGTH = 100
 
@@ -174,11 +158,9 @@ class Document:
         if not self.is_tensor(value):
             return None
         tensor = self.tensor(value)
-        if isinstance(tensor, Unreadable):
+        if isinstance(tensor, Unreadable) or tensor.numel != 1 or tensor.dtype.struct is None:
             return None
-        if tensor.numel != 1 or tensor.dtype.numpy not in _STRUCT_CODES:
-            return None
-        return struct.unpack(_STRUCT_CODES[tensor.dtype.numpy], tensor.load())[0]
+        return struct.unpack(tensor.dtype.struct, tensor.load())[0]
 
     def plain(self, value: Any, depth: int = 4) -> Any:
         """Convert a setting to JSON types, down to `depth` levels of containers.

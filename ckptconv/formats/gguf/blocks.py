@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as TensorType
 
 from ckptconv.core import dtypes
 from ckptconv.core.arithmetic import decode_numbers
+from ckptconv.core.blockwise import Blockwise
 from ckptconv.core.scratch import scratch
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import UnsupportedError
@@ -44,13 +45,14 @@ def get_block_dtype(tensor_type: TensorType) -> dtypes.DType:
     return dtypes.make_unsupported(f"block of {tensor_type.name}", size)
 
 
-class BlockQuantized(Tensor):
+class BlockQuantized(Blockwise):
     """The dequantized float32 values of a vector of `blocks`."""
 
     __slots__ = ("blocks", "tensor_type")
 
     def __init__(self, tensor_type: TensorType, shape: Shape, blocks: Tensor) -> None:
-        super().__init__(dtypes.make_quantized(tensor_type.name.lower()), shape)
+        super().__init__(shape, block=gguf.GGML_QUANT_SIZES[tensor_type][0])
+        self.dtype = dtypes.make_quantized(tensor_type.name.lower())
         self.tensor_type = tensor_type
         self.blocks = blocks
 
@@ -58,19 +60,15 @@ class BlockQuantized(Tensor):
     def stored(self) -> Tensor:
         return self.blocks
 
-    def read_into(self, start: int, out: memoryview, tracker: ChecksumTracker | None) -> None:
-        target = np.frombuffer(out, np.float32)
-        width, _ = gguf.GGML_QUANT_SIZES[self.tensor_type]
-        first, skipped = divmod(start, width)
-        count = (skipped + target.size + width - 1) // width
+    def compute(self, first: int, result: Any, tracker: ChecksumTracker | None) -> None:
         # A damaged scale is for --check to report.
-        with scratch(count * self.blocks.dtype.size) as data, np.errstate(all="ignore"):
+        with scratch(len(result) * self.blocks.dtype.size) as data, np.errstate(all="ignore"):
             self.blocks.read_into(first, data, tracker)
-            if self.tensor_type == TensorType.Q8_0 and target.size == count * width:
-                _dequantize(np.frombuffer(data, _Q8_BLOCK), target.reshape(count, width))
-                return
-            numbers = gguf.quants.dequantize(np.frombuffer(data, np.uint8), self.tensor_type)
-        target[:] = numbers[skipped : skipped + target.size]
+            if self.tensor_type == TensorType.Q8_0:
+                _dequantize(np.frombuffer(data, _Q8_BLOCK), result)
+            else:
+                numbers = gguf.quants.dequantize(np.frombuffer(data, np.uint8), self.tensor_type)
+                result[:] = numbers.reshape(result.shape)
 
 
 def _dequantize(blocks: Any, rows: Any) -> None:

@@ -31,12 +31,6 @@ _SETTINGS_KEYS = frozenset(
 )
 _INT64_LIMIT = 1 << 63
 _FLOAT32_LIMIT = 3.4e38
-_STRUCT_FORMATS = {
-    dtypes.BOOL: "<?",
-    dtypes.INT64: "<q",
-    dtypes.FLOAT32: "<f",
-    dtypes.FLOAT64: "<d",
-}
 
 
 def read_weights(document: Document, saved: Any) -> Model:
@@ -93,7 +87,7 @@ def _read_scalars(document: Document, weights: Any) -> dict[str, Tensor]:
         number = document.number(value) if isinstance(value, int | float) else None
         if isinstance(name, str) and number is not None:
             dtype = _infer_dtype(number)
-            data = struct.pack(_STRUCT_FORMATS[dtype], number)
+            data = struct.pack(str(dtype.struct), number)
             scalars[name] = Stored(dtype, (), MemorySource(data, document.label))
     return scalars
 

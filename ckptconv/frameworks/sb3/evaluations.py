@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import io
-import zipfile
-import zlib
 from functools import cached_property
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError
 from ckptconv.runs.run import Curve
+from ckptconv.storage.sources import MemorySource
 from ckptconv.storage.tree import File
 
 FILE_NAME = "evaluations.npz"
@@ -21,18 +19,6 @@ _METRICS = {
     "eval/success_rate": "successes",
 }
 _MAX_EVALUATION_BYTES = 32 << 20
-_READ_ERRORS = (
-    CkptconvError,
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    OSError,
-    RuntimeError,
-    KeyError,
-    TypeError,
-    ValueError,
-    MemoryError,
-)
 
 
 class Evaluations:
@@ -53,22 +39,22 @@ class Evaluations:
     def curves(self) -> dict[str, Curve]:
         try:
             return self._read()
-        except _READ_ERRORS:
+        except (CkptconvError, KeyError, TypeError, ValueError):
             self._file.skip_with_warning(
                 f"{self._file.label} cannot be read, so the run has no metrics."
             )
             return {}
 
     def _read(self) -> dict[str, Curve]:
-        import numpy as np
+        from ckptconv.core.arrays import to_numpy
+        from ckptconv.formats.npz import read_npz
 
         data = self._file.store.read_snapshot(self._file.path, _MAX_EVALUATION_BYTES)
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
+        arrays = read_npz(MemorySource(data))
+        unpacked = sum(array.nbytes for array in arrays.values())
         limits.check(self._file.label, "bytes of evaluations", unpacked, _MAX_EVALUATION_BYTES)
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            steps = arrays["timesteps"].astype(int).reshape(-1).tolist()
-            rows = {metric: arrays[key] for metric, key in _METRICS.items() if key in arrays}
+        steps = to_numpy(arrays["timesteps"]).astype(int).reshape(-1).tolist()
+        rows = {metric: to_numpy(arrays[key]) for metric, key in _METRICS.items() if key in arrays}
         curves = {}
         for metric, episodes in rows.items():
             means = episodes.astype(float).reshape(len(episodes), -1).mean(axis=1)
