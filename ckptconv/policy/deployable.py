@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckptconv.core import policy_files
@@ -9,15 +10,7 @@ from ckptconv.core.model import Provenance
 from ckptconv.policy.folder import manifest
 from ckptconv.policy.folder.manifest import NetworkIo
 from ckptconv.policy.lowering.lower import PolicyGraph
-from ckptconv.policy.program import Program
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The code that a custom network was taken from."""
-
-    flag: str  # "--code" or "--trust"
-    files: dict[str, str]  # the SHA-256 of each of the user's files, by name
+from ckptconv.policy.program import Json, Program
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,9 @@ class Deployable:
     policy_graph: PolicyGraph
     label: str  # the checkpoint to name in messages
     exported: Exported | None = None
-    origin: Origin | None = None
+    # For a custom network: the "flag" that built it, and the SHA-256 of the user's "files".
+    origin: Json | None = None
+    notes: Sequence[str] = ()  # for the report, such as how well it agrees with the live network
 
     @property
     def network_io(self) -> NetworkIo:
@@ -56,7 +51,7 @@ class Deployable:
             self.policy_graph, self.network_io, bool(self.exported), provenance.as_dict()
         )
         if self.origin:
-            spec["origin"] = vars(self.origin)
+            spec["origin"] = self.origin
         graph = self.policy_graph.graph
         tensors = graph.weights | graph.constants
         if not self.exported:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from ckptconv.policy import normalizers
 from ckptconv.policy.aten.arrays import CannotLower
 from ckptconv.policy.aten.program import lower_program
 from ckptconv.policy.backends.options import DEFAULT_OPSET
-from ckptconv.policy.deployable import Deployable, Exported, Origin
+from ckptconv.policy.deployable import Deployable, Exported
 from ckptconv.policy.folder.manifest import NetworkIo
 from ckptconv.policy.graph import Value
 from ckptconv.policy.lowering import observations
@@ -35,17 +35,9 @@ _TRACED_PREDICT_NOTE = (
 )
 
 
-@dataclass(frozen=True)
-class Result:
-    """A custom policy, with notes, such as how well it agrees with the live network."""
-
-    policy: Deployable
-    notes: list[str]
-
-
 def run(
     export_client: ExportClient, policy_spec: PolicySpec, overrides: Mapping[str, Any], onnx: bool
-) -> Result:
+) -> Deployable:
     """Export a custom policy. If it cannot be lowered, fall back to torch's own export files."""
     _require_rebuildable(export_client, policy_spec)
     try:
@@ -63,7 +55,7 @@ def _export(
     preprocessor: Preprocessor,
     settings: Settings,
     warnings: Sequence[WarningText] = (),
-) -> Result:
+) -> Deployable:
     """Lower the preprocessing, have the child export the network, and lower the rest around it."""
     context = _begin_graph(export_client, preprocessor, settings)
     width = count_dist_inputs(context.actions, _get_distribution(context))
@@ -181,7 +173,7 @@ def _verify(
     network_io: NetworkIo,
     response: ChildResponse,
     settings: Settings,
-) -> Result:
+) -> Deployable:
     """Compare the policy with the live network's recorded steps, and return it ready to write."""
     note = "the export agrees with the live network"  # the child checks a fallback export itself
     exported = None
@@ -200,5 +192,6 @@ def _verify(
     notes = [f"{note} on observations drawn from its space"]
     if response.values["settings"].get("predict") == "traced":
         notes.append(_TRACED_PREDICT_NOTE)
-    origin = Origin("--code" if export_client.code else "--trust", response.values["files"])
-    return Result(Deployable(policy_graph, export_client.model.label, exported, origin), notes)
+    flag = "--code" if export_client.code else "--trust"
+    origin = {"flag": flag, "files": response.values["files"]}
+    return Deployable(policy_graph, export_client.model.label, exported, origin, notes)

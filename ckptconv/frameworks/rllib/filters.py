@@ -6,7 +6,6 @@ The filter computes (x - mean) / (sqrt(squares / (count - 1)) + epsilon), and ma
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from ckptconv.core.policy_spec import Moments, Normalize
@@ -31,15 +30,6 @@ _MAX_DEPTH = 4
 _MAX_NESTED_CHILDREN = 32
 
 
-@dataclass(frozen=True)
-class _RunningStatistics:
-    """A filter's running statistics for one leaf of the observation. The arrays are float64."""
-
-    samples: float
-    mean: Any
-    deviation: Any
-
-
 def read_filter(document: Document, saved: Any, source: str) -> Normalize:
     """Convert a filter saved in `document` to a step. `source` names its file in messages."""
     import numpy as np
@@ -53,11 +43,11 @@ def read_filter(document: Document, saved: Any, source: str) -> Normalize:
     moments = []
     is_empty = False
     for saved_statistics in _iter_leaf_statistics(_get_field(state, _STATISTICS_KEYS)):
-        statistics = _read_statistics(document, saved_statistics)
-        mean = statistics.mean if subtracts_mean else np.zeros_like(statistics.mean)
-        scale = statistics.deviation + epsilon if divides else np.ones_like(statistics.mean)
-        moments.append(Moments(mean, scale))
-        is_empty |= statistics.samples <= 1 and statistics.mean.ndim > 0
+        count, mean, deviation = _read_statistics(document, saved_statistics)
+        shift = mean if subtracts_mean else np.zeros_like(mean)
+        scale = deviation + epsilon if divides else np.ones_like(mean)
+        moments.append(Moments(shift, scale))
+        is_empty |= count <= 1 and mean.ndim > 0
     if not moments:
         raise make_damaged_error(document.label, "its filter has no statistics")
 
@@ -93,7 +83,8 @@ def _iter_leaf_statistics(node: Any, depth: int = 0) -> Iterator[dict[Any, Any]]
         yield from _iter_leaf_statistics(child, depth + 1)
 
 
-def _read_statistics(document: Document, saved: dict[Any, Any]) -> _RunningStatistics:
+def _read_statistics(document: Document, saved: dict[Any, Any]) -> tuple[float, Any, Any]:
+    """Return one leaf's count of samples, and its mean and standard deviation in float64."""
     import numpy as np
 
     count = document.number(_get_field(saved, _COUNT_KEYS))
@@ -111,4 +102,4 @@ def _read_statistics(document: Document, saved: dict[Any, Any]) -> _RunningStati
             deviation = np.zeros_like(mean)
         else:
             deviation = abs(mean)
-    return _RunningStatistics(samples=count, mean=mean, deviation=deviation)
+    return count, mean, deviation

@@ -44,7 +44,7 @@ from ckptconv.warning_kinds import Warn, make_no_effect_warning, prefix_warning
 
 _NOT_NEEDED = make_quiet_reason("not needed to act")
 _SPACES = frozenset(["observation_space", "action_space"])
-_SUPPLY_NETWORK_NOTE = "bring the network yourself, with load(network=MyNet()); README.md shows how"
+_BRING_NETWORK = "bring the network yourself, with load(network=MyNet()); README.md shows how"
 
 
 @dataclass(frozen=True)
@@ -188,8 +188,7 @@ class _Planner:
             extras.require("onnx", "onnx", "--onnx")
         code = client.CodeFile.parse(policy_options.code) if policy_options.code else None
         export_client = client.ExportClient(self.model, code, policy_options.python)
-        result = export.run(export_client, policy_spec, self.overrides, wants_onnx)
-        return self._plan_folder(result.policy, *result.notes)
+        return self._plan_folder(export.run(export_client, policy_spec, self.overrides, wants_onnx))
 
     def _plan_without_network(self, policy_spec: PolicySpec) -> _PlannedPolicy:
         """Plan only the pre- and postprocessing, or bare weights if even that cannot be run."""
@@ -203,9 +202,9 @@ class _Planner:
             warning = prefix_warning(model.label, Warn.WEIGHTS_ONLY_WRITTEN(why=why.rstrip(".")))
             plans = folder_planning.plan_weights(model, self.provenance, why)
             return _PlannedPolicy(model.with_warnings(warning), plans)
-        return self._plan_folder(Deployable(policy_graph, model.label), _SUPPLY_NETWORK_NOTE)
+        return self._plan_folder(Deployable(policy_graph, model.label, notes=[_BRING_NETWORK]))
 
-    def _plan_folder(self, policy: Deployable, *notes: str) -> _PlannedPolicy:
+    def _plan_folder(self, policy: Deployable) -> _PlannedPolicy:
         policy_graph = policy.policy_graph
         warnings = [prefix_warning(policy.label, warning) for warning in policy_graph.warnings]
         weights = policy_graph.graph.weights
@@ -218,7 +217,8 @@ class _Planner:
         written = model.without(unused, _NOT_NEEDED).with_tensors(weights)
         program = policy.as_program(self.provenance)
         plans = folder_planning.plan(program, self.policy_options.optional_backends)
-        return _PlannedPolicy(written.with_notes(*notes).with_warnings(*warnings), plans, program)
+        written = written.with_notes(*policy.notes).with_warnings(*warnings)
+        return _PlannedPolicy(written, plans, program)
 
 
 def _is_valid_weight(name: str, weight: Tensor, is_custom: bool) -> bool:

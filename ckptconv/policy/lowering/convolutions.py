@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +16,6 @@ class _Layer:
     weight: Value  # [out, in, height, width]
     bias_name: str
     strides: list[int]
-
-
-@dataclass(frozen=True)
-class _ConvAxis:
-    """A convolution's padding and output size along the height or the width."""
-
-    pad_before: int
-    pad_after: int
-    output_size: int
 
 
 def channels_first(graph: Graph, image: Value) -> Value:
@@ -63,15 +55,19 @@ def _add_conv(graph: Graph, image: Value, layer: _Layer, is_padded: bool, may_cr
     inputs = [image, layer.weight]
     if graph.has(layer.bias_name):
         inputs.append(graph.weight(layer.bias_name, out_channels))
-    rows, columns = [
-        _compute_conv_axis(size, kernel, step, is_padded, may_crop)
-        for size, kernel, step in zip(image.shape[1:], kernel_sizes, layer.strides, strict=True)
-    ]
-    if rows.output_size < 1 or columns.output_size < 1:
+    sizes, before, after = [], [], []
+    for size, kernel, stride in zip(image.shape[1:], kernel_sizes, layer.strides, strict=True):
+        # This is TensorFlow's SAME padding, which puts an odd pixel at the far end.
+        padding = (math.ceil(size / stride) - 1) * stride + kernel - size if is_padded else 0
+        if not may_crop:
+            padding = max(padding, 0)
+        sizes.append((size + padding - kernel) // stride + 1)
+        before.append(padding // 2)
+        after.append(padding - padding // 2)
+    if min(sizes) < 1:
         raise CannotRun(f"the kernel of {layer.label} is larger than its input")
-    shape = (out_channels, rows.output_size, columns.output_size)
-    pads = [rows.pad_before, columns.pad_before, rows.pad_after, columns.pad_after]
-    return graph.op("conv", *inputs, shape=shape, options={"stride": layer.strides, "pads": pads})
+    options = {"stride": layer.strides, "pads": before + after}
+    return graph.op("conv", *inputs, shape=(out_channels, *sizes), options=options)
 
 
 def _parse_strides(stride: Any, prefix: str) -> list[int]:
@@ -80,18 +76,3 @@ def _parse_strides(stride: Any, prefix: str) -> list[int]:
     if len(strides) != 2 or not all(type(step) is int and step > 0 for step in strides):
         raise CannotRun(f"the stride of {prefix} in conv_filters is malformed")
     return strides
-
-
-def _compute_conv_axis(
-    size: int, kernel: int, stride: int, is_padded: bool, may_crop: bool
-) -> _ConvAxis:
-    """Compute one axis. Padding is TensorFlow's SAME, which puts an odd pixel at the far end."""
-    padding = 0
-    if is_padded:
-        positions = (size + stride - 1) // stride  # size / stride, rounded up
-        padding = (positions - 1) * stride + kernel - size
-    if not may_crop:
-        padding = max(padding, 0)
-    before = padding // 2
-    output_size = (size + padding - kernel) // stride + 1
-    return _ConvAxis(pad_before=before, pad_after=padding - before, output_size=output_size)

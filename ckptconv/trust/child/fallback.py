@@ -20,8 +20,8 @@ def save(
     flat: tracing.FlatNetwork, recorded: dict[str, Any], folder: str, opset: int | None
 ) -> None:
     """Write network.pt2, and network.onnx if there is an `opset`."""
-    leaves, prev_inputs = recording.draw_inputs(flat.live, _EXAMPLE_ROWS)
-    example = (*leaves, *prev_inputs, *flat.zero_state(_EXAMPLE_ROWS))
+    leaves, previous = recording.draw_inputs(flat.live, _EXAMPLE_ROWS)
+    example = (*leaves, *previous, *flat.zero_state(_EXAMPLE_ROWS))
     program = tracing.export_dynamic_batch(flat, example)
     _compare(_save_program(program, os.path.join(folder, "network.pt2")), flat, recorded)
     if opset:

@@ -12,6 +12,8 @@ import torch
 from . import spaces
 from .errors import CannotBuild
 
+Tensors = list[Any]  # each with the batch as its first axis
+
 _MAX_NAMES = 3
 _DOMINANT_LOGIT = 1e8  # a logit so large that the other actions have zero probability
 
@@ -58,14 +60,12 @@ class LiveNetwork:
     def draw_observation(self) -> list[Any]:
         return spaces.flatten(self.observation_space, self.observation_space.sample())
 
-    def forward(
-        self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]
-    ) -> tuple[Any, list[Any]]:
+    def forward(self, leaves: Tensors, previous: Tensors, state: Tensors) -> tuple[Any, Tensors]:
         """Return dist_inputs and the next state."""
         raise NotImplementedError
 
-    def reference(self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]) -> LiveStep:
-        dist_inputs, next_state = self.forward(leaves, prev_inputs, state)
+    def reference(self, leaves: Tensors, previous: Tensors, state: Tensors) -> LiveStep:
+        dist_inputs, next_state = self.forward(leaves, previous, state)
         return LiveStep(dist_inputs, next_state, actions=None)
 
     def as_dist_inputs(self, actions: Any) -> Any:

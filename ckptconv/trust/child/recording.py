@@ -46,9 +46,9 @@ def _run_steps(live: LiveNetwork, rows: int) -> list[dict[str, Any]]:
     state = live.make_initial_state(rows)
     steps = []
     for _ in range(STEPS):
-        leaves, prev_inputs = draw_inputs(live, rows)
-        step = {f"input{n}": tensor.numpy().copy() for n, tensor in enumerate(leaves + prev_inputs)}
-        result = live.reference(leaves, prev_inputs, state)
+        leaves, previous = draw_inputs(live, rows)
+        step = {f"input{n}": tensor.numpy().copy() for n, tensor in enumerate(leaves + previous)}
+        result = live.reference(leaves, previous, state)
         state = result.state
         step["dist_inputs"] = result.dist_inputs.detach().float().reshape(rows, -1).numpy().copy()
         steps.append(step if result.actions is None else {**step, "actions": result.actions})

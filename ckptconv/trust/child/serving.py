@@ -90,13 +90,13 @@ def _export(live: Any, request: dict[str, Any], folder: str, watchdog: Watchdog)
     with torch.no_grad():
         with watchdog.limit(request["seconds"]):
             arrays = recording.record(live)
-        leaves, prev_inputs = recording.draw_inputs(live, rows=1)
+        leaves, previous = recording.draw_inputs(live, rows=1)
         flat = tracing.FlatNetwork(live, len(leaves)).eval()
         description = None
         if request["fallback"]:
             fallback.save(flat, arrays, folder, request["fallback"]["opset"])
         else:
-            example = (*leaves, *prev_inputs, *flat.zero_state(rows=1))
+            example = (*leaves, *previous, *flat.zero_state(rows=1))
             program = tracing.export_core_aten(flat, example)
             description, constants = serialize.describe(program, example, live.name_in_checkpoint)
             arrays.update(constants)

@@ -43,7 +43,7 @@ class FlatNetwork(torch.nn.Module):  # type: ignore[misc]
     def forward(self, *tensors: Any) -> Any:
         inputs = [tensor.clone() for tensor in tensors]  # a network may change them in place
         leaves = inputs[: self.previous_start]
-        prev_inputs = inputs[self.previous_start : self.state_start]
+        previous = inputs[self.previous_start : self.state_start]
         state = inputs[self.state_start :]
         next_flag = []
         if self.has_flag:
@@ -51,7 +51,7 @@ class FlatNetwork(torch.nn.Module):  # type: ignore[misc]
             next_flag = [torch.ones_like(has_started)]
             state = self._apply_initial_state(state, has_started)
         with padding.zero_padded_rows(self.network):
-            dist_inputs, next_state = self.live.forward(leaves, prev_inputs, state)
+            dist_inputs, next_state = self.live.forward(leaves, previous, state)
 
         rows = leaves[0].shape[0]  # not len(), which would make the export's batch size static
         results = [dist_inputs, *next_state, *next_flag]

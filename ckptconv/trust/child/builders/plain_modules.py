@@ -26,6 +26,7 @@ from ..errors import CannotExport, MissingSettings
 from ..live import (
     LiveNetwork,
     LiveStep,
+    Tensors,
     describe_mismatch,
     format_names,
     get_dist_inputs,
@@ -204,9 +205,7 @@ class _LivePlainModule(LiveNetwork):
         is_continuous = not spaces.count_choices(self.action_space)
         self.gives_actions = output == "actions" or (output == "means" and is_continuous)
 
-    def forward(
-        self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]
-    ) -> tuple[Any, list[Any]]:
+    def forward(self, leaves: Tensors, previous: Tensors, state: Tensors) -> tuple[Any, Tensors]:
         with memory.carry(self.network, state) as next_state:
             return self._compute(self.network, leaves), next_state
 
@@ -262,12 +261,10 @@ class _LiveScript(_LivePlainModule):
         except RuntimeError as error:  # make_fx refuses to read a tensor's values
             raise CannotExport("its TorchScript cannot be traced without its data") from error
 
-    def forward(
-        self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]
-    ) -> tuple[Any, list[Any]]:
+    def forward(self, leaves: Tensors, previous: Tensors, state: Tensors) -> tuple[Any, Tensors]:
         return self.network(*leaves), []
 
-    def reference(self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]) -> LiveStep:
+    def reference(self, leaves: Tensors, previous: Tensors, state: Tensors) -> LiveStep:
         return LiveStep(self._compute(self._script, leaves), [], actions=None)
 
 

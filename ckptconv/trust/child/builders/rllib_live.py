@@ -12,7 +12,7 @@ import tree
 
 from .. import recording, spaces
 from ..errors import CannotExport
-from ..live import LiveNetwork, LiveStep, concat_leaves
+from ..live import LiveNetwork, LiveStep, Tensors, concat_leaves
 
 _PREVIOUS_KEYS = ("prev_actions", "prev_rewards")
 
@@ -26,9 +26,7 @@ class LiveModule(LiveNetwork):
         values = tree.flatten(self._state_structure)
         self.initial_state = [torch.as_tensor(value).detach() for value in values]
 
-    def forward(
-        self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]
-    ) -> tuple[Any, list[Any]]:
+    def forward(self, leaves: Tensors, previous: Tensors, state: Tensors) -> tuple[Any, Tensors]:
         if not state:
             obs = spaces.unflatten(self.observation_space, iter(leaves))
             dist_inputs, _ = self._infer({"obs": obs})
@@ -53,9 +51,9 @@ class LiveModule(LiveNetwork):
             return self.as_dist_inputs(output["actions"]), output
         return output["action_dist_inputs"], output
 
-    def reference(self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]) -> LiveStep:
+    def reference(self, leaves: Tensors, previous: Tensors, state: Tensors) -> LiveStep:
         """Run the module, and choose greedy actions with its own distribution."""
-        dist_inputs, next_state = self.forward(leaves, prev_inputs, state)
+        dist_inputs, next_state = self.forward(leaves, previous, state)
         if self.gives_actions:
             return LiveStep(dist_inputs, next_state, actions=None)
         distribution_class = self.network.get_inference_action_dist_cls()
@@ -136,27 +134,25 @@ class LiveModel(LiveNetwork):
             return super().draw_observation()
         return [get_preprocessor(original)(original).transform(original.sample())]
 
-    def _batch(self, leaves: list[Any], prev_inputs: list[Any]) -> dict[str, Any]:
+    def _batch(self, leaves: list[Any], previous: list[Any]) -> dict[str, Any]:
         batch = {"obs": spaces.unflatten(self.observation_space, iter(leaves))}
-        if prev_inputs:
-            batch["prev_actions"], batch["prev_rewards"] = prev_inputs
+        if previous:
+            batch["prev_actions"], batch["prev_rewards"] = previous
         return batch
 
-    def forward(
-        self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]
-    ) -> tuple[Any, list[Any]]:
-        batch = _Batch(self._batch(leaves, prev_inputs), self._keys_read)
+    def forward(self, leaves: Tensors, previous: Tensors, state: Tensors) -> tuple[Any, Tensors]:
+        batch = _Batch(self._batch(leaves, previous), self._keys_read)
         if self._head:
             return self._head(batch), []
         seq_lens = _make_seq_lens(leaves[0]) if state else None
         dist_inputs, next_state = self.network(batch, state, seq_lens)
         return dist_inputs, list(next_state)
 
-    def reference(self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]) -> LiveStep:
+    def reference(self, leaves: Tensors, previous: Tensors, state: Tensors) -> LiveStep:
         """Compute greedy actions with the policy, or just run the model if there is no policy."""
         if self._policy is None:
-            return super().reference(leaves, prev_inputs, state)
-        batch = tree.map_structure(lambda tensor: tensor.numpy(), self._batch(leaves, prev_inputs))
+            return super().reference(leaves, previous, state)
+        batch = tree.map_structure(lambda tensor: tensor.numpy(), self._batch(leaves, previous))
         actions, next_state, extra = self._policy.compute_actions(
             batch["obs"],
             [tensor.numpy() for tensor in state],

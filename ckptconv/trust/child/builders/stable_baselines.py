@@ -17,7 +17,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from .. import spaces
 from ..build_request import BuildRequest, Opaque
 from ..errors import CannotBuild, MissingSettings
-from ..live import LiveNetwork, LiveStep, format_names, get_dist_inputs, load_strictly
+from ..live import LiveNetwork, LiveStep, Tensors, format_names, get_dist_inputs, load_strictly
 
 _EXTRACTOR_KEY = "features_extractor_class"
 _PREDICT_METHODS = ("predict", "_predict")
@@ -129,9 +129,7 @@ class _LivePolicy(LiveNetwork):
         leaf_spaces = spaces.list_leaves(self.observation_space)
         return [_add_extremes(leaf, space) for leaf, space in zip(leaves, leaf_spaces)]
 
-    def forward(
-        self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]
-    ) -> tuple[Any, list[Any]]:
+    def forward(self, leaves: Tensors, previous: Tensors, state: Tensors) -> tuple[Any, Tensors]:
         policy, obs = self.network, spaces.unflatten(self.observation_space, iter(leaves))
         if self.gives_actions:
             return self.as_dist_inputs(policy._predict(obs, deterministic=True)), []
@@ -163,11 +161,11 @@ class _LivePolicy(LiveNetwork):
             distribution, next_state = self.network.get_distribution(obs, lstm_state, None)
         return _unwrap_dist_inputs(distribution), list(_swap_batch_and_layers(next_state))
 
-    def reference(self, leaves: list[Any], prev_inputs: list[Any], state: list[Any]) -> LiveStep:
+    def reference(self, leaves: Tensors, previous: Tensors, state: Tensors) -> LiveStep:
         obs = spaces.unflatten(self.observation_space, (leaf.numpy().copy() for leaf in leaves))
         memory = tuple(part.numpy() for part in _swap_batch_and_layers(state)) or None
         actions, _ = self.network.predict(obs, memory, deterministic=True)
-        dist_inputs, next_state = self.forward(leaves, prev_inputs, state)
+        dist_inputs, next_state = self.forward(leaves, previous, state)
         return LiveStep(dist_inputs, next_state, actions.reshape(len(dist_inputs), -1))
 
 
