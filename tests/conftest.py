@@ -3,6 +3,7 @@ import os
 import shlex
 import shutil
 import sys
+import tempfile
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
@@ -16,6 +17,7 @@ from tests.support.cases import case
 
 # No test may reach a real service, or a cloud's metadata address.
 os.environ.update(HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1")
+os.environ["SB3_LOGDIR"] = tempfile.gettempdir()  # or each model leaves an empty folder there
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60,
     suppress_health_check=list(HealthCheck),

@@ -1,7 +1,7 @@
 """The layout of an output file, planned before any byte is written."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -34,7 +34,7 @@ class FilePlan:
 
     @cached_property
     def size(self) -> int:
-        return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in self.parts)
+        return count_bytes(self.parts)
 
     def placeholders(self) -> Iterator[Placeholder]:
         for checksum in self.checksums:
@@ -44,6 +44,10 @@ class FilePlan:
     def inside(self, folder: str) -> "FilePlan":
         """Return the same plan in a subfolder of the output."""
         return replace(self, name=posixpath.join(folder, self.name))
+
+
+def count_bytes(parts: Iterable[bytes | Tensor]) -> int:
+    return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts)
 
 
 def plan_text_file(name: str, text: str) -> FilePlan:

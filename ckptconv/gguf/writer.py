@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections import Counter
 
 import gguf
@@ -10,7 +9,7 @@ from gguf import GGMLQuantizationType as TensorType
 from gguf import LlamaFileType as FileType
 
 from ckptconv.core.model import Model, Provenance
-from ckptconv.core.plan import Checksum, FilePlan
+from ckptconv.core.plan import Checksum, FilePlan, count_bytes
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.gguf import ALIGNMENT, FILE_NAME, MAGIC, VERSION
 from ckptconv.formats.gguf.blocks import PLAIN_DTYPES, BlockQuantized
@@ -44,24 +43,24 @@ def plan_file(model: Model, provenance: Provenance, name: str = ONE_FILE) -> Fil
         **model.gguf_fields,
         CHECKSUM_KEY: 0,
     }
-    header = io.BytesIO()  # which gives its bytes without a copy
-    header.write(MAGIC + UINT32.pack(VERSION))
-    header.write(UINT64.pack(len(model.tensors)) + UINT64.pack(len(fields)))
+    counts = UINT64.pack(len(model.tensors)) + UINT64.pack(len(fields))
+    header: list[bytes | Tensor] = [MAGIC + UINT32.pack(VERSION) + counts]
     for key, value in fields.items():
-        header.writelines(encode_field(key, value))
-    checksum_offset = header.tell() - UINT32.size
+        header += encode_field(key, value)
+    checksum_offset = count_bytes(header) - UINT32.size
 
     parts: list[bytes | Tensor] = []
     size = 0
     for tensor_name, tensor in model.tensors.items():
-        header.write(_encode_tensor_info(tensor_name, tensor, offset=size))
+        header.append(_encode_tensor_info(tensor_name, tensor, offset=size))
         stored = tensor.stored
         padding = _make_padding(stored.nbytes)
         parts += (stored, padding)
         size += stored.nbytes + len(padding)
-    header.write(_make_padding(header.tell()))
-    checksum = Checksum(header.tell(), header.tell() + size, slots=(checksum_offset,))
-    return FilePlan(name, (header.getvalue(), *parts), (checksum,))
+    header.append(_make_padding(count_bytes(header)))
+    start = count_bytes(header)
+    checksum = Checksum(start, start + size, slots=(checksum_offset,))
+    return FilePlan(name, (*header, *parts), (checksum,))
 
 
 def _encode_tensor_info(name: str, tensor: Tensor, offset: int) -> bytes:

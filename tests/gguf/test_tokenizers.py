@@ -61,6 +61,24 @@ def test_it_may_be_saved_with_a_mark_sorted_keys_and_old_merges():
     assert converted() == wanted
 
 
+def test_a_vocabulary_and_merges_give_what_their_tokenizer_json_does(cli):
+    _, live = lm.saved("qwen2")
+    edit_json("model/tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    wanted = converted()
+    TOKENIZER.unlink()
+    ids, merges = map(Path, live.backend_tokenizer.model.save("model"))
+    ids.write_text(json.dumps(live.get_vocab()), encoding="utf-8-sig")
+    merges.write_bytes(merges.read_bytes().replace(b"\n", b"\r\n"))
+    fields = converted()
+    assert (fields["tokens"], fields["merges"]) == (wanted["tokens"], wanted["merges"])
+
+    merges.write_text("#version: 0.2\na b c\n")
+    assert "merges.txt" in cli("convert", "model", "bad.gguf", exits=4).err
+    for text in ("[]", "{}", '{"a": "1"}'):
+        ids.write_text(text)
+        assert "vocab.json" in cli("convert", "model", "bad.gguf", exits=4).err
+
+
 def test_end_tokens_and_templates_go_in():
     _, live = lm.saved("llama")
     live.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}

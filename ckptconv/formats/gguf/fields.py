@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from gguf import GGUFValueType as ValueType
 from zlib_ng import zlib_ng
+
+from ckptconv.core.dtypes import UINT8
+from ckptconv.core.tensor import Deferred, Stored, Tensor
+from ckptconv.storage.sources import MemorySource
 
 UINT32 = struct.Struct("<I")
 UINT64 = struct.Struct("<Q")
@@ -34,7 +40,7 @@ class TextList:
 
     def __init__(self, texts: Iterable[str] = ()) -> None:
         self.count = 0
-        self._compressed: list[bytes] = []
+        self._compressed: list[tuple[bytes, int]] = []  # each with its size before compression
         self._newest = bytearray()
         for text in texts:
             self.append(text)
@@ -43,12 +49,19 @@ class TextList:
         self._newest += encode_text(text)
         self.count += 1
         if len(self._newest) >= _CHUNK_BYTES:
-            self._compressed.append(zlib_ng.compress(self._newest, _COMPRESSION_LEVEL))
+            chunk = zlib_ng.compress(self._newest, _COMPRESSION_LEVEL)
+            self._compressed.append((chunk, len(self._newest)))
             self._newest.clear()
 
     def iter_chunks(self) -> Iterator[bytes]:
         """Yield the encoded strings, in chunks that each hold whole ones."""
-        yield from map(zlib_ng.decompress, self._compressed)
+        yield from (zlib_ng.decompress(chunk) for chunk, _ in self._compressed)
+        yield bytes(self._newest)
+
+    def iter_parts(self) -> Iterator[bytes | Tensor]:
+        """Yield the same bytes as parts of a file, which are decompressed as they are written."""
+        for chunk, size in self._compressed:
+            yield Deferred(UINT8, (size,), partial(_decompress, chunk))
         yield bytes(self._newest)
 
     def __iter__(self) -> Iterator[str]:
@@ -60,6 +73,11 @@ class TextList:
                 yield chunk[start:end].decode()
 
 
+def _decompress(chunk: bytes) -> Tensor:
+    source = MemorySource(zlib_ng.decompress(chunk))
+    return Stored(UINT8, (source.size,), source)
+
+
 FieldValue = bool | int | float | str | TextList | Sequence[int] | Sequence[float]
 
 
@@ -68,7 +86,7 @@ def encode_text(text: str) -> bytes:
     return UINT64.pack(len(data)) + data
 
 
-def encode_field(key: str, value: FieldValue) -> Iterator[bytes]:
+def encode_field(key: str, value: FieldValue) -> Iterator[bytes | Tensor]:
     """Yield a field in pieces. An int becomes a uint32, or in a list an int32; a float, float32."""
     yield encode_text(key)
     if isinstance(value, str):
@@ -78,11 +96,13 @@ def encode_field(key: str, value: FieldValue) -> Iterator[bytes]:
         yield UINT32.pack(value_type) + NUMBERS[value_type].pack(value)
     elif isinstance(value, TextList):
         yield _encode_array_header(ValueType.STRING, value.count)
-        yield from value.iter_chunks()
+        yield from value.iter_parts()
     else:
         item_type = _ITEM_TYPES.get(type(value[0]), ValueType.INT32)
         yield _encode_array_header(item_type, len(value))
-        yield from map(NUMBERS[item_type].pack, value)
+        items = io.BytesIO()  # join() would first hold an object for each
+        items.writelines(map(NUMBERS[item_type].pack, value))
+        yield items.getvalue()
 
 
 def _encode_array_header(item_type: ValueType, count: int) -> bytes:

@@ -6,7 +6,9 @@ import io
 import math
 import struct
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import gguf
@@ -90,10 +92,12 @@ def read_gguf(source: Source) -> GgufFile:
 def read_back(value: Any) -> Any:
     """Return a field's value as it would be after writing and reading: rounded, or a digest."""
     if isinstance(value, TextList):
-        return ListDigest(value.count, crc32(b"".join(value.iter_chunks())))
+        crc = reduce(lambda crc, chunk: crc32(chunk, crc), value.iter_chunks(), 0)
+        return ListDigest(value.count, crc)
     if not isinstance(value, float | list | tuple | array):
         return value
-    cursor = _HeaderCursor(MemorySource(b"".join(encode_field("", value))))
+    pieces: Iterable[Any] = encode_field("", value)  # only a TextList has lazy ones
+    cursor = _HeaderCursor(MemorySource(b"".join(pieces)))
     cursor.name()
     return cursor.value()
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from array import array
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ijson
+import numpy as np
 from gguf import TokenType
 
 from ckptconv import limits
+from ckptconv.core.arrays import Array
 from ckptconv.errors import DamagedError, make_damaged_error
 from ckptconv.formats.gguf.fields import TextList
 from ckptconv.formats.records import get_nested
 from ckptconv.formats.source_file import SourceFile
 from ckptconv.gguf.tokenizer.pre_tokenizers import detect_splitting, flatten_steps
+from ckptconv.gguf.tokenizer.token_ids import NO_TOKEN, TokenIds
 from ckptconv.gguf.tokenizer.vocabulary import (
     GEMMA4,
     NEVER_MERGED,
@@ -28,6 +32,7 @@ from ckptconv.storage.sources import Source
 
 _Events = Iterator[tuple[str, Any]]
 
+_VOCABULARY_PATH = ("model", "vocab")
 _GEMMA4_MARKUP = {
     *("<|channel>", "<channel|>", '<|"|>'),
     *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
@@ -38,6 +43,8 @@ _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 def read(file: Source, is_gemma4: bool) -> Vocabulary:
     parser = _Parser(file)
     tokenizer = parser.parse()
+    if not isinstance(tokenizer, dict) or not isinstance(tokenizer.get("model"), dict):
+        raise make_damaged_error(file.label, "it describes no tokenizer")
     vocabulary = Vocabulary(file.label, detect_splitting(tokenizer, file.label), parser.ids)
     added = tokenizer.get("added_tokens") or []
     if not parser.ids or not isinstance(added, list):
@@ -62,6 +69,15 @@ def read(file: Source, is_gemma4: bool) -> Vocabulary:
     return vocabulary
 
 
+def read_ids(file: Source) -> TokenIds:
+    """Read a vocab.json, which is the vocabulary of a tokenizer.json alone."""
+    parser = _Parser(file)
+    parser.parse(_VOCABULARY_PATH)
+    if not parser.ids:
+        raise make_damaged_error(file.label, "it should hold a JSON object of tokens")
+    return parser.ids
+
+
 class _Parser:
     """A parser that streams a tokenizer.json, since Gemma's would take 250 MB as a tree."""
 
@@ -69,30 +85,31 @@ class _Parser:
         limits.check(file.label, "bytes of text", file.size, limits.TEXT_BYTES)
         self._label = file.label
         self._events: _Events = ijson.basic_parse(SourceFile(file), use_float=True)
-        self.ids: dict[str, int] = {}
+        self.ids = TokenIds()
         self.merges = TextList()  # each is two tokens, and a space between them
 
-    def parse(self) -> dict[str, Any]:
-        """Fill in `ids` and `merges`, and return the tree of everything else."""
+    def parse(self, path: tuple[str, ...] = ()) -> Any:
+        """Fill in `ids` and `merges`, and return the tree of everything else.
+
+        `path` is where the file's value would be in a tokenizer.json.
+        """
         try:
-            rest = self._parse_value(path=())
+            return self._parse_value(path)
         except (ijson.JSONError, UnicodeError) as error:
             raise DamagedError(
                 f"{self._label} is cut off or is not valid JSON. Correct it, or copy it again."
             ) from error
-        if not isinstance(rest, dict) or not isinstance(rest.get("model"), dict):
-            raise make_damaged_error(self._label, "it describes no tokenizer")
-        return rest
 
     def _parse_value(self, path: tuple[str, ...], first: tuple[str, Any] | None = None) -> Any:
         limits.check(self._label, "levels of nesting", len(path), limits.NESTING)
         event, value = first or next(self._events)
-        if (path, event) == (("model", "vocab"), "start_map"):
-            return self._parse_vocabulary()
+        if (path, event) == (_VOCABULARY_PATH, "start_map"):
+            return self.ids.update(self._iter_vocabulary())
         if (path, event) == (("model", "merges"), "start_array"):
             return self._parse_merges()
         if event == "start_map":
-            return {key: self._parse_value((*path, key)) for _, key in self._until("end_map")}
+            keys = (sys.intern(key) for _, key in self._until("end_map"))  # they repeat often
+            return {key: self._parse_value((*path, key)) for key in keys}
         if event == "start_array":
             return [self._parse_value((*path, ""), item) for item in self._until("end_array")]
         return value
@@ -100,13 +117,13 @@ class _Parser:
     def _until(self, end: str) -> _Events:
         return iter(self._events.__next__, (end, None))
 
-    def _parse_vocabulary(self) -> None:
+    def _iter_vocabulary(self) -> Iterator[tuple[str, int]]:
         for _, text in self._until("end_map"):
             _, number = next(self._events)
             if not is_token_id(number):
                 cause = "a token's id in it is not a small whole number"
                 raise make_damaged_error(self._label, cause)
-            self.ids[text] = number
+            yield text, number
 
     def _parse_merges(self) -> None:
         for event, text in self._until("end_array"):
@@ -133,58 +150,46 @@ def _mark_bytes(vocabulary: Vocabulary) -> None:
             raise make_tokenizer_error(vocabulary.label, what)
 
 
-def _score_by_rank(vocabulary: Vocabulary, merges: TextList) -> array[int]:
+def _find_merged_ids(ids: TokenIds, merges: TextList) -> Array:
+    """Return the id of the token that each merge makes, or NO_TOKEN."""
+    return ids.find_all(merge.replace(" ", "") for merge in merges)
+
+
+def _score_by_rank(vocabulary: Vocabulary, merges: TextList) -> Array:
     """Score each token by the first merge that makes it. Return how many merges make each."""
-    size = max(vocabulary.ids.values()) + 1
-    scores = vocabulary.scores = array("f", [NEVER_MERGED]) * size
-    merge_counts = array("I", [0]) * size
-    for rank, merge in enumerate(merges):
-        number = vocabulary.ids.get(merge.replace(" ", ""))
-        if number is None:
-            raise make_damaged_error(vocabulary.label, "a merge in it makes no token")
-        if not merge_counts[number]:
-            scores[number] = -rank
-        merge_counts[number] += 1
-    return merge_counts
+    merged = _find_merged_ids(vocabulary.ids, merges)
+    if NO_TOKEN in merged:
+        raise make_damaged_error(vocabulary.label, "a merge in it makes no token")
+    scores = np.full(vocabulary.ids.list_ids().max() + 1, NEVER_MERGED, np.float32)
+    np.maximum.at(scores, merged, np.arange(0, -len(merged), -1, dtype=np.float32))
+    vocabulary.scores = array("f", scores.tobytes())
+    return np.bincount(merged, minlength=len(scores))
 
 
-def _require_every_merge(vocabulary: Vocabulary, merge_counts: array[int]) -> None:
+def _require_every_merge(vocabulary: Vocabulary, merge_counts: Array) -> None:
     """Raise if a possible merge is missing.
 
     llama.cpp, like SentencePiece, joins any two neighbours that make a token.
     """
-    ids = vocabulary.ids
-    special_ids = vocabulary.types.keys() | vocabulary.added
-
-    def is_normal_token(text: str) -> bool:
-        return text in ids and ids[text] not in special_ids
-
-    for text, number in ids.items():
-        if number in special_ids:
-            continue
-        cuts = [cut for cut in range(1, len(text)) if text[:cut] in ids and text[cut:] in ids]
-        if len(cuts) <= merge_counts[number]:
-            continue
-        possible = sum(is_normal_token(text[:cut]) and is_normal_token(text[cut:]) for cut in cuts)
-        if possible > merge_counts[number]:
-            what = f"merges that were not made by SentencePiece (see {text[:40]})"
-            raise make_tokenizer_error(vocabulary.label, what)
+    normal = vocabulary.ids.without(vocabulary.types.keys() | vocabulary.added)
+    ids = normal.list_ids()
+    lacking = normal.select(ids[normal.count_splits() > merge_counts[ids]])
+    if lacking:
+        what = f"merges that were not made by SentencePiece (see {next(iter(lacking))[:40]})"
+        raise make_tokenizer_error(vocabulary.label, what)
 
 
 def _require_merged_tokens(vocabulary: Vocabulary) -> None:
     """Raise if a token can be reached only as a whole word, and by no merge."""
-    ids = vocabulary.ids
-    is_merged = bytearray(max(ids.values()) + 1)
-    for merge in vocabulary.merges:
-        is_merged[ids.get(merge.replace(" ", ""), 0)] = True
-    for text, number in ids.items():
-        if len(text) > 1 and not is_merged[number] and number not in vocabulary.added:
+    merged = _find_merged_ids(vocabulary.ids, vocabulary.merges)
+    for text in vocabulary.ids.without(merged).without(vocabulary.added):
+        if len(text) > 1:
             raise make_tokenizer_error(vocabulary.label, f"ignore_merges (see {text[:40]})")
 
 
 def _adapt_to_gemma4(vocabulary: Vocabulary) -> None:
     """Keep the tokens that llama.cpp's chat parser reads visible, and note what it cannot make."""
-    for text in _GEMMA4_MARKUP & vocabulary.ids.keys():
+    for text in filter(vocabulary.ids.__contains__, _GEMMA4_MARKUP):
         vocabulary.types[vocabulary.ids[text]] = TokenType.USER_DEFINED
     mixed = [text for text in vocabulary.ids if "\n" in text and text.strip("\n")]
     if mixed:

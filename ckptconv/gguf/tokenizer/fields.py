@@ -147,8 +147,8 @@ def _add_special_tokens(
 ) -> None:
     """Mark the special tokens, and set BOS and EOS, from the settings of a slow tokenizer."""
     special = _find_special_ids(vocabulary, settings, config)
-    texts = {number: text for text, number in vocabulary.ids.items() if number in special.values()}
-    vocabulary.add({"id": n, "content": text, "special": True} for n, text in texts.items())
+    tokens = vocabulary.ids.select(special.values()).iter_by_id()
+    vocabulary.add({"id": number, "content": text, "special": True} for number, text in tokens)
     if settings.get("add_bos_token", vocabulary.splitting.kind == SENTENCEPIECE):
         vocabulary.first = special.get("bos")
     if settings.get("add_eos_token"):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from array import array
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gguf import TokenType
@@ -10,14 +12,15 @@ from gguf import TokenType
 from ckptconv import extras, limits
 from ckptconv.errors import make_damaged_error
 from ckptconv.formats.gguf.fields import TextList
-from ckptconv.formats.text import read_json, read_text
+from ckptconv.formats.text import read_text
+from ckptconv.gguf.tokenizer.fast import read_ids
+from ckptconv.gguf.tokenizer.token_ids import TokenIds
 from ckptconv.gguf.tokenizer.vocabulary import (
     BYTE_LEVEL,
     SENTENCEPIECE,
     SPACE,
     Splitting,
     Vocabulary,
-    is_token_id,
     make_tokenizer_error,
 )
 from ckptconv.storage.sources import Source
@@ -52,16 +55,22 @@ def read_sentencepiece(file: Source, settings: Mapping[str, Any]) -> Vocabulary:
 
     adds_space = normalizer.add_dummy_prefix and settings.get("add_prefix_space") is not False
     splitting = Splitting(SENTENCEPIECE, adds_prefix_space=adds_space)
-    vocabulary = Vocabulary(file.label, splitting, ids={})
+    ids = TokenIds(_iter_pieces(model, file.label))
+    vocabulary = Vocabulary(file.label, splitting, ids, scores=array("f"))
     for number, piece in enumerate(model.pieces):
-        if not isinstance(piece.piece, str):
-            raise make_damaged_error(file.label, "a token in it is not UTF-8")
-        is_user_defined = piece.type == TokenType.USER_DEFINED  # GGUF has SentencePiece's numbers
-        vocabulary.ids[piece.piece.replace(SPACE, " ") if is_user_defined else piece.piece] = number
         vocabulary.scores.append(piece.score)
-        if piece.type != TokenType.NORMAL:
+        if piece.type != TokenType.NORMAL:  # GGUF has SentencePiece's numbers
             vocabulary.types[number] = TokenType(piece.type)
     return vocabulary
+
+
+def _iter_pieces(model: Any, label: str) -> Iterator[tuple[str, int]]:
+    """Yield each token as llama.cpp should have it, with its id."""
+    for number, piece in enumerate(model.pieces):
+        text = piece.piece
+        if not isinstance(text, str):
+            raise make_damaged_error(label, "a token in it is not UTF-8")
+        yield text.replace(SPACE, " ") if piece.type == TokenType.USER_DEFINED else text, number
 
 
 def _parse_file(file: Source) -> Any:
@@ -85,12 +94,11 @@ def read_vocabulary_and_merges(
     splitting = SPLITTING_BY_CLASS.get(class_name.removesuffix("Fast"))
     if splitting is None:
         raise make_tokenizer_error(label, f"the class {class_name[:40]} without its tokenizer.json")
-    ids = read_json(ids_file)
-    if not all(map(is_token_id, ids.values())):
-        raise make_damaged_error(label, "a token's id in it is not a small whole number")
+    return Vocabulary(label, splitting, read_ids(ids_file), TextList(_iter_merges(merges_file)))
 
-    lines = read_text(merges_file).replace("\r\n", "\n").split("\n")
-    merges = [line for line in lines if line and not line.startswith("#version")]
-    if any(line.count(" ") != 1 for line in merges):
-        raise make_damaged_error(merges_file.label, "a line in it is not a pair of tokens")
-    return Vocabulary(label, splitting, ids, merges=TextList(merges))
+
+def _iter_merges(file: Source) -> Iterator[str]:
+    for line in re.finditer("(?m)^(?!#version).+", read_text(file).replace("\r\n", "\n")):
+        if line[0].count(" ") != 1:
+            raise make_damaged_error(file.label, "a line in it is not a pair of tokens")
+        yield line[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Mapping, MutableSequence
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
@@ -12,6 +12,7 @@ from gguf import Keys, TokenType
 from ckptconv.errors import UnsupportedError, format_names, make_damaged_error
 from ckptconv.formats.gguf.fields import FieldValue, TextList
 from ckptconv.gguf.errors import make_gguf_error
+from ckptconv.gguf.tokenizer.token_ids import TokenIds
 
 SPACE = "\u2581"  # as SentencePiece writes it
 BYTE_LEVEL, SENTENCEPIECE = "gpt2", "llama"  # llama.cpp's names for its two kinds of BPE
@@ -53,7 +54,7 @@ class Vocabulary:
 
     label: str
     splitting: Splitting
-    ids: dict[str, int]
+    ids: TokenIds
     merges: TextList = field(default_factory=TextList)  # unless it is SENTENCEPIECE
     scores: MutableSequence[float] = field(default_factory=list)  # for SENTENCEPIECE, by id
     types: dict[int, TokenType] = field(default_factory=dict)  # of the tokens that aren't normal
@@ -70,8 +71,7 @@ class Vocabulary:
         if not all(map(_is_valid_entry, entries)):
             raise make_damaged_error(self.label, "an added token in it lacks its text or its id")
         texts = {entry["id"]: self._take(entry) for entry in entries}
-        for text in [text for text, number in self.ids.items() if number in texts]:
-            del self.ids[text]
+        self.ids = self.ids.without(texts)
         self.ids.update((text, number) for number, text in texts.items())
         matching_options = ["lstrip", "rstrip", "single_word"]
         if self.splitting.prefixes_added_tokens:
@@ -83,7 +83,7 @@ class Vocabulary:
     def _make_matching_fields(self) -> dict[str, FieldValue]:
         """Return the name by which llama.cpp strips spaces as Phi-3 does, or else add a note."""
         whole = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
-        special = {text for text, number in self.ids.items() if self.types.get(number) in whole}
+        special = set(self.ids.select([n for n, kind in self.types.items() if kind in whole]))
         as_phi3 = {text: ["rstrip"] for text in special - _UNSTRIPPED_IN_PHI3}
         if special >= {"</s>", *_UNSTRIPPED_IN_PHI3} and self.matching == as_phi3:
             return {Keys.General.NAME: "phi3"}
@@ -114,16 +114,16 @@ class Vocabulary:
     def fields(self, rows: int) -> dict[str, FieldValue]:
         """Return the fields for an embedding of `rows` rows. Each row needs a token."""
         splitting = self.splitting
-        texts = self._texts(rows)
-        types = (
-            TokenType.UNUSED if text is None else self.types.get(number, TokenType.NORMAL)
-            for number, text in enumerate(texts)
-        )
+        texts, types = TextList(), array("B")
+        for number, text in enumerate(self._iter_texts(rows)):
+            texts.append(self._make_padding(number) if text is None else text)
+            kind = TokenType.UNUSED if text is None else self.types.get(number, TokenType.NORMAL)
+            types.append(kind)
         fields: dict[str, FieldValue] = {
             Keys.Tokenizer.MODEL: splitting.kind,
             Keys.Tokenizer.PRE: splitting.pre_tokenizer,
-            Keys.Tokenizer.LIST: TextList(map(self._get_text_or_padding, texts, range(rows))),
-            Keys.Tokenizer.TOKEN_TYPE: array("B", types),
+            Keys.Tokenizer.LIST: texts,
+            Keys.Tokenizer.TOKEN_TYPE: types,
             **self._make_matching_fields(),
         }
         if splitting.uses_nfc:
@@ -137,17 +137,20 @@ class Vocabulary:
             Keys.Tokenizer.ADD_PREFIX: splitting.adds_prefix_space,
         }
 
-    def _texts(self, rows: int) -> list[str | None]:
-        texts: list[str | None] = [None] * rows
-        out_of_range = []
-        for text, number in self.ids.items():
+    def _iter_texts(self, rows: int) -> Iterator[str | None]:
+        """Yield each row's token, or None if it has none."""
+        out_of_range = {}
+        row = 0
+        for number, text in self.ids.iter_by_id():
             if number >= rows:
-                out_of_range.append(text)
-            elif texts[number] is not None:
+                out_of_range[text] = number
+            elif number < row:
                 raise make_damaged_error(self.label, f"two of its tokens have the id {number}")
             else:
-                texts[number] = text
-        if any(self.ids[text] not in self.added for text in out_of_range):
+                yield from [None] * (number - row)
+                yield text
+                row = number + 1
+        if not self.added.issuperset(out_of_range.values()):
             raise make_gguf_error(
                 self.label,
                 f"it has {len(self.ids):,} tokens, and the model's embedding only {rows:,} rows",
@@ -158,12 +161,10 @@ class Vocabulary:
                 f"left out {format_names(out_of_range, 3)}, added tokens that the embedding has no "
                 "rows for"
             )
-        return texts
+        yield from [None] * (rows - row)
 
-    def _get_text_or_padding(self, text: str | None, number: int) -> str:
-        """Return `text`, or a padding token if it is None. llama.cpp needs each to be unique."""
-        if text is not None:
-            return text
+    def _make_padding(self, number: int) -> str:
+        """Return a token for a row that has none. llama.cpp needs each to be unique."""
         text = f"[PAD{number}]"
         while text in self.ids:
             text += "_"
