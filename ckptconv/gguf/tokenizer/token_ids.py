@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -33,7 +32,7 @@ class _Group:
         # A memoryview makes one Python integer at a time, where tolist() would hold them all.
         numbers = self.numbers.data
         for position in self.numbers.argsort().data:
-            yield numbers[position], self.keys.item(position)[:-1].decode(errors="surrogatepass")
+            yield numbers[position], _decode_key(self.keys.item(position))
 
     def split(self, cut: int) -> tuple[Array, Array]:
         """Return the first `cut` bytes of each text, and the rest."""
@@ -58,7 +57,8 @@ class TokenIds(Mapping[str, int]):
         raise KeyError(text)
 
     def __iter__(self) -> Iterator[str]:
-        return (text for _, text in self.iter_by_id())
+        for group in self._by_size.values():
+            yield from map(_decode_key, group.keys.tolist())
 
     def __len__(self) -> int:
         return sum(len(group.keys) for group in self._by_size.values())
@@ -94,7 +94,10 @@ class TokenIds(Mapping[str, int]):
 
     def iter_by_id(self) -> Iterator[tuple[int, str]]:
         """Yield each token's id and text, lowest id first."""
-        return heapq.merge(*(group.iter_by_number() for group in self._by_size.values()))
+        groups = self._by_size.values()
+        queues = [group.iter_by_number() for group in groups]
+        owners = np.repeat(np.arange(len(groups), dtype=np.int32), [len(g.keys) for g in groups])
+        return (next(queues[owner]) for owner in owners[self.list_ids().argsort()].data)
 
     def find_all(self, texts: Iterable[str]) -> Array:
         """Return the id of each text, or NO_TOKEN."""
@@ -116,6 +119,10 @@ class TokenIds(Mapping[str, int]):
                     tail_ids = self._by_size[size - cut].find(tails[has_head])
                     counts[-1][has_head] += tail_ids != NO_TOKEN
         return np.concatenate(counts)
+
+
+def _decode_key(key: bytes) -> str:
+    return key[:-1].decode(errors="surrogatepass")
 
 
 def _group_by_size(pairs: Iterable[tuple[str, int]]) -> dict[int, _Group]:
