@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import gymnasium
 import numpy as np
@@ -122,6 +123,19 @@ def test_the_torch_network_can_be_fine_tuned():
         ).backward()
         optimizer.step()
     assert policy.act(obs) == other
+
+
+@pytest.mark.parametrize(("setting", "threads"), [("1", 1), ("3", 3), ("", 0), ("4,2", 0)])
+def test_onnx_has_the_threads_that_are_asked_for_and_they_sleep(monkeypatch, setting, threads):
+    extracted(name := "rllib-old-lstm-2.20", onnx=True)
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    monkeypatch.setattr(
+        onnxruntime, "InferenceSession", spy := Mock(wraps=onnxruntime.InferenceSession)
+    )
+    runtime_of(name).load(backend="onnx").act([0] * 4)
+    options = spy.call_args.args[1]
+    assert options.intra_op_num_threads == threads
+    assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
 
 
 def test_the_onnx_file_needs_nothing_else():
