@@ -46,7 +46,7 @@ class PolicyFolder:
     """The folder that an extracted policy was read from."""
 
     folder: Folder
-    is_member: bool = False  # it was reached through a multi-agent parent folder
+    has_parent: bool = False  # it was reached through a multi-agent folder
 
 
 @dataclass(frozen=True, eq=False)

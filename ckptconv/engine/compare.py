@@ -52,5 +52,5 @@ def _find_unequal_bytes(
         else:
             unequal.add(name)
 
-    scan(stored, lambda name, data: data[0] == data[1], collect, session, settled=unequal)
+    scan(stored, lambda name, data: data[0] == data[1], collect, session, skip=unequal)
     return unequal

@@ -25,13 +25,13 @@ def scan(
     measure: Callable[[Key, list[bytearray]], Result],
     collect: Callable[[Key, int, Result], None],
     session: ReadSession,
-    settled: Container[Key] = (),
+    skip: Container[Key] = (),
 ) -> None:
     """Read the tensors of each group side by side. They must have the same number of elements.
 
     `measure` is called from several threads, with the bytes of the same range of elements from each
     tensor. `collect` gets the number of those elements and the result, one piece at a time and in
-    order, so that sums are the same in every run. Reading stops for a key once it is in `settled`.
+    order, so that sums are the same in every run. Reading stops for a key once it is in `skip`.
     """
     io_settings = choose_io_settings(session)
     lock = threading.Lock()
@@ -43,7 +43,7 @@ def scan(
             count = tensors[0].numel
             step = max(_choose_elements_per_read(tensor, io_settings.chunk) for tensor in tensors)
             for start in range(0, count, step):
-                if key in settled:
+                if key in skip:
                     break
                 yield key, range(start, min(start + step, count))
 

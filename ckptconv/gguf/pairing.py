@@ -29,7 +29,7 @@ _FILE_METADATA = re.compile(r"general\.(?!architecture|sampling\.)|(ckptconv|qua
 def align_with_gguf(checkpoint: Model, file: Model) -> tuple[Model, Model]:
     """Return the checkpoint in the file's names and row order, and the file with ties restored."""
     if (file.gguf_fields or {}).get(Keys.General.TYPE) == adapter.TYPE:
-        problem = f"{file.label} is an adapter, which is converted by the config of its base."
+        problem = f"{file.label} is an adapter, and comparing it needs the config of its base."
         raise UsageError(problem, [SUGGEST_BASE])
     architecture, heads = _read_layout(file)
     if get_kind(checkpoint) == "adapter":
@@ -42,7 +42,7 @@ def align_with_gguf(checkpoint: Model, file: Model) -> tuple[Model, Model]:
     checkpoint = gguf_names.add_tied_output(checkpoint.with_replacements(new_by_old_name))
     file = file.without(gguf_names.ROPE_TENSORS & file.tensors.keys(), _CONSTANTS)
     file = gguf_names.add_tied_output(file)
-    if checkpoint.needs_config:  # so only a config knew which rows of the vocabulary are padding
+    if checkpoint.needs_config:  # then take the vocabulary's size from the GGUF file
         checkpoint = checkpoint.with_tensors(_trim_vocab_padding(checkpoint, file))
     return checkpoint, file
 

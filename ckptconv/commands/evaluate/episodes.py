@@ -22,7 +22,7 @@ _MAX_STEPS = 100_000  # per episode, if the environment sets no limit
 _BOX = re.compile(r"Box\(.*?, (?P<shape>\([0-9, ]*\)), \w+\)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ID_ADVICE = "--env takes a registered id, or MODULE:ID where importing MODULE registers it."
-_CODE_ADVICE = "Run it alone to see where."
+_CODE_ADVICE = "Run it without ckptconv to get a traceback."
 
 
 @dataclass
@@ -73,8 +73,8 @@ def _wrap_env_errors(env_id: str, advice: str) -> Iterator[None]:
 
 def make_exit_error(env_id: str, status: object) -> UsageError:
     return UsageError(
-        f"the environment {env_id} ended the program ({status or 0}), so there is no verdict. "
-        "Have it end an episode with `terminated`, and return from close()."
+        f"the environment {env_id} ended the program (status {status or 0}) before the evaluation "
+        "finished. It should end an episode with `terminated`, and never exit, even in close()."
     )
 
 

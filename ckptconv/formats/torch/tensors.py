@@ -191,11 +191,11 @@ class TensorMaker:
     def _make_unreadable(self, record: Record, name: str) -> Unreadable:
         """Return the `Unreadable` for a tensor that is not a plain view of one storage."""
         why = _UNSUPPORTED.get(record.callee.name, "a kind of tensor that is not supported")
-        info = self._outline(record)
+        info = self._get_unusual_info(record)
         shape = as_shape(info.shape, self.label) if isinstance(info.shape, list | tuple) else ()
         return Unreadable(info.dtype, shape, label=self.label, name=name, why=why)
 
-    def _outline(self, record: Record) -> _TensorInfo:
+    def _get_unusual_info(self, record: Record) -> _TensorInfo:
         """Find the dtype and shape among the arguments of a call for an unusual layout."""
         args = record.args
         match record.callee.name:

@@ -14,7 +14,7 @@ from ckptconv.readers.state_dict_file import read_state_dict
 from ckptconv.storage.tree import File, Folder
 
 FORMAT = "policy"
-# Any two files identify the folder: one alone may be another tool's, and one may be missing.
+# Two of three files suffice. One alone may be another tool's, and a partial copy may lack one.
 _IDENTIFYING_NAMES = ({MANIFEST, RUNTIME}, {MANIFEST, EXAMPLES}, {RUNTIME, EXAMPLES})
 
 
@@ -36,22 +36,22 @@ def _read_multi_agent(folder: Folder) -> Checkpoint:
     sub_folders = read_json(file).get("policies")
     if not isinstance(sub_folders, dict) or set(map(type, sub_folders.values())) != {str}:
         raise make_damaged_error(file.label, "it doesn't give each policy's folder")
-    loaders = {name: partial(_load_member, folder, inner) for name, inner in sub_folders.items()}
+    loaders = {name: partial(_load_agent, folder, inner) for name, inner in sub_folders.items()}
     return Checkpoint(FORMAT, accept_unused_base(loaders))
 
 
-def _load_member(parent: Folder, name: str) -> Model:
+def _load_agent(parent: Folder, name: str) -> Model:
     if name not in parent.folders:
         raise _make_missing_error(parent, f"the folder {name}")
-    return _load_model(parent.folders[name], is_member=True)
+    return _load_model(parent.folders[name], has_parent=True)
 
 
-def _load_model(folder: Folder, is_member: bool = False) -> Model:
+def _load_model(folder: Folder, has_parent: bool = False) -> Model:
     """Load the weights. policy.json is read later, so that they are usable if it is damaged."""
     if WEIGHTS not in folder.files:
         raise _make_missing_error(folder, WEIGHTS)
     model = read_state_dict(folder.files[WEIGHTS])
-    return replace(model, label=folder.label, policy_folder=PolicyFolder(folder, is_member))
+    return replace(model, label=folder.label, policy_folder=PolicyFolder(folder, has_parent))
 
 
 def _make_missing_error(folder: Folder, what: str) -> IncompleteError:

@@ -51,7 +51,8 @@ def read(file: Source, is_gemma4: bool) -> Vocabulary:
         raise make_damaged_error(file.label, "it lacks its vocabulary")
     if is_gemma4 and vocabulary.splitting == Splitting(SENTENCEPIECE):
         _mark_bytes(vocabulary)
-        vocabulary.splitting, vocabulary.merges = Splitting(GEMMA4, GEMMA4), parser.merges
+        vocabulary.splitting = Splitting(kind=GEMMA4, pre_tokenizer=GEMMA4)
+        vocabulary.merges = parser.merges
         vocabulary.add(added)
         _adapt_to_gemma4(vocabulary)
     elif vocabulary.splitting.kind == SENTENCEPIECE:
@@ -65,12 +66,12 @@ def read(file: Source, is_gemma4: bool) -> Vocabulary:
         always_merges = vocabulary.splitting.pre_tokenizer == "gpt-4o"  # in llama.cpp
         if always_merges and tokenizer["model"].get("ignore_merges"):
             _require_merged_tokens(vocabulary)
-    vocabulary.first, vocabulary.last = _find_bos_and_eos(tokenizer, file.label)
+    vocabulary.added_bos, vocabulary.added_eos = _find_bos_and_eos(tokenizer, file.label)
     return vocabulary
 
 
 def read_ids(file: Source) -> TokenIds:
-    """Read a vocab.json, which is the vocabulary of a tokenizer.json alone."""
+    """Read a vocab.json, which holds what a tokenizer.json has under model.vocab."""
     parser = _Parser(file)
     parser.parse(_VOCABULARY_PATH)
     if not parser.ids:
@@ -188,7 +189,7 @@ def _require_merged_tokens(vocabulary: Vocabulary) -> None:
 
 
 def _adapt_to_gemma4(vocabulary: Vocabulary) -> None:
-    """Keep the tokens that llama.cpp's chat parser reads visible, and note what it cannot make."""
+    """Have llama.cpp print the chat markup, for its parser. Note the tokens that it never makes."""
     for text in filter(vocabulary.ids.__contains__, _GEMMA4_MARKUP):
         vocabulary.types[vocabulary.ids[text]] = TokenType.USER_DEFINED
     mixed = [text for text in vocabulary.ids if "\n" in text and text.strip("\n")]

@@ -103,7 +103,7 @@ def _read_vocabulary(
         vocabulary = fast.read(files["tokenizer.json"], options.family.has_gemma4_tokenizer)
         entries = _read_added_tokens(files, settings)
         vocabulary.add(entry for entry in entries if entry["id"] not in vocabulary.added)
-        stated, adds_bos = settings.get("add_bos_token"), vocabulary.first is not None
+        stated, adds_bos = settings.get("add_bos_token"), vocabulary.added_bos is not None
         if stated is not None and stated != adds_bos:
             note = "followed tokenizer.json against add_bos_token, as transformers 5 does"
             vocabulary.notes.append(note)
@@ -150,9 +150,9 @@ def _add_special_tokens(
     tokens = vocabulary.ids.select(special.values()).iter_by_id()
     vocabulary.add({"id": number, "content": text, "special": True} for number, text in tokens)
     if settings.get("add_bos_token", vocabulary.splitting.kind == SENTENCEPIECE):
-        vocabulary.first = special.get("bos")
+        vocabulary.added_bos = special.get("bos")
     if settings.get("add_eos_token"):
-        vocabulary.last = special.get("eos")
+        vocabulary.added_eos = special.get("eos")
 
 
 def _find_special_ids(
@@ -186,7 +186,7 @@ def _make_special_fields(
 
     llama.cpp can add only its BOS token before a text, and only its first EOS token after it.
     """
-    first, last = vocabulary.first, vocabulary.last
+    first, last = vocabulary.added_bos, vocabulary.added_eos
     if max(first or 0, last or 0) >= rows:
         raise make_tokenizer_error(vocabulary.label, "adding a token that the model has no row for")
     if last is not None:

@@ -13,12 +13,12 @@ from ckptconv.core.arrays import Array
 
 NO_TOKEN = -1
 
-_END = b"\xff"  # follows each text, since NumPy drops a string's trailing zeros
+_END = b"\xff"  # follows each text, since NumPy drops a string's trailing NUL bytes
 
 
 @dataclass(frozen=True)
 class _Group:
-    """Texts that have the same size in UTF-8, each with a number."""
+    """Texts that have the same size in UTF-8, each with its id or its position in a list."""
 
     keys: Array
     numbers: Array
@@ -95,9 +95,10 @@ class TokenIds(Mapping[str, int]):
     def iter_by_id(self) -> Iterator[tuple[int, str]]:
         """Yield each token's id and text, lowest id first."""
         groups = self._by_size.values()
-        queues = [group.iter_by_number() for group in groups]
-        owners = np.repeat(np.arange(len(groups), dtype=np.int32), [len(g.keys) for g in groups])
-        return (next(queues[owner]) for owner in owners[self.list_ids().argsort()].data)
+        iterators = [group.iter_by_number() for group in groups]
+        # Merge the groups. Sorting all the ids tells which group has the next one.
+        indexes = np.repeat(np.arange(len(groups), dtype=np.int32), [len(g.keys) for g in groups])
+        return (next(iterators[index]) for index in indexes[self.list_ids().argsort()].data)
 
     def find_all(self, texts: Iterable[str]) -> Array:
         """Return the id of each text, or NO_TOKEN."""

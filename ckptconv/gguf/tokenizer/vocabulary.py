@@ -61,8 +61,8 @@ class Vocabulary:
     added: set[int] = field(default_factory=set)
     # For each added token that has any, its options for how it is matched in a text.
     matching: dict[str, list[str]] = field(default_factory=dict)
-    first: int | None = None  # the token that is put before every text
-    last: int | None = None  # and the one after it
+    added_bos: int | None = None  # the id that is put before every text
+    added_eos: int | None = None  # and the one after it
     notes: list[str] = field(default_factory=list)  # where GGUF cannot match transformers
 
     def add(self, entries: Iterable[Any]) -> None:

@@ -28,7 +28,7 @@ class Backend:
 
 
 def _write_torch(program: Program, options: Options, examples: Steps) -> Files:
-    """Return policy.pt2 for an exported network. policy.py runs a lowered one without a file."""
+    """Return policy.pt2 if torch.export made the network. Other networks need no file."""
     name = policy_files.TORCH_PROGRAM
     return {name: program.files[name]} if program.spec["exported"] else {}
 
@@ -53,6 +53,7 @@ ONNX = Backend(
         or policy_files.ONNX_GRAPH in program.files
     ),
     write=lambda program, options, examples: onnx_file.write(program, examples, **options),
+    # With --onnx-names the inputs and outputs are another exporter's, and not policy.py's.
     runs_in_python=lambda options: "names" not in options,
 )
 C = Backend(

@@ -72,7 +72,7 @@ def _find_changed_files(model: Model, spec: Json) -> Iterator[tuple[str, Folder,
     assert model.policy_folder is not None
     own_folder, recorded = model.policy_folder.folder, _get_recorded_digests(spec)
     places = [("", own_folder, recorded)]
-    if model.policy_folder.is_member:
+    if model.policy_folder.has_parent:
         places.append(("../", own_folder.parent, _select_shared_digests(recorded)))
     for prefix, folder, digests in places:
         for name in filter(digests.__contains__, policy_files.COMPANIONS):
@@ -90,7 +90,7 @@ def is_replaced(model: Model, spec: Json, name: str) -> bool:
 def find_edited_files(folder: Folder, model: Model) -> list[str]:
     """List the code files and README that were edited, in a folder that has no file record."""
     recorded = _get_recorded_digests(loading.read_spec(model))
-    if model.policy_folder and model.policy_folder.is_member:
+    if model.policy_folder and model.policy_folder.has_parent:
         recorded = _select_shared_digests(recorded)
     present = [name for name in recorded if name in folder.files]
     edited = [name for name in present if _is_modified(folder, name, recorded)]
@@ -103,7 +103,7 @@ def find_edited_files(folder: Folder, model: Model) -> list[str]:
 
 def _render_expected_readme(folder: Folder, model: Model) -> str:
     """Return the README that this release would write for the folder."""
-    if model.policy_folder and model.policy_folder.is_member:
+    if model.policy_folder and model.policy_folder.has_parent:
         sub_folders = read_json(folder.files[policy_files.MULTI_AGENT])["policies"]
         return readme.render_multi_agent(sub_folders)
     program = loading.read_program(model)
