@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +63,29 @@ def test_a_network_is_built_from_its_authors_file_under_todays_ray(name):
     one = case(name)
     flags = ["--code", one.folder / one.spec["code"], "--onnx"]
     assert_lowered_and_plays(one, extracting(one.source, "policy", "ray261", *flags))
+
+
+RENAMED_MODULE = """
+from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+
+class Renamed(DefaultPPOTorchRLModule):
+    pass
+"""
+
+
+@pytest.mark.slow
+def test_the_catalog_is_sought_even_where_the_module_has_another_name():
+    one = case("rllib-code-catalog-2.61")
+    shutil.copytree(one.source, "saved")
+    for path in Path("saved").rglob("class_and_ctor_args.pkl"):
+        path.write_bytes(path.read_bytes().replace(b"DefaultPPOTorchRL", b"ItsOwnersPPOTorch"))
+    Path("mine.py").write_text(RENAMED_MODULE)
+    flags = ["--code", "mine.py", "--onnx"]
+    assert "has no Catalog" in extracting("saved", "policy", "ray261", *flags)["error"]
+
+    catalog = (one.folder / one.spec["code"]).read_text().replace("WindowCatalog", "Other")
+    Path("mine.py").write_text(catalog + RENAMED_MODULE)
+    assert_lowered_and_plays(one, extracting("saved", "policy", "ray261", *flags))
 
 
 @pytest.mark.slow

@@ -18,20 +18,22 @@ _OPTIONAL_BUFFERS = ("log_std_clip_param_const",)  # a buffer that the heads of 
 def build(build_request: BuildRequest) -> LiveNetwork:
     code = build_request.code
     assert code is not None
-    module = build_request.find_class(build_request.get_class_name("class"))
+    module_class = build_request.find_class(build_request.get_class_name("class"))
     catalog = build_request.find_class(build_request.get_class_name("catalog"))
     chosen = code.get_named_class()
     if isinstance(chosen, type) and issubclass(chosen, Catalog):
         catalog = chosen
     elif chosen:
-        module = chosen
+        module_class = chosen
 
-    if module is None:
-        build_module = partial(_build_with, build_request, catalog=catalog)
+    def build_module(cls: Any) -> LiveNetwork:
+        if catalog is None and build_request.get_class_name("catalog"):
+            return code.build_matching_class(Catalog, partial(_build_with, build_request, cls))
+        return _build_with(build_request, cls, catalog)
+
+    if module_class is None:
         return code.build_matching_class(RLModule, build_module)
-    if catalog is None and build_request.get_class_name("catalog"):
-        return code.build_matching_class(Catalog, partial(_build_with, build_request, module))
-    return _build_with(build_request, module, catalog)
+    return build_module(module_class)
 
 
 def _build_with(build_request: BuildRequest, module_class: Any, catalog: Any) -> LiveNetwork:
