@@ -271,6 +271,22 @@ def test_filters_that_clip_differently_act_differently(cli):
     cli("diff", "--actions", 5, 10, exits=1)
 
 
+@pytest.mark.parametrize(
+    ("attribute", "space"),
+    [
+        ("action_space", gymnasium.spaces.Discrete(2, start=-1)),
+        ("observation_space", gymnasium.spaces.Text(4)),
+    ],
+)
+def test_a_space_that_no_policy_has_is_refused(monkeypatch, attribute, space):
+    env = gymnasium.make("CartPole-v1")
+    setattr(env, attribute, space)
+    monkeypatch.setattr(gymnasium, "make", lambda _: env)
+    with pytest.raises(ckptconv.UsageError) as raised:
+        ckptconv.evaluate(case(CARTPOLE).source, env="CartPole-v1", episodes=1)
+    assert f"has the space {space}" in str(raised.value)
+
+
 def test_an_environment_with_fewer_states_is_a_warning(cli):
     sb3.build("PPO", gymnasium.make("FrozenLake8x8-v1")).save("model.zip")
     assert "gives Discrete(16)" in cli("evaluate", "model.zip", "--env", "FrozenLake-v1").err

@@ -112,6 +112,11 @@ def _from_gymnasium_space(space: Any) -> Space:
         by_key = parts.items() if is_dict else enumerate(parts)
         children = {key: _from_gymnasium_space(part) for key, part in by_key}
         return Space("Dict" if is_dict else "Tuple", children=children)
+    if space.shape is None or np.any(getattr(space, "start", 0)):
+        raise UsageError(
+            f"the environment has the space {space}, which no extracted policy has. Pass the "
+            "environment that the policy was trained in, with the same wrappers."
+        )
     if hasattr(space, "low"):
         return Space("Box", space.shape, space.dtype.name, space.low, space.high)
     if hasattr(space, "nvec"):
