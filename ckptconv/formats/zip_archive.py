@@ -43,6 +43,13 @@ _MALFORMED_ERRORS = (
 )
 
 
+def read_first_name(source: Source) -> bytes:
+    """Return the name of the member that a zip starts with, without reading its directory."""
+    header = source.read(0, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size, b"\0")
+    _, _, name_length, _ = _LOCAL_HEADER.unpack(header)
+    return source.read(_LOCAL_HEADER.size, name_length)
+
+
 def read_members(source: Source) -> dict[str, Source]:
     """Return each member's bytes, by its name. Only the zip's directory is read now."""
     return _open_members(source, _read_directory(source))

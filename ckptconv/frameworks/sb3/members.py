@@ -4,7 +4,7 @@ import calendar
 import posixpath
 import struct
 
-from ckptconv.formats.zip_archive import read_members
+from ckptconv.formats.zip_archive import read_first_name, read_members
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import File
 
@@ -12,7 +12,6 @@ DATA = "data"
 WEIGHTS = "policy.pth"
 VERSION = "_stable_baselines3_version"
 V2_WEIGHTS = "parameters"  # Stable-Baselines 2's, as an .npz
-_FIRST_HEADER_BYTES = 512
 _FIRST_MEMBER_TIME = struct.Struct("<10xHH")  # the time and the date, as MS-DOS packs them
 
 
@@ -21,7 +20,7 @@ def read_sb3_members(file: File) -> dict[str, Source] | None:
 
     They may be inside one folder, as they are when somebody has zipped them again.
     """
-    if b"/data.pkl" in file.read(0, _FIRST_HEADER_BYTES):
+    if read_first_name(file).endswith(b"/data.pkl"):
         return None  # a torch file, whose long directory needn't be read twice
     members = read_members(file)
     names = [name for name in members if posixpath.basename(name) in (WEIGHTS, V2_WEIGHTS)]

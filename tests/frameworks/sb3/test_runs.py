@@ -1,5 +1,6 @@
 """The folders of CheckpointCallback, EvalCallback and the RL Zoo."""
 
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,17 @@ def test_a_step_comes_with_its_own_statistics(cli, flags, step):
     train()
     assert cli("extract-policy", "run", "policy", *flags).err == ""
     sb3.assert_acts_as("policy", sb3.live_episodes(as_saved_at(step)))
+
+
+def test_a_step_that_was_zipped_again_with_its_weights_first_is_still_the_last(cli):
+    train()
+    with zipfile.ZipFile(last := "run/rl_model_144_steps.zip") as saved:
+        members = {name: saved.read(name) for name in ["policy.pth", *saved.namelist()]}
+    with zipfile.ZipFile(last, "w") as again:  # uncompressed, so a torch file's header comes early
+        for name, data in members.items():
+            again.writestr(name, data)
+    assert cli("extract-policy", "run", "policy").err == ""
+    sb3.assert_acts_as("policy", sb3.live_episodes(as_saved_at(144)))
 
 
 def test_a_last_zip_that_is_gone_is_noticed_by_its_statistics(cli):
