@@ -125,10 +125,11 @@ def test_the_torch_network_can_be_fine_tuned():
     assert policy.act(obs) == other
 
 
-@pytest.mark.parametrize(("setting", "threads"), [("1", 1), ("3", 3), ("", 0), ("4,2", 0)])
+@pytest.mark.parametrize(("setting", "threads"), [("1", 1), (" 3,2", 3), ("", 0), ("9" * 12, 8)])
 def test_onnx_has_the_threads_that_are_asked_for_and_they_sleep(monkeypatch, setting, threads):
     extracted(name := "rllib-old-lstm-2.20", onnx=True)
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
     monkeypatch.setattr(
         onnxruntime, "InferenceSession", spy := Mock(wraps=onnxruntime.InferenceSession)
     )

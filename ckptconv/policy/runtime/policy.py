@@ -1073,9 +1073,10 @@ def _plan_onnx(graph: bytes, spec: Json) -> list[_Instruction]:
     options = onnxruntime.SessionOptions()
     # Its threads would otherwise keep a core busy between the steps of a control loop.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # NumPy and torch obey this variable, and onnxruntime doesn't. Its own default is 0.
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
+    # NumPy and torch obey this variable, and onnxruntime doesn't.
+    threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if threads.isdecimal():
+        options.intra_op_num_threads = min(int(threads), os.cpu_count() or 1)
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     inputs = [port.name for port in session.get_inputs()]
     outputs = [spec["onnx_outputs"][port.name] for port in session.get_outputs()]
