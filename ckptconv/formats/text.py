@@ -1,11 +1,14 @@
 """Reading JSON and other text files, however an editor saved them."""
 
+import codecs
 import json
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from ckptconv import limits
 from ckptconv.errors import DamagedError, make_damaged_error
-from ckptconv.formats.sniff import require_real_content
+from ckptconv.formats.sniff import HEAD_BYTES, require_real_content
+from ckptconv.formats.source_file import SourceFile
 from ckptconv.storage.sources import Source
 from ckptconv.storage.tree import File, Folder
 
@@ -26,6 +29,15 @@ def read_text(source: Source) -> str:
         return decode(data, errors="strict")
     except UnicodeDecodeError as error:
         raise DamagedError(f"{source.label} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def open_as_utf8(source: Source) -> SimpleNamespace:
+    """Return an object whose `read` gives a finished file's text in UTF-8, or a `UnicodeError`."""
+    limits.check(source.label, "bytes of text", source.size, limits.TEXT_BYTES)
+    head = source.read(0, HEAD_BYTES)
+    require_real_content(source.label, head)
+    recoder = codecs.EncodedFile(SourceFile(source), "utf-8", json.detect_encoding(head))
+    return SimpleNamespace(read=recoder.read)  # its `readinto` would give the bytes as stored
 
 
 def read_log(file: File) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -34,11 +34,18 @@ def has_tokenizer(assets: Iterable[str]) -> bool:
     return any("chat_template" not in name for name in names)
 
 
-def collect_tokenizer_files(model: Model, base: Base | None) -> dict[str, Source]:
-    """Return the model's own tokenizer files, or else the base's. The two are never mixed."""
+def collect_tokenizer_files(
+    model: Model, base: Base | None, unchecked: Container[str] = ()
+) -> dict[str, Source]:
+    """Return the model's own tokenizer files, or else the base's. The two are never mixed.
+
+    Raise if one is damaged, unless it is in `unchecked` because the caller parses it.
+    """
     assets = _choose_tokenizer_assets(model, base)
-    names = filter(hf_files.is_tokenizer_file, assets)
-    files = {name: _validate_file(name, assets[name]) for name in names}
+    files = {
+        name: assets[name] if name in unchecked else _validate_file(name, assets[name])
+        for name in filter(hf_files.is_tokenizer_file, assets)
+    }
     if TOKENIZER_CONFIG in files:
         settings = downgrade_tokenizer_config(read_json(files[TOKENIZER_CONFIG]))
         files[TOKENIZER_CONFIG] = hf_files.make_json_file(settings)

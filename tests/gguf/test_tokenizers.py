@@ -52,13 +52,29 @@ def test_pieces_rank_as_in_their_sentencepiece_model_whichever_file_is_read():
         assert fields["token_type"][:4] == [2, 3, 3, 6]  # unknown, control twice, and a byte
 
 
-def test_it_may_be_saved_with_a_mark_sorted_keys_and_old_merges():
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_it_may_be_saved_with_a_mark_sorted_keys_and_old_merges(encoding):
     lm.saved("qwen2")
     wanted = converted()
     saved = json.loads(TOKENIZER.read_text())
     saved["model"]["merges"] = list(map(" ".join, saved["model"]["merges"]))
-    TOKENIZER.write_text(json.dumps(saved, sort_keys=True), encoding="utf-8-sig")
+    TOKENIZER.write_text(json.dumps(saved, sort_keys=True, ensure_ascii=False), encoding=encoding)
     assert converted() == wanted
+
+
+def test_a_damaged_tokenizer_json_is_named_with_the_cause(cli):
+    lm.saved("qwen2")
+    whole = TOKENIZER.read_bytes()
+    for data, cause in [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (whole[:-20], "cut off"),
+        (whole + whole, "not valid JSON"),
+        (whole.replace("Ġ".encode(), b"\xc4 "), "not valid JSON"),
+    ]:
+        TOKENIZER.write_bytes(data)
+        error = cli("convert", "model", "out.gguf", exits=4).err
+        assert "model/tokenizer.json" in error and cause in error
 
 
 def test_a_vocabulary_and_merges_give_what_their_tokenizer_json_does(cli):

@@ -16,7 +16,7 @@ from ckptconv.core.arrays import Array
 from ckptconv.errors import DamagedError, make_damaged_error
 from ckptconv.formats.gguf.fields import TextList
 from ckptconv.formats.records import get_nested
-from ckptconv.formats.source_file import SourceFile
+from ckptconv.formats.text import open_as_utf8
 from ckptconv.gguf.tokenizer.pre_tokenizers import detect_splitting, flatten_steps
 from ckptconv.gguf.tokenizer.token_ids import NO_TOKEN, TokenIds
 from ckptconv.gguf.tokenizer.vocabulary import (
@@ -83,9 +83,8 @@ class _Parser:
     """A parser that streams a tokenizer.json, since Gemma's would take 250 MB as a tree."""
 
     def __init__(self, file: Source) -> None:
-        limits.check(file.label, "bytes of text", file.size, limits.TEXT_BYTES)
         self._label = file.label
-        self._events: _Events = ijson.basic_parse(SourceFile(file), use_float=True)
+        self._events: _Events = ijson.basic_parse(open_as_utf8(file), use_float=True)
         self.ids = TokenIds()
         self.merges = TextList()  # each is two tokens, and a space between them
 
@@ -95,11 +94,13 @@ class _Parser:
         `path` is where the file's value would be in a tokenizer.json.
         """
         try:
-            return self._parse_value(path)
+            tree = self._parse_value(path)
+            next(self._events, None)  # raises if anything follows the value
         except (ijson.JSONError, UnicodeError) as error:
             raise DamagedError(
                 f"{self._label} is cut off or is not valid JSON. Correct it, or copy it again."
             ) from error
+        return tree
 
     def _parse_value(self, path: tuple[str, ...], first: tuple[str, Any] | None = None) -> Any:
         limits.check(self._label, "levels of nesting", len(path), limits.NESTING)

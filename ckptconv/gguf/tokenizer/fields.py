@@ -35,6 +35,7 @@ _ROLES = ("bos", "eos", "unk", "pad")
 _EOS_KEYS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
 _ALL_EOS_KEY = "tokenizer.ggml.eos_token_ids"  # which only Ollama reads
 _DEFAULT_TEMPLATE = "default"
+_STREAMED_FILES = ("tokenizer.json", "vocab.json")
 # The special tokens of the classes that may be saved with no settings at all.
 _DEFAULT_TOKENS = {"gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")}
 
@@ -44,7 +45,7 @@ def add_tokenizer_fields(model: Model, options: ModelOptions, base: Base | None)
     assert model.gguf_fields is not None
     config = options.whole_config
     rows = model.tensors[EMBEDDING].shape[0]
-    files = hf_tokenizer.collect_tokenizer_files(model, base)
+    files = hf_tokenizer.collect_tokenizer_files(model, base, unchecked=_STREAMED_FILES)
     settings = {
         **_DEFAULT_TOKENS.get(config.model_type, {}),
         **read_optional_json(files, "special_tokens_map.json"),
