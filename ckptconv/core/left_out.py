@@ -36,16 +36,11 @@ class LeftOut:
     load: Callable[[], Mapping[str, Tensor]] | None = None
 
 
-def make_quiet_reason(text: str) -> Reason:
-    """Return a reason that is listed in the report, but gives no warning."""
-    return Reason(text, is_warning=False)
-
-
-TRAINING_STATE = make_quiet_reason("training state")
-NO_WEIGHTS = make_quiet_reason("no weights")
-ANOTHER_COPY = make_quiet_reason("another copy of the weights")
-ANOTHER_FORM = make_quiet_reason("another form of the model, which was not compared with it")
-LEFTOVER = make_quiet_reason("left by an earlier save, and not listed by this one")
+TRAINING_STATE = Reason("training state", is_warning=False)
+NO_WEIGHTS = Reason("no weights", is_warning=False)
+ANOTHER_COPY = Reason("another copy of the weights", is_warning=False)
+ANOTHER_FORM = Reason("another form of the model, which was not compared with it", is_warning=False)
+LEFTOVER = Reason("left by an earlier save, and not listed by this one", is_warning=False)
 NOT_TENSOR = Reason("in the state dict, but not a tensor")
 STRAY_TENSORS = Reason("tensors that belong to no model")
 

@@ -16,7 +16,6 @@ from ckptconv.core.left_out import (
     TRAINING_STATE,
     LeftOut,
     Reason,
-    make_quiet_reason,
 )
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.core.tensor import Shape, Tensor
@@ -33,8 +32,8 @@ HOLDS_WEIGHTS = Reason("weights that are no part of this model; convert them by 
 UNREADABLE = Reason("may hold weights, but cannot be read; `ckptconv inspect` on it says why")
 UNSUPPORTED_FORMAT = Reason("may hold weights, in a format that ckptconv doesn't read")
 _NOT_EXAMINED = Reason("too many files to examine")
-EARLIER_OUTPUT = make_quiet_reason("an earlier output of ckptconv")
-_DERIVED_FROM_POLICY = make_quiet_reason("made from the policy")
+EARLIER_OUTPUT = Reason("an earlier output of ckptconv", is_warning=False)
+_DERIVED_FROM_POLICY = Reason("made from the policy", is_warning=False)
 
 WEIGHTS_NAME = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|zip|pth\.tar)", re.DOTALL)
 _UNSUPPORTED_FORMAT_NAME = re.compile(

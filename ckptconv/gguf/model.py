@@ -8,7 +8,7 @@ from gguf import Keys
 
 from ckptconv.core import dtypes
 from ckptconv.core.arithmetic import as_dtype
-from ckptconv.core.left_out import Reason, make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Model, PrepareOptions
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import Suggestion, UsageError, format_names
@@ -34,9 +34,9 @@ from ckptconv.hf.quantized import dense, four_bit
 from ckptconv.hf.quantized.coded import Mxfp4Experts
 from ckptconv.peft.folder import extract_adapter
 
-_TIED = make_quiet_reason("tied; llama.cpp uses the embedding")
+_TIED = Reason("tied; llama.cpp uses the embedding", is_warning=False)
 _VALUE_HEAD = Reason("a value head, which llama.cpp cannot run")
-_DRAFT = make_quiet_reason("for multi-token prediction, which only drafts")
+_DRAFT = Reason("for multi-token prediction, which only drafts", is_warning=False)
 _GENERATIVE_AUTO_CLASSES = {"AutoModelForCausalLM", "AutoModelForImageTextToText"}
 _USE_ACTOR_ADVICE = "Only a model that generates text can be; of an RLHF run, pass --model actor."
 _NEVER_QUANTIZED = "per_layer_model_proj.weight"  # by llama-quantize

@@ -8,7 +8,7 @@ from typing import Any
 from gguf import Keys
 
 from ckptconv.core import stacking
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UnsupportedError, UsageError, make_damaged_error
@@ -22,7 +22,7 @@ from ckptconv.hf.kinds import get_kind
 from ckptconv.hf.matching import name_check
 from ckptconv.warning_kinds import Warn
 
-_CONSTANTS = make_quiet_reason("constants that follow from the config")
+_CONSTANTS = Reason("constants that follow from the config", is_warning=False)
 _FILE_METADATA = re.compile(r"general\.(?!architecture|sampling\.)|(ckptconv|quantize|split)\.")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ckptconv.core import dtypes, stacking
-from ckptconv.core.left_out import make_left_out, make_quiet_reason
+from ckptconv.core.left_out import Reason, make_left_out
 from ckptconv.core.model import Base, Model, PrepareOptions
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import Suggestion, UsageError, format_names
@@ -28,9 +28,9 @@ from ckptconv.peft.settings import LoraSettings, make_variant_error, read_record
 _SEQUENCE_CLASSIFIER = "AutoModelForSequenceClassification"
 _TOKEN_CLASSIFIER = "AutoModelForTokenClassification"
 _OUTPUT_BIAS = "final_logits_bias"
-_QUANTIZED = make_quiet_reason("quantized; the base's weights are used instead")
-_SUPERSEDED = make_quiet_reason("replaced by their trained copies")
-_UNUSED_IN_BASE = make_quiet_reason("in the base, but no part of the model that was adapted")
+_QUANTIZED = Reason("quantized; the base's weights are used instead", is_warning=False)
+_SUPERSEDED = Reason("replaced by their trained copies", is_warning=False)
+_UNUSED_IN_BASE = Reason("in the base, but no part of the model that was adapted", is_warning=False)
 
 
 @dataclass(frozen=True)

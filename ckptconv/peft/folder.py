@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Base, Model, PrepareOptions
 from ckptconv.core.tensor import Shape, Tensor
 from ckptconv.errors import UnsupportedError, UsageError
@@ -24,7 +24,7 @@ from ckptconv.peft.names import PREFIX, get_module_name, list_model_tensors, str
 from ckptconv.peft.settings import LoraSettings, read_lora_settings
 from ckptconv.peft.targets import FUSED_GATE_AND_UP, Target, Targets
 
-_FROZEN = make_quiet_reason("frozen, and so in the base model")
+_FROZEN = Reason("frozen, and so in the base model", is_warning=False)
 _TASK_BY_ROLE = {"critic": "SEQ_CLS", "actor": "CAUSAL_LM"}
 
 

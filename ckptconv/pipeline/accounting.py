@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from ckptconv.core.left_out import LeftOut, make_left_out, make_left_out_warnings, make_quiet_reason
+from ckptconv.core.left_out import LeftOut, Reason, make_left_out, make_left_out_warnings
 from ckptconv.core.model import Model
 from ckptconv.frameworks import other_files
 from ckptconv.pipeline.opening import Input
 from ckptconv.storage.tree import Folder
 from ckptconv.warning_kinds import WarningText
 
-_NOT_REQUESTED = make_quiet_reason("not asked for")
+_NOT_REQUESTED = Reason("not asked for", is_warning=False)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from ckptconv.core.dtypes import DType
 from ckptconv.core.facts import Facts
-from ckptconv.core.left_out import LeftOut, Reason, make_left_out, make_quiet_reason
+from ckptconv.core.left_out import LeftOut, Reason, make_left_out
 from ckptconv.core.model import Base, Model, PrepareOptions, Provenance
 from ckptconv.core.plan import FilePlan
 from ckptconv.errors import Suggestion, UnsupportedError, UsageError, format_names
@@ -146,7 +146,7 @@ def _split_actor_critic(source: Input, model: Model, wanted: str | None) -> dict
     if wanted not in halves:
         raise _make_several_models_error(source, list(halves))
     dropped = [name for name in model.tensors if name not in halves[wanted].tensors]
-    reason = make_quiet_reason(f"not part of the {wanted}")
+    reason = Reason(f"not part of the {wanted}", is_warning=False)
     return {wanted: halves[wanted].with_left_out(make_left_out(dropped, "tensor", reason))}
 
 

@@ -18,7 +18,7 @@ from ckptconv.storage.destination import ONE_FILE
 from ckptconv.warning_kinds import WarningText
 
 if TYPE_CHECKING:
-    from ckptconv.policy.program import Program
+    from ckptconv.policy.program import PolicyProgram
 
 _UNSAFE_CHARACTERS = re.compile(r"^[.-]|[^\w.=-]")
 _MAX_NAME_LENGTH = 60
@@ -37,7 +37,9 @@ class Output:
     # The input's files and folders, which must never be replaced.
     input_paths: list[str] = field(init=False)
     left_out: list[Omission] = field(default_factory=list)
-    programs: dict[str, Program] = field(default_factory=dict)  # of the models that are policies
+    programs: dict[str, PolicyProgram] = field(
+        default_factory=dict
+    )  # of the models that are policies
 
     def __post_init__(self) -> None:
         self.input_paths = [self.source.location.path]

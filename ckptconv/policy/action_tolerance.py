@@ -7,14 +7,14 @@ import numpy as np
 from ckptconv.core.arrays import Array
 from ckptconv.core.spaces import Path
 from ckptconv.policy.bounds import MAX_BOUNDED_RANGE, read_bounds
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 
 _RELATIVE = 1e-4
 _MIN_SHARE_USED = 0.01  # of a wide range, which may only be there to clip outliers
 
 
 def find_wrong_actions(
-    program: Program, path: Path, actual: Array, expected: Array, share: float
+    program: PolicyProgram, path: Path, actual: Array, expected: Array, share: float
 ) -> Array:
     """Return whether each row of one array of the action is wrong. A choice must be exact.
 

@@ -10,7 +10,7 @@ from ckptconv.policy.deployable import Deployable
 from ckptconv.policy.folder import loading
 from ckptconv.policy.folder.planning import compute_digest
 from ckptconv.policy.lowering.lower import lower
-from ckptconv.policy.program import Json, Program
+from ckptconv.policy.program import Json, PolicyProgram
 from ckptconv.policy.refusals import CannotRun
 
 # The keys of policy.json that its runtime computes by.
@@ -44,7 +44,7 @@ def describe_model(model: Model) -> Json | None:
     return describe_program(program) | numbers
 
 
-def describe_program(program: Program) -> Json:
+def describe_program(program: PolicyProgram) -> Json:
     digests = {name: compute_digest(name, content) for name, content in program.files.items()}
     return _describe_spec(program.spec, digests)
 

@@ -11,7 +11,7 @@ from ckptconv.core.arrays import Array
 from ckptconv.core.spaces import Path
 from ckptconv.errors import UsageError
 from ckptconv.policy.lowering.space_parser import parse_space
-from ckptconv.policy.program import Json, Program
+from ckptconv.policy.program import Json, PolicyProgram
 
 MAX_BOUNDED_RANGE = 1e4  # a wider range means "unbounded", as CartPole's 3.4e38 does
 
@@ -25,7 +25,7 @@ class Bounds:
     is_whole: bool
 
 
-def read_bounds(program: Program, role: str, path: Path) -> Bounds:
+def read_bounds(program: PolicyProgram, role: str, path: Path) -> Bounds:
     """Return the bounds of one array of the "observation" or the "action"."""
     leaf = program.leaves(role)[path]
     value = program.value(leaf["name"])
@@ -38,7 +38,9 @@ def read_bounds(program: Program, role: str, path: Path) -> Bounds:
     return Bounds(parse("low", -np.inf), parse("high", np.inf), entry["is_whole"])
 
 
-def _parse_space_text(program: Program, role: str, path: Path, dtype: np.dtype[np.generic]) -> Json:
+def _parse_space_text(
+    program: PolicyProgram, role: str, path: Path, dtype: np.dtype[np.generic]
+) -> Json:
     """Parse a leaf's bounds from the space's text, in which long bounds are truncated.
 
     A folder of release 1.0.0 has only that text, and so has one of 1.1.0 for its action.

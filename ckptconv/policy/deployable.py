@@ -10,7 +10,7 @@ from ckptconv.core.model import Provenance
 from ckptconv.policy.folder import manifest
 from ckptconv.policy.folder.manifest import NetworkIo
 from ckptconv.policy.lowering.lower import PolicyGraph
-from ckptconv.policy.program import Json, Program
+from ckptconv.policy.program import Json, PolicyProgram
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Deployable:
         observations = list(self.policy_graph.observation.values.values())
         return NetworkIo(observations, [self.policy_graph.outputs.dist_inputs])
 
-    def as_program(self, provenance: Provenance) -> Program:
+    def as_program(self, provenance: Provenance) -> PolicyProgram:
         spec = manifest.describe(
             self.policy_graph, self.network_io, bool(self.exported), provenance.as_dict()
         )
@@ -55,6 +55,6 @@ class Deployable:
         graph = self.policy_graph.graph
         tensors = graph.weights | graph.constants
         if not self.exported:
-            return Program(spec, tensors, self.label)
+            return PolicyProgram(spec, tensors, self.label)
         files = {policy_files.TORCH_PROGRAM: self.exported.program}
-        return Program(spec, tensors, self.label, files, onnx_network=self.exported.onnx)
+        return PolicyProgram(spec, tensors, self.label, files, onnx_network=self.exported.onnx)

@@ -24,7 +24,7 @@ from ckptconv.policy.lowering.actions import Distribution, Outputs
 from ckptconv.policy.lowering.context import Builder, Lowering
 from ckptconv.policy.lowering.lower import begin_graph, finish_graph
 from ckptconv.policy.lowering.settings import Settings
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 from ckptconv.policy.runtime import policy as runtime
 
 _LOG_SEVERITY_FATAL = 4
@@ -74,7 +74,7 @@ class OnnxPolicy(runtime.Policy):
         return runtime._plan_call(network, ports["inputs"], ports["outputs"])
 
 
-def load(graph: bytes, label: str) -> tuple[Program, runtime.Policy]:
+def load(graph: bytes, label: str) -> tuple[PolicyProgram, runtime.Policy]:
     """Load a graph, or raise UnsupportedError unless its inputs and outputs are a policy's."""
     onnxruntime = import_runtime(f"running {label}")
     try:
@@ -144,7 +144,7 @@ def _take_first_step(session: _Session) -> tuple[Array, list[int]]:
     return action, sizes
 
 
-def _make_program(session: _Session) -> Program:
+def _make_program(session: _Session) -> PolicyProgram:
     action, sizes = _take_first_step(session)
     shape = _get_shape(session.inputs[0])
     if len(shape) > 1 and shape[0] == 1:  # a batch, which the spaces don't have

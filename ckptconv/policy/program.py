@@ -22,7 +22,7 @@ _INDEX_INPUT_POSITION = {"lookup": 0, "gather": 1}  # which input of the op hold
 
 
 @dataclass(frozen=True)
-class Program:
+class PolicyProgram:
     """policy.json and its tensors. Back ends write their files from this, and commands run it."""
 
     spec: Json

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptconv import limits
-from ckptconv.core.left_out import NOT_TENSOR, ItemKind, LeftOut, Reason, make_quiet_reason
+from ckptconv.core.left_out import NOT_TENSOR, ItemKind, LeftOut, Reason
 from ckptconv.core.tensor import Tensor
 from ckptconv.formats.records import Record, get_fields
 
 INSIDE_OBJECT = Reason("tensors inside an object that is not a torch module")
-_NOT_PERSISTENT = make_quiet_reason("not in the module's state dict")
+_NOT_PERSISTENT = Reason("not in the module's state dict", is_warning=False)
 _PLAIN_ATTRIBUTE = Reason("in a module, but neither a parameter nor a buffer")
 
 _MEMBER_DICTS = ("_parameters", "_buffers", "_modules")

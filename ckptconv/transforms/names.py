@@ -7,7 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from operator import methodcaller
 
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Model
 from ckptconv.errors import Suggestion, UsageError, format_names
 from ckptconv.hf import quantization
@@ -15,8 +15,8 @@ from ckptconv.warning_kinds import Warn
 
 # What torch.compile, activation checkpointing, FSDP and DataParallel put into names.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "module")
-_NOT_INCLUDED = make_quiet_reason("not matched by --include")
-_EXCLUDED = make_quiet_reason("matched by --exclude")
+_NOT_INCLUDED = Reason("not matched by --include", is_warning=False)
+_EXCLUDED = Reason("matched by --exclude", is_warning=False)
 
 
 def select(model: Model, include: Sequence[str], exclude: Sequence[str]) -> Model:

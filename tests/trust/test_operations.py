@@ -18,7 +18,7 @@ from ckptconv.policy.backends import onnx_graph
 from ckptconv.policy.backends.c import files
 from ckptconv.policy.folder import manifest
 from ckptconv.policy.graph import Graph, Value
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 from ckptconv.policy.runtime import policy as runtime
 from ckptconv.trust.child import serialize, tracing
 from tests.support.compiled import InC
@@ -314,7 +314,7 @@ def as_a_policy(graph, given, outputs):
         "state": [],
         "uses_reward": False,
     }
-    return Program(spec, graph.weights | graph.constants, "test")
+    return PolicyProgram(spec, graph.weights | graph.constants, "test")
 
 
 def check(kind, seed):

@@ -25,7 +25,7 @@ from ckptconv.policy.action_tolerance import find_wrong_actions
 from ckptconv.policy.folder import examples
 from ckptconv.policy.lowering.lower import make_unused_setting_warning
 from ckptconv.policy.onnx_policy import OnnxPolicy
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 from ckptconv.runs.select import SelectOptions
 from ckptconv.storage.locate import PathLike
 from ckptconv.storage.session import ReadSession
@@ -148,7 +148,7 @@ def _compare_pair(
         result.warnings.append(Warn.OUTPUTS_DIFFER(a=a.program.label, b=b.program.label))
 
 
-def _find_mismatch(a: Program, b: Program, prefix: str) -> Difference | None:
+def _find_mismatch(a: PolicyProgram, b: PolicyProgram, prefix: str) -> Difference | None:
     """Return the space or the mask that keeps two policies from taking the same steps, if any."""
     for role in ("observation", "action"):
         if _get_space_shapes(a, role) != _get_space_shapes(b, role):
@@ -176,7 +176,7 @@ def _is_onnx(actor: Actor) -> bool:
     return isinstance(actor.policy, OnnxPolicy)
 
 
-def _get_space_shapes(program: Program, role: str) -> dict[object, object]:
+def _get_space_shapes(program: PolicyProgram, role: str) -> dict[object, object]:
     """Return the shapes and sizes of a space, which must match for two policies to share steps."""
     return {
         path: (program.value(leaf["name"]).shape, leaf.get("sizes"))
@@ -199,7 +199,7 @@ def _is_close(a: Array, b: Array, tolerance: Tolerance) -> Array:
 
 
 def _find_wrong_steps(
-    program: Program, path: Path, a: Array, b: Array, tolerance: Tolerance
+    program: PolicyProgram, path: Path, a: Array, b: Array, tolerance: Tolerance
 ) -> Array:
     """Return whether each step differs. Choices must be equal, whatever the tolerance."""
     if tolerance.is_exact or b.dtype.kind != "f":

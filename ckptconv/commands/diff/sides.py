@@ -18,7 +18,7 @@ from ckptconv.transforms.completeness import warn_about_assumptions
 from ckptconv.warning_kinds import WarningText, make_no_effect_warning
 
 if TYPE_CHECKING:
-    from ckptconv.policy.program import Program
+    from ckptconv.policy.program import PolicyProgram
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Side:
     models: dict[str, Model]
     warnings: list[WarningText]
     kept: Collection[LeftOut] = ()  # what the models lack, but their side files hold
-    programs: Mapping[str, Program] = field(default_factory=dict)  # of extracted policies
+    programs: Mapping[str, PolicyProgram] = field(default_factory=dict)  # of extracted policies
     is_extracted: bool = False
 
     @property

@@ -14,7 +14,7 @@ from ckptconv.errors import UsageError
 from ckptconv.formats.text import read_json_value
 from ckptconv.pipeline.policies.loading import Actor
 from ckptconv.policy.action_tolerance import find_wrong_actions
-from ckptconv.policy.program import Json, Program
+from ckptconv.policy.program import Json, PolicyProgram
 from ckptconv.storage.tree import File, Folder
 
 RecordedStep = dict[str, Any]  # one step
@@ -80,7 +80,7 @@ def replay(
     return Replay(len(places), len(wrong), float(abs(actual - expected).max()), next(firsts, None))
 
 
-def _find_wrong_steps(program: Program, actual: Array, expected: Array) -> Array:
+def _find_wrong_steps(program: PolicyProgram, actual: Array, expected: Array) -> Array:
     """Return whether each row is wrong. Its columns are the flattened arrays of the action."""
     is_wrong = np.zeros(len(actual), bool)
     leaves, start = program.leaves("action"), 0

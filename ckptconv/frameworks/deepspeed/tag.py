@@ -12,7 +12,7 @@ from functools import partial
 from itertools import chain
 
 from ckptconv.core.facts import Assumption
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Checkpoint, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import IncompleteError, UnsupportedError, format_names, suggest_setting
@@ -35,7 +35,7 @@ from ckptconv.storage.tree import Folder
 from ckptconv.warning_kinds import Warn
 
 _MAX_VERSION_LENGTH = 40
-_FROZEN = make_quiet_reason("frozen, and excluded on request")
+_FROZEN = Reason("frozen, and excluded on request", is_warning=False)
 
 
 def read(folder: Folder, without_frozen: bool = False) -> Checkpoint:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from ckptconv.core import stacking
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Base, Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import Suggestion, UnsupportedError, format_names
@@ -15,7 +15,7 @@ from ckptconv.frameworks.meta.layout import Heads, Names
 from ckptconv.frameworks.meta.params import check_params
 from ckptconv.readers.fused import split_qkv
 
-_CONSTANTS = make_quiet_reason("counters and constants that transformers does without")
+_CONSTANTS = Reason("counters and constants that transformers does without", is_warning=False)
 _CONSTANT = re.compile(r"(.*\.)?(freqs_cis|rope\.(freqs|cache)|rope_cache|tokens_per_expert(_E)?)")
 _EXPERT_BIAS = re.compile(r".*\.expert_bias(_E)?")
 

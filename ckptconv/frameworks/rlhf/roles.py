@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Base, Checkpoint, Model, accept_unused_base
 from ckptconv.hf.trainer_state import read_trainer_state
 from ckptconv.storage.tree import File, Folder
@@ -20,7 +20,7 @@ _FORMATS_WITH_POLICY_IDS = ("rllib", "policy")  # where "model" may be a policy'
 
 _TRL_PREFIXES = {"actor": "policy.", "critic": "value_model."}
 _TRL_ALIAS = "critic_backbone."
-_CRITIC_ALIAS_REASON = make_quiet_reason("other names of the critic's tensors")
+_CRITIC_ALIAS_REASON = Reason("other names of the critic's tensors", is_warning=False)
 _TRL_NO_CRITIC = (
     "TRL's PPOTrainer never saved the critic: it survives only in DeepSpeed's shards, "
     "and this run has none"

@@ -17,13 +17,13 @@ from ckptconv.errors import DamagedError, make_damaged_error
 from ckptconv.formats.gguf.fields import TextList
 from ckptconv.formats.records import get_nested
 from ckptconv.formats.text import open_as_utf8
-from ckptconv.gguf.tokenizer.pre_tokenizers import detect_splitting, flatten_steps
+from ckptconv.gguf.tokenizer.pre_tokenizers import detect_tokenizer_type, flatten_steps
 from ckptconv.gguf.tokenizer.token_ids import NO_TOKEN, TokenIds
 from ckptconv.gguf.tokenizer.vocabulary import (
     GEMMA4,
     NEVER_MERGED,
     SENTENCEPIECE,
-    Splitting,
+    TokenizerType,
     Vocabulary,
     is_token_id,
     make_tokenizer_error,
@@ -45,17 +45,17 @@ def read(file: Source, is_gemma4: bool) -> Vocabulary:
     tokenizer = parser.parse()
     if not isinstance(tokenizer, dict) or not isinstance(tokenizer.get("model"), dict):
         raise make_damaged_error(file.label, "it describes no tokenizer")
-    vocabulary = Vocabulary(file.label, detect_splitting(tokenizer, file.label), parser.ids)
+    vocabulary = Vocabulary(file.label, detect_tokenizer_type(tokenizer, file.label), parser.ids)
     added = tokenizer.get("added_tokens") or []
     if not parser.ids or not isinstance(added, list):
         raise make_damaged_error(file.label, "it lacks its vocabulary")
-    if is_gemma4 and vocabulary.splitting == Splitting(SENTENCEPIECE):
+    if is_gemma4 and vocabulary.tokenizer_type == TokenizerType(SENTENCEPIECE):
         _mark_bytes(vocabulary)
-        vocabulary.splitting = Splitting(kind=GEMMA4, pre_tokenizer=GEMMA4)
+        vocabulary.tokenizer_type = TokenizerType(kind=GEMMA4, pre_tokenizer=GEMMA4)
         vocabulary.merges = parser.merges
         vocabulary.add(added)
         _adapt_to_gemma4(vocabulary)
-    elif vocabulary.splitting.kind == SENTENCEPIECE:
+    elif vocabulary.tokenizer_type.kind == SENTENCEPIECE:
         _mark_bytes(vocabulary)
         merge_counts = _score_by_rank(vocabulary, parser.merges)
         vocabulary.add(added)
@@ -63,7 +63,7 @@ def read(file: Source, is_gemma4: bool) -> Vocabulary:
     else:
         vocabulary.merges = parser.merges
         vocabulary.add(added)
-        always_merges = vocabulary.splitting.pre_tokenizer == "gpt-4o"  # in llama.cpp
+        always_merges = vocabulary.tokenizer_type.pre_tokenizer == "gpt-4o"  # in llama.cpp
         if always_merges and tokenizer["model"].get("ignore_merges"):
             _require_merged_tokens(vocabulary)
     vocabulary.added_bos, vocabulary.added_eos = _find_bos_and_eos(tokenizer, file.label)

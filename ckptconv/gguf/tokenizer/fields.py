@@ -52,12 +52,12 @@ def add_tokenizer_fields(model: Model, options: ModelOptions, base: Base | None)
         **read_optional_json(files, TOKENIZER_CONFIG),
     }
     vocabulary = _read_vocabulary(files, settings, options)
-    if vocabulary.splitting.kind == BYTE_LEVEL and settings.get("add_prefix_space"):
+    if vocabulary.tokenizer_type.kind == BYTE_LEVEL and settings.get("add_prefix_space"):
         what = "the add_prefix_space in tokenizer_config.json"
         raise make_tokenizer_error(vocabulary.label, what)
     special = _find_special_ids(vocabulary, settings, config)
     special = {role: number for role, number in special.items() if number < rows}
-    if "unk" in special and vocabulary.splitting.kind == SENTENCEPIECE:
+    if "unk" in special and vocabulary.tokenizer_type.kind == SENTENCEPIECE:
         vocabulary.types[special["unk"]] = TokenType.UNKNOWN
     stated_eos_ids = [special.get("eos"), *_find_generation_eos_ids(model, config, base)]
     eos_ids = _filter_eos_ids(vocabulary, stated_eos_ids, rows)
@@ -65,7 +65,7 @@ def add_tokenizer_fields(model: Model, options: ModelOptions, base: Base | None)
     gguf_fields = {**model.gguf_fields, **vocabulary.fields(rows)}
     gguf_fields |= _make_special_fields(vocabulary, special, eos_ids, rows)
     gguf_fields |= _make_template_fields(_read_chat_templates(files, settings))
-    model = model.with_notes(*vocabulary.notes, *vocabulary.splitting.remarks)
+    model = model.with_notes(*vocabulary.notes, *vocabulary.tokenizer_type.remarks)
     model = model.with_notes(*_make_version_5_notes(vocabulary, settings))
     return replace(model, gguf_fields=gguf_fields)
 
@@ -81,14 +81,14 @@ def _filter_eos_ids(vocabulary: Vocabulary, stated: list[int | None], rows: int)
 def _make_version_5_notes(vocabulary: Vocabulary, settings: Mapping[str, Any]) -> list[str]:
     """Return a note if transformers 5 would use the class's own steps instead of the files'."""
     class_name = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    splitting = vocabulary.splitting
+    tokenizer_type = vocabulary.tokenizer_type
     if class_name == "LlamaTokenizer":
         wants_prefix_space = settings.get("add_prefix_space") is not False
-        has_same_prefix = splitting.adds_prefix_space == wants_prefix_space
-        agrees = splitting.kind == SENTENCEPIECE and has_same_prefix
+        has_same_prefix = tokenizer_type.adds_prefix_space == wants_prefix_space
+        agrees = tokenizer_type.kind == SENTENCEPIECE and has_same_prefix
     else:
-        class_splitting = slow.SPLITTING_BY_CLASS.get(class_name, splitting)
-        agrees = class_splitting.pre_tokenizer == splitting.pre_tokenizer
+        type_of_class = slow.TYPE_BY_CLASS.get(class_name, tokenizer_type)
+        agrees = type_of_class.pre_tokenizer == tokenizer_type.pre_tokenizer
     if agrees:
         return []
     note = f"the tokenizer's files are followed, where transformers 5 has {class_name}'s own steps"
@@ -108,7 +108,7 @@ def _read_vocabulary(
         if stated is not None and stated != adds_bos:
             note = "followed tokenizer.json against add_bos_token, as transformers 5 does"
             vocabulary.notes.append(note)
-        if vocabulary.splitting.kind == GEMMA4 and not adds_bos:
+        if vocabulary.tokenizer_type.kind == GEMMA4 and not adds_bos:
             vocabulary.notes.append("llama.cpp starts any text of Gemma 4's with BOS")
         return vocabulary
 
@@ -150,7 +150,7 @@ def _add_special_tokens(
     special = _find_special_ids(vocabulary, settings, config)
     tokens = vocabulary.ids.select(special.values()).iter_by_id()
     vocabulary.add({"id": number, "content": text, "special": True} for number, text in tokens)
-    if settings.get("add_bos_token", vocabulary.splitting.kind == SENTENCEPIECE):
+    if settings.get("add_bos_token", vocabulary.tokenizer_type.kind == SENTENCEPIECE):
         vocabulary.added_bos = special.get("bos")
     if settings.get("add_eos_token"):
         vocabulary.added_eos = special.get("eos")

@@ -14,7 +14,7 @@ from ckptconv.gguf.tokenizer.vocabulary import (
     BYTE_LEVEL,
     SENTENCEPIECE,
     SPACE,
-    Splitting,
+    TokenizerType,
     make_tokenizer_error,
 )
 
@@ -76,7 +76,7 @@ _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPA
 _DOUBLE_FIRST_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
 
 
-def detect_splitting(tokenizer: Mapping[str, Any], label: str) -> Splitting:
+def detect_tokenizer_type(tokenizer: Mapping[str, Any], label: str) -> TokenizerType:
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise make_tokenizer_error(label, f"a tokenizer of the kind {str(model['type'])[:40]}")
@@ -111,7 +111,7 @@ def flatten_steps(step: Any, key: str, label: str) -> list[Step]:
 
 def _detect_byte_level(
     normalizers: list[Step], pre_tokenizers: list[Step], ignore_merges: bool, label: str
-) -> Splitting:
+) -> TokenizerType:
     if normalizers not in ([], [_COMPOSE]):
         raise make_tokenizer_error(label, f"its normalizer ({_format_step_types(normalizers)})")
     *earlier, byte_level = pre_tokenizers
@@ -125,7 +125,7 @@ def _detect_byte_level(
         merging = " with ignore_merges" if ignore_merges else ""
         steps = _format_step_types(pre_tokenizers)
         raise make_tokenizer_error(label, f"its pre-tokenizer ({steps}{merging})")
-    return Splitting(BYTE_LEVEL, name, uses_nfc=bool(normalizers))
+    return TokenizerType(BYTE_LEVEL, name, uses_nfc=bool(normalizers))
 
 
 def _get_split_pattern(step: Step) -> str:
@@ -143,14 +143,14 @@ def _get_split_pattern(step: Step) -> str:
 
 def _detect_sentencepiece(
     normalizers: list[Step], pre_tokenizers: list[Step], label: str
-) -> Splitting:
+) -> TokenizerType:
     has_metaspace = len(pre_tokenizers) == 1 and _only_marks_spaces(pre_tokenizers[0])
     if has_metaspace:
         (step,) = pre_tokenizers
         adds = step.get("prepend_scheme") != "never" and step.get("add_prefix_space") is not False
         keeps_first_space = adds and normalizers == [_REPLACE_SPACES, _DOUBLE_FIRST_SPACE]
         if keeps_first_space or normalizers in ([], [_REPLACE_SPACES]):
-            return Splitting(SENTENCEPIECE, adds_prefix_space=adds)
+            return TokenizerType(SENTENCEPIECE, adds_prefix_space=adds)
     if normalizers not in ([_REPLACE_SPACES], [_PREPEND_SPACE, _REPLACE_SPACES]):
         steps = _format_step_types(normalizers + pre_tokenizers)
         raise make_tokenizer_error(label, f"its way of preparing text ({steps})")
@@ -159,7 +159,7 @@ def _detect_sentencepiece(
         steps = _format_step_types(pre_tokenizers)
         raise make_tokenizer_error(label, f"its pre-tokenizer ({steps})")
     prepends = _PREPEND_SPACE in normalizers
-    return Splitting(SENTENCEPIECE, adds_prefix_space=prepends, prefixes_added_tokens=prepends)
+    return TokenizerType(SENTENCEPIECE, adds_prefix_space=prepends, prefixes_added_tokens=prepends)
 
 
 def _only_marks_spaces(step: Step) -> bool:

@@ -19,17 +19,17 @@ from ckptconv.gguf.tokenizer.vocabulary import (
     BYTE_LEVEL,
     SENTENCEPIECE,
     SPACE,
-    Splitting,
+    TokenizerType,
     Vocabulary,
     make_tokenizer_error,
 )
 from ckptconv.storage.sources import Source
 
 # Such files don't say how text is split into words. That is in the code of the tokenizer's class.
-SPLITTING_BY_CLASS = {
-    "GPT2Tokenizer": Splitting(BYTE_LEVEL, "gpt-2"),
-    "GPTNeoXTokenizer": Splitting(BYTE_LEVEL, "gpt-2", uses_nfc=True),
-    "Qwen2Tokenizer": Splitting(BYTE_LEVEL, "qwen2", uses_nfc=True),
+TYPE_BY_CLASS = {
+    "GPT2Tokenizer": TokenizerType(BYTE_LEVEL, "gpt-2"),
+    "GPTNeoXTokenizer": TokenizerType(BYTE_LEVEL, "gpt-2", uses_nfc=True),
+    "Qwen2Tokenizer": TokenizerType(BYTE_LEVEL, "qwen2", uses_nfc=True),
 }
 _CLASS_BY_MODEL_TYPE = {
     "gpt2": "GPT2Tokenizer",
@@ -54,9 +54,9 @@ def read_sentencepiece(file: Source, settings: Mapping[str, Any]) -> Vocabulary:
             raise make_tokenizer_error(file.label, what)
 
     adds_space = normalizer.add_dummy_prefix and settings.get("add_prefix_space") is not False
-    splitting = Splitting(SENTENCEPIECE, adds_prefix_space=adds_space)
+    tokenizer_type = TokenizerType(SENTENCEPIECE, adds_prefix_space=adds_space)
     ids = TokenIds(_iter_pieces(model, file.label))
-    vocabulary = Vocabulary(file.label, splitting, ids, scores=array("f"))
+    vocabulary = Vocabulary(file.label, tokenizer_type, ids, scores=array("f"))
     for number, piece in enumerate(model.pieces):
         vocabulary.scores.append(piece.score)
         if piece.type != TokenType.NORMAL:  # GGUF has SentencePiece's numbers
@@ -91,10 +91,11 @@ def read_vocabulary_and_merges(
     """Read a vocab.json and a merges.txt."""
     label = ids_file.label
     class_name = str(settings.get("tokenizer_class") or _CLASS_BY_MODEL_TYPE.get(model_type))
-    splitting = SPLITTING_BY_CLASS.get(class_name.removesuffix("Fast"))
-    if splitting is None:
+    tokenizer_type = TYPE_BY_CLASS.get(class_name.removesuffix("Fast"))
+    if tokenizer_type is None:
         raise make_tokenizer_error(label, f"the class {class_name[:40]} without its tokenizer.json")
-    return Vocabulary(label, splitting, read_ids(ids_file), TextList(_iter_merges(merges_file)))
+    ids, merges = read_ids(ids_file), TextList(_iter_merges(merges_file))
+    return Vocabulary(label, tokenizer_type, ids, merges)
 
 
 def _iter_merges(file: Source) -> Iterator[str]:

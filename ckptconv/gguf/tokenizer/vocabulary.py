@@ -25,7 +25,7 @@ _NFC_KEY = "tokenizer.ggml.normalizer.nfc"  # newer than the gguf package
 
 
 @dataclass(frozen=True)
-class Splitting:
+class TokenizerType:
     """How text is prepared before it is merged."""
 
     kind: str  # BYTE_LEVEL, SENTENCEPIECE or GEMMA4
@@ -53,7 +53,7 @@ class Vocabulary:
     """The tokens, and how text becomes them. `label` names the file that they came from."""
 
     label: str
-    splitting: Splitting
+    tokenizer_type: TokenizerType
     ids: TokenIds
     merges: TextList = field(default_factory=TextList)  # unless it is SENTENCEPIECE
     scores: MutableSequence[float] = field(default_factory=list)  # for SENTENCEPIECE, by id
@@ -74,7 +74,7 @@ class Vocabulary:
         self.ids = self.ids.without(texts)
         self.ids.update((text, number) for number, text in texts.items())
         matching_options = ["lstrip", "rstrip", "single_word"]
-        if self.splitting.prefixes_added_tokens:
+        if self.tokenizer_type.prefixes_added_tokens:
             matching_options.append("normalized")
         for entry in entries:
             if given := list(filter(entry.get, matching_options)):
@@ -101,7 +101,7 @@ class Vocabulary:
         if entry.get("special"):
             self.types[number] = TokenType.CONTROL
             return text
-        has_spaces = self.splitting.kind == SENTENCEPIECE and SPACE in text
+        has_spaces = self.tokenizer_type.kind == SENTENCEPIECE and SPACE in text
         if has_spaces and self._is_made_by_merging(number):  # as Gemma's runs of spaces are
             return text
         self.types[number] = TokenType.USER_DEFINED  # which llama.cpp matches in the raw text
@@ -113,28 +113,28 @@ class Vocabulary:
 
     def fields(self, rows: int) -> dict[str, FieldValue]:
         """Return the fields for an embedding of `rows` rows. Each row needs a token."""
-        splitting = self.splitting
+        tokenizer_type = self.tokenizer_type
         texts, types = TextList(), array("B")
         for number, text in enumerate(self._iter_texts(rows)):
             texts.append(self._make_padding(number) if text is None else text)
             kind = TokenType.UNUSED if text is None else self.types.get(number, TokenType.NORMAL)
             types.append(kind)
         fields: dict[str, FieldValue] = {
-            Keys.Tokenizer.MODEL: splitting.kind,
-            Keys.Tokenizer.PRE: splitting.pre_tokenizer,
+            Keys.Tokenizer.MODEL: tokenizer_type.kind,
+            Keys.Tokenizer.PRE: tokenizer_type.pre_tokenizer,
             Keys.Tokenizer.LIST: texts,
             Keys.Tokenizer.TOKEN_TYPE: types,
             **self._make_matching_fields(),
         }
-        if splitting.uses_nfc:
+        if tokenizer_type.uses_nfc:
             fields[_NFC_KEY] = True
-        if splitting.kind != SENTENCEPIECE:
+        if tokenizer_type.kind != SENTENCEPIECE:
             return fields | {Keys.Tokenizer.MERGES: self.merges}
         scores = self.scores[:rows]
         scores.extend([NEVER_MERGED] * (rows - len(scores)))
         return fields | {
             Keys.Tokenizer.SCORES: scores,
-            Keys.Tokenizer.ADD_PREFIX: splitting.adds_prefix_space,
+            Keys.Tokenizer.ADD_PREFIX: tokenizer_type.adds_prefix_space,
         }
 
     def _iter_texts(self, rows: int) -> Iterator[str | None]:

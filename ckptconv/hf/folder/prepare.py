@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ckptconv.core.left_out import TRAINING_STATE, Reason, make_quiet_reason
+from ckptconv.core.left_out import TRAINING_STATE, Reason
 from ckptconv.core.model import Base, Model, PrepareOptions
 from ckptconv.errors import Suggestion, UsageError
 from ckptconv.hf import files as hf_files
@@ -31,7 +31,7 @@ from ckptconv.hf.matching.class_match import ClassMatch
 from ckptconv.hf.matching.identify import Identity, identify, make_mismatch_error
 from ckptconv.warning_kinds import Warn
 
-_CONSTANTS = make_quiet_reason("constants that transformers computes")
+_CONSTANTS = Reason("constants that transformers computes", is_warning=False)
 _AVERAGING_COUNTER = "n_averaged"  # of torch's AveragedModel, which SWA and EMA wrap a model in
 _WRAPPER_TENSORS = Reason("the wrapper's own, and no part of the model inside it")
 # Multi-token prediction layers. transformers ignores them, and vLLM and SGLang use them.

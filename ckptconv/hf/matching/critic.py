@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Model
 from ckptconv.errors import UnsupportedError
 from ckptconv.hf import files as hf_files
@@ -20,7 +20,7 @@ _DEFAULT_HEAD = re.compile(
 )
 _TOP_LEVEL_LAYER = re.compile(r"(\w+)\.weight")
 _TASK_SUFFIX = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
-_UNUSED = make_quiet_reason("not used by a critic")
+_UNUSED = Reason("not used by a critic", is_warning=False)
 
 
 def has_value_head(model: Model) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.hf.catalogue.model_spec import ModelSpec, Submodel, make_template
@@ -13,7 +13,7 @@ from ckptconv.hf.config import ABSENT, Config
 from ckptconv.storage.sources import CHUNK
 from ckptconv.warning_kinds import Warn
 
-TIED = make_quiet_reason("tied; from_pretrained restores them")
+TIED = Reason("tied; from_pretrained restores them", is_warning=False)
 _FLAG = "tie_word_embeddings"
 _CHUNK_BYTES = 4 * CHUNK
 

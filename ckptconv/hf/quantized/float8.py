@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from ckptconv.core import stacking
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Model
 from ckptconv.core.tensor import Tensor
 from ckptconv.errors import UnsupportedError, format_names
@@ -16,8 +16,8 @@ from ckptconv.hf import quantization
 from ckptconv.hf.config import Config
 from ckptconv.hf.quantized.scaled import Scaled
 
-_ACTIVATION_SCALES = make_quiet_reason(
-    "scales of float8 activations, which a dense model doesn't have"
+_ACTIVATION_SCALES = Reason(
+    "scales of float8 activations, which a dense model doesn't have", is_warning=False
 )
 _BLOCK_TEXT = re.compile(r"([0-9]{1,9})x([0-9]{1,9})")  # as older compressed-tensors write it
 

@@ -27,7 +27,7 @@ from ckptconv.pipeline.policies import planning
 from ckptconv.pipeline.policies.options import PolicyOptions
 from ckptconv.policy.folder import loading as folder_loading
 from ckptconv.policy.folder import verification
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 from ckptconv.policy.runtime.policy import Policy
 from ckptconv.runs.run import FINAL_MODEL_PATH
 from ckptconv.warning_kinds import WarningText, make_no_effect_warning
@@ -37,7 +37,7 @@ from ckptconv.warning_kinds import WarningText, make_no_effect_warning
 class Actor:
     """One policy, loaded on our own runtime."""
 
-    program: Program
+    program: PolicyProgram
     policy: Policy
 
 
@@ -83,7 +83,7 @@ def load_actors(
 
 def _extract_programs(
     source: Input, loaded: Loaded, settings: Mapping[str, Any]
-) -> tuple[dict[str, Program], list[WarningText]]:
+) -> tuple[dict[str, PolicyProgram], list[WarningText]]:
     try:
         output = planning.plan_all(source, loaded, PolicyOptions(settings=settings), False)
     except CkptconvError as error:
@@ -110,7 +110,7 @@ def _redirect_to_extract_policy(
     return replace(suggestion, instead=command)
 
 
-def _read_saved_program(model: Model, trust: bool) -> Program:
+def _read_saved_program(model: Model, trust: bool) -> PolicyProgram:
     program = folder_loading.read_program(model)
     if verification.is_replaced(model, program.spec, ONNX_GRAPH):
         raise DamagedError(
@@ -130,7 +130,7 @@ def _read_saved_program(model: Model, trust: bool) -> Program:
     return folder_loading.add_exported_files(program, model)
 
 
-def _load_program(program: Program) -> Policy:
+def _load_program(program: PolicyProgram) -> Policy:
     if program.has_lowered_network:
         return program.load()
     extras.require("torch", "torch", f"running {TORCH_PROGRAM}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptconv import extras
-from ckptconv.core.left_out import make_quiet_reason
+from ckptconv.core.left_out import Reason
 from ckptconv.core.model import Model, Provenance
 from ckptconv.core.plan import FilePlan
 from ckptconv.core.policy_spec import PolicySpec
@@ -36,13 +36,13 @@ from ckptconv.policy.folder import planning as folder_planning
 from ckptconv.policy.folder import verification
 from ckptconv.policy.lowering.lower import lower, lower_without_network
 from ckptconv.policy.lowering.settings import parse_overrides
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 from ckptconv.policy.refusals import CannotRun, NeedsSettings
 from ckptconv.storage.tree import File
 from ckptconv.transforms.completeness import require_readable
 from ckptconv.warning_kinds import Warn, make_no_effect_warning, prefix_warning
 
-_NOT_NEEDED = make_quiet_reason("not needed to act")
+_NOT_NEEDED = Reason("not needed to act", is_warning=False)
 _SPACES = frozenset(["observation_space", "action_space"])
 _BRING_NETWORK = "bring the network yourself, with load(network=MyNet()); README.md shows how"
 
@@ -53,7 +53,7 @@ class _PlannedPolicy:
 
     model: Model
     plans: list[FilePlan]
-    program: Program | None = None  # None if only the weights are written
+    program: PolicyProgram | None = None  # None if only the weights are written
 
 
 def plan_all(

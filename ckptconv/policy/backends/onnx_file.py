@@ -10,11 +10,11 @@ from ckptconv.policy.backends import onnx_graph
 from ckptconv.policy.backends.options import DEFAULT_OPSET
 from ckptconv.policy.folder import examples as example_steps
 from ckptconv.policy.folder.examples import Steps
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 
 
 def write(
-    program: Program,
+    program: PolicyProgram,
     examples: Steps,
     opset: int = DEFAULT_OPSET,
     float32: bool = False,
@@ -44,7 +44,9 @@ def write(
     return {ONNX_GRAPH: graph}
 
 
-def check_graph(graph: bytes, program: Program, examples: Steps, names: str | None) -> str | None:
+def check_graph(
+    graph: bytes, program: PolicyProgram, examples: Steps, names: str | None
+) -> str | None:
     """Replay the examples in onnxruntime; return an error message or None.
 
     Without `examples`, the graph only has to load.

@@ -11,7 +11,7 @@ import numpy as np
 from ckptconv import limits
 from ckptconv.policy.backends import onnx_names
 from ckptconv.policy.graph import Node, Value
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 from ckptconv.version import __version__
 
 _MIN_LAYER_NORM_OPSET = 17
@@ -43,7 +43,7 @@ _PLAIN_OPERATORS = {
 }
 
 
-def build(onnx: Any, program: Program, opset: int, float32: bool, names: str | None) -> bytes:
+def build(onnx: Any, program: PolicyProgram, opset: int, float32: bool, names: str | None) -> bytes:
     """Return the bytes of policy.onnx. With `float32`, every float64 becomes float32."""
     builder = _Builder(onnx, opset, float32)
     ports = onnx_names.find_ports(program) if names else None
@@ -68,7 +68,7 @@ def build(onnx: Any, program: Program, opset: int, float32: bool, names: str | N
     return bytes(model.SerializeToString())
 
 
-def _make_metadata(program: Program) -> dict[str, str]:
+def _make_metadata(program: PolicyProgram) -> dict[str, str]:
     spec = program.spec
     facts = {key: spec[key] for key in ("algorithm", "observation_space", "action_space")}
     facts["source"] = json.dumps(spec["source"])
@@ -240,10 +240,10 @@ class _Builder:
                 narrowed = array.astype(self._narrow_dtype(array.dtype.name), copy=False)
             self._add_array(name, narrowed)
 
-    def declare_inputs(self, program: Program) -> list[Any]:
+    def declare_inputs(self, program: PolicyProgram) -> list[Any]:
         return [self._make_value_info(value.name, value) for value in program.inputs]
 
-    def declare_outputs(self, program: Program) -> list[Any]:
+    def declare_outputs(self, program: PolicyProgram) -> list[Any]:
         outputs = program.spec["onnx_outputs"]
         for io, name in outputs.items():
             self.add_node("Identity", [name], io)
@@ -257,7 +257,7 @@ class _Builder:
                 self.add_node("Gather", [f"{kind}_in", self._add_ints(layer)], state.name)
         return inputs
 
-    def declare_rsl_rl_outputs(self, ports: onnx_names.Ports, program: Program) -> list[Any]:
+    def declare_rsl_rl_outputs(self, ports: onnx_names.Ports, program: PolicyProgram) -> list[Any]:
         self.add_node("Identity", [ports.action.name], "actions")
         outputs = [self._make_value_info("actions", ports.action)]
         for kind, states in ports.layers.items():

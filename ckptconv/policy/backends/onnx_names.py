@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ckptconv.errors import UnsupportedError
 from ckptconv.policy.graph import Value
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 
 _STATE = re.compile(r"state\.(?P<kind>[hc])[0-9]*")
 
@@ -24,7 +24,7 @@ class Ports:
     layers: dict[str, list[Value]]  # the states of each layer, for "h" and for "c"
 
 
-def find_ports(program: Program) -> Ports:
+def find_ports(program: PolicyProgram) -> Ports:
     """Return the values to rename, or raise if the policy has others than rsl_rl's can."""
     others = [value for value in program.inputs if value not in program.states]
     actions = [program.value(leaf["name"]) for leaf in program.leaves("action").values()]

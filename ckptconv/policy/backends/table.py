@@ -10,7 +10,7 @@ from ckptconv.policy.backends import onnx_file
 from ckptconv.policy.backends.c import files as c_files
 from ckptconv.policy.backends.options import Options
 from ckptconv.policy.folder.examples import Steps
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 
 Files = Mapping[str, bytes]  # by name
 
@@ -21,13 +21,13 @@ class Backend:
 
     name: str  # as in policy.json, its flag and `load(backend=...)`
     is_optional: bool  # written only when its flag asks for it
-    can_run: Callable[[Program], bool]
+    can_run: Callable[[PolicyProgram], bool]
     # Returns the files that it adds to the folder, which it can check against the example steps.
-    write: Callable[[Program, Options, Steps], Files] = lambda program, options, examples: {}
+    write: Callable[[PolicyProgram, Options, Steps], Files] = lambda program, options, examples: {}
     runs_in_python: Callable[[Options], bool] = lambda options: True
 
 
-def _write_torch(program: Program, options: Options, examples: Steps) -> Files:
+def _write_torch(program: PolicyProgram, options: Options, examples: Steps) -> Files:
     """Return policy.pt2 if torch.export made the network. Other networks need no file."""
     name = policy_files.TORCH_PROGRAM
     return {name: program.files[name]} if program.spec["exported"] else {}

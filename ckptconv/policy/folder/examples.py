@@ -14,7 +14,7 @@ import numpy as np
 from ckptconv.core.arrays import Array
 from ckptconv.core.spaces import Path
 from ckptconv.policy.bounds import MAX_BOUNDED_RANGE, read_bounds
-from ckptconv.policy.program import Json, Program
+from ckptconv.policy.program import Json, PolicyProgram
 from ckptconv.policy.runtime import policy as runtime
 
 Steps = Mapping[str, Array]
@@ -35,7 +35,7 @@ def find_mismatch(policy: runtime.Policy, examples: Steps) -> str | None:
         return runtime._mismatch(policy, dict(examples))
 
 
-def make_examples(program: Program) -> dict[str, Array]:
+def make_examples(program: PolicyProgram) -> dict[str, Array]:
     """Return a few random inputs with the policy's outputs, or {} if NumPy cannot run it."""
     if not program.has_lowered_network:
         return {}
@@ -46,7 +46,7 @@ def make_examples(program: Program) -> dict[str, Array]:
     return {}
 
 
-def sample_inputs(program: Program, steps: int, episodes: int, seed: int) -> dict[str, Array]:
+def sample_inputs(program: PolicyProgram, steps: int, episodes: int, seed: int) -> dict[str, Array]:
     """Sample observations from their space, rewards, and masks that allow half the actions."""
     random = np.random.default_rng(seed)
     rows = (steps, episodes)
@@ -65,7 +65,7 @@ def sample_inputs(program: Program, steps: int, episodes: int, seed: int) -> dic
 
 
 def _sample_box(
-    program: Program, path: Path, random: np.random.Generator, shape: tuple[int, ...]
+    program: PolicyProgram, path: Path, random: np.random.Generator, shape: tuple[int, ...]
 ) -> Array:
     """Sample from a Box, following a filter's statistics if any, since it clips other values."""
     leaf = program.leaves("observation")[path]
@@ -87,7 +87,7 @@ def _sample_box(
     return np.asarray(np.clip(drawn.round() if bounds.is_whole else drawn, low, high))
 
 
-def _find_filter_moments(program: Program, leaf: Json) -> tuple[Array, Array] | None:
+def _find_filter_moments(program: PolicyProgram, leaf: Json) -> tuple[Array, Array] | None:
     """Return the mean and scale, if the leaf's first arithmetic is (leaf - mean) / scale."""
     names = {leaf["name"]}
     for node, next_node in pairwise(program.nodes("preprocess")):

@@ -16,7 +16,7 @@ from ckptconv.policy.backends.options import Options
 from ckptconv.policy.backends.table import BACKENDS
 from ckptconv.policy.folder import examples
 from ckptconv.policy.outline import describe_layers
-from ckptconv.policy.program import Json, Program
+from ckptconv.policy.program import Json, PolicyProgram
 from ckptconv.policy.runtime.policy import FORMAT_VERSION
 from ckptconv.readers.state_dict_file import read_state_dict
 from ckptconv.storage.tree import File
@@ -76,7 +76,7 @@ def read_spec(model: Model) -> Json:
     return spec
 
 
-def read_program(model: Model) -> Program:
+def read_program(model: Model) -> PolicyProgram:
     """Read the policy, and run it once to check that its parts fit together."""
     size = sum(tensor.nbytes for tensor in model.unique_tensors)
     limits.check(model.label, "bytes in a policy", size, limits.POLICY_BYTES)
@@ -85,7 +85,7 @@ def read_program(model: Model) -> Program:
         raise UnsupportedError(
             f"{model.label} holds weights alone, which cannot act. Extract it again with --code."
         )
-    program = Program(spec, model.tensors, model.label)
+    program = PolicyProgram(spec, model.tensors, model.label)
     with report_manifest_errors(model):
         actions = [leaf["name"] for leaf in program.leaves("action").values()]
         network_io = [*actions, *program.states.values(), *spec["onnx_outputs"].values()]
@@ -96,7 +96,7 @@ def read_program(model: Model) -> Program:
     return program
 
 
-def add_exported_files(program: Program, model: Model) -> Program:
+def add_exported_files(program: PolicyProgram, model: Model) -> PolicyProgram:
     """Return the program with the bytes of its exported network's files, without loading them."""
     if not program.spec["exported"]:
         return program

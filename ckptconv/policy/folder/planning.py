@@ -21,7 +21,7 @@ from ckptconv.policy.backends.options import Options
 from ckptconv.policy.backends.table import BACKENDS, Backend, Files
 from ckptconv.policy.folder import examples as example_steps
 from ckptconv.policy.folder import manifest, readme
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 from ckptconv.writers import safetensors_file
 
 _NODE_START = re.compile(r'(?<=[\[ ])(?=\{"op": )')
@@ -36,7 +36,9 @@ __all__ = ["Policy", "Step", "load", "load_weights"]
 
 
 def plan(
-    program: Program, requested: Mapping[str, Options], examples: example_steps.Steps | None = None
+    program: PolicyProgram,
+    requested: Mapping[str, Options],
+    examples: example_steps.Steps | None = None,
 ) -> list[FilePlan]:
     """Plan a policy's files. `requested` has the options of each optional back end, by name."""
     if examples is None:
@@ -62,7 +64,7 @@ def plan(
     return _plan_common_files(program.tensors, spec, files, readme_text, example_plans)
 
 
-def _select_backends(program: Program, requested: Mapping[str, Options]) -> list[Backend]:
+def _select_backends(program: PolicyProgram, requested: Mapping[str, Options]) -> list[Backend]:
     for backend in BACKENDS:
         if backend.name in requested and not backend.can_run(program):
             where = "is in policy.pt2" if program.has_network else "is custom code that you supply"

@@ -12,7 +12,7 @@ from ckptconv.policy.backends.c.acting import list_flat_parts
 from ckptconv.policy.backends.options import DEFAULT_C_PREFIX
 from ckptconv.policy.folder.robot import render_robot_section
 from ckptconv.policy.graph import Value
-from ckptconv.policy.program import Json, Program
+from ckptconv.policy.program import Json, PolicyProgram
 
 _IMPORT_TEXT = """\
 This folder is a package. From the folder above it, import it under its own name: if that is
@@ -120,7 +120,7 @@ def render_multi_agent(sub_folders: Mapping[str, str]) -> str:
     return f"{opening}\n# Policies\n\n{_MULTI_AGENT_TEXT}\n{table(['id', 'folder'], rows)}"
 
 
-def render_policy(program: Program, spec: Json) -> str:
+def render_policy(program: PolicyProgram, spec: Json) -> str:
     """Return the README of a policy. `spec` is the program's, plus the folder's back ends."""
     algorithm = spec["algorithm"] or "Custom"
     title = algorithm if algorithm.replace("-", "").isalnum() else code(algorithm)
@@ -187,7 +187,7 @@ def _render_usage_section(spec: Json) -> str:
     return "\n".join(paragraphs)
 
 
-def _render_network_section(program: Program) -> str:
+def _render_network_section(program: PolicyProgram) -> str:
     network_io = program.spec["network"]
     inputs = _format_shapes(map(program.value, network_io["inputs"]))
     outputs = _format_shapes(map(program.value, network_io["outputs"]))
@@ -211,7 +211,7 @@ def _render_network_section(program: Program) -> str:
     return "\n".join(paragraphs)
 
 
-def _describe_preprocessing(program: Program) -> str:
+def _describe_preprocessing(program: PolicyProgram) -> str:
     ops = [node.op for node in program.nodes("preprocess")]
     values_read = {value for node in program.nodes("preprocess") for value in node.inputs}
     clauses = []
@@ -230,7 +230,7 @@ def _describe_preprocessing(program: Program) -> str:
     return f"Give it the environment's own observation. Here {', and '.join(clauses)}.\n"
 
 
-def _describe_postprocessing(program: Program) -> str:
+def _describe_postprocessing(program: PolicyProgram) -> str:
     greedy_ops = {node.op for node in program.nodes("greedy")}
     sentences = []
     if "argmax" in greedy_ops:
@@ -253,7 +253,7 @@ def _render_tensor_table(tensors: Mapping[str, Tensor]) -> str:
     return table(["tensor", "shape", "dtype"], rows)
 
 
-def _render_onnx_section(program: Program, float32: bool) -> str:
+def _render_onnx_section(program: PolicyProgram, float32: bool) -> str:
     text = "`policy.onnx` is the whole greedy policy, with its filter and action scaling."
     if program.states:
         text += " Each `state.*` starts at zero, and then takes the last `next_state.*`."
@@ -267,7 +267,7 @@ def _render_onnx_section(program: Program, float32: bool) -> str:
     return f"## ONNX\n\n{text}\n\n{table(['', 'name', 'shape', 'dtype'], rows)}"
 
 
-def _render_c_section(program: Program, prefix: str) -> str:
+def _render_c_section(program: PolicyProgram, prefix: str) -> str:
     mask = "mask" if "mask" in program.spec else "NULL"
     text = _C_TEXT.format(name=prefix, NAME=prefix.upper(), mask=mask)
     rows = []

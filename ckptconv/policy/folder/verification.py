@@ -17,7 +17,7 @@ from ckptconv.policy.backends import onnx_file
 from ckptconv.policy.folder import examples as example_steps
 from ckptconv.policy.folder import loading, readme
 from ckptconv.policy.folder.planning import compute_digest, get_python_files
-from ckptconv.policy.program import Json, Program
+from ckptconv.policy.program import Json, PolicyProgram
 from ckptconv.storage.tree import Folder
 from ckptconv.warning_kinds import Warn, WarningText
 
@@ -132,7 +132,7 @@ def _is_modified(folder: Folder, name: str, recorded: Mapping[str, str]) -> bool
     return digest != recorded[name] and not is_current
 
 
-def _check_inference(model: Model, program: Program, findings: FolderFindings) -> None:
+def _check_inference(model: Model, program: PolicyProgram, findings: FolderFindings) -> None:
     examples = loading.read_examples(model)
     if examples is None and program.spec.get("example_steps"):
         findings.problems.append(f"{model.label} lacks {policy_files.EXAMPLES}.")
@@ -146,7 +146,9 @@ def _check_inference(model: Model, program: Program, findings: FolderFindings) -
         _check_onnx(model, program, examples, findings)
 
 
-def check_examples(model: Model, program: Program, examples: example_steps.Steps) -> str | None:
+def check_examples(
+    model: Model, program: PolicyProgram, examples: example_steps.Steps
+) -> str | None:
     """Replay the examples; return an error message or None."""
     with loading.report_manifest_errors(model):
         problem = example_steps.find_mismatch(program.load(), examples)
@@ -156,7 +158,10 @@ def check_examples(model: Model, program: Program, examples: example_steps.Steps
 
 
 def _check_onnx(
-    model: Model, program: Program, examples: example_steps.Steps | None, findings: FolderFindings
+    model: Model,
+    program: PolicyProgram,
+    examples: example_steps.Steps | None,
+    findings: FolderFindings,
 ) -> None:
     label = loading.require_file(model, policy_files.ONNX_GRAPH).label
     if find_spec("onnxruntime") is None:

@@ -15,7 +15,7 @@ from ckptconv.policy.backends.c.body import Body
 from ckptconv.policy.backends.c.memory import Buffer, to_c_type
 from ckptconv.policy.backends.c.operations import OPERATIONS, narrow_to_dtype
 from ckptconv.policy.graph import REWARD, Node, Value
-from ckptconv.policy.program import GREEDY_STAGES, Program
+from ckptconv.policy.program import GREEDY_STAGES, PolicyProgram
 
 _COMMENTS = {
     "preprocess": "Prepare the network's input.",
@@ -34,14 +34,14 @@ class FlatPart:
     offset: int
 
 
-def list_flat_parts(program: Program, key: str) -> list[FlatPart]:
+def list_flat_parts(program: PolicyProgram, key: str) -> list[FlatPart]:
     """List the parts of the "observation" or the "action", in flat order."""
     values = {path: program.value(leaf["name"]) for path, leaf in program.leaves(key).items()}
     offsets = accumulate((value.size for value in values.values()), initial=0)
     return [FlatPart(*item, offset) for item, offset in zip(values.items(), offsets, strict=False)]
 
 
-def make_state_members(program: Program) -> dict[Value, Buffer]:
+def make_state_members(program: PolicyProgram) -> dict[Value, Buffer]:
     """Return the struct member that holds each state."""
     return {
         state: Buffer(f"memory_{number}", to_c_type(state.dtype), (1, *state.shape))
@@ -49,7 +49,7 @@ def make_state_members(program: Program) -> dict[Value, Buffer]:
     }
 
 
-def write_body(program: Program) -> Body:
+def write_body(program: PolicyProgram) -> Body:
     body = Body(program)
     actions = list_flat_parts(program, "action")
     dist_inputs = program.value(program.spec["dist_inputs"])
@@ -80,7 +80,7 @@ def _begin_paragraph(body: Body, comment: str) -> None:
     body.lines += ["", f"/* {comment} */"]
 
 
-def _find_needed_nodes(program: Program, results: Iterable[str]) -> dict[str, list[Node]]:
+def _find_needed_nodes(program: PolicyProgram, results: Iterable[str]) -> dict[str, list[Node]]:
     """Return the nodes that the results depend on, by stage. This omits a value function."""
     needed = set(results)
     for node in reversed(list(program.nodes())):
@@ -103,7 +103,7 @@ def _make_argument_buffer(part: FlatPart, array: str) -> Buffer:
     return Buffer(array, "float", (1, *part.value.shape), part.offset)
 
 
-def _check_observation(body: Body, program: Program) -> None:
+def _check_observation(body: Body, program: PolicyProgram) -> None:
     _begin_paragraph(body, "Refuse what is no observation, before anything is changed.")
     if program.spec["uses_reward"]:
         body.lines.append("if (isnan(reward)) return -1;")
@@ -127,7 +127,7 @@ def _add_guard(body: Body, buffer: Buffer, counts: Buffer | None = None) -> None
     body.lines += loops.make_loops((buffer.size,), [[1]], statement)
 
 
-def _read_inputs(body: Body, program: Program, names_read: Iterable[str]) -> None:
+def _read_inputs(body: Body, program: PolicyProgram, names_read: Iterable[str]) -> None:
     _begin_paragraph(body, "Take the inputs.")
     for part in list_flat_parts(program, "observation"):
         value, argument = part.value, _make_argument_buffer(part, "obs")
@@ -145,7 +145,7 @@ def _read_inputs(body: Body, program: Program, names_read: Iterable[str]) -> Non
         body.buffers[state.name] = replace(member, name=f"state->{member.name}")
 
 
-def _write_results(body: Body, program: Program, actions: list[FlatPart]) -> None:
+def _write_results(body: Body, program: PolicyProgram, actions: list[FlatPart]) -> None:
     _begin_paragraph(body, "Give the action, and keep what the next step needs.")
     members = [body.buffers[state.name] for state in program.states]
     next_states = [body.operand(program.value(name)) for name in program.states.values()]

@@ -16,7 +16,7 @@ from ckptconv.policy.backends.c.memory import (
     to_c_type,
 )
 from ckptconv.policy.graph import Value
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 
 
 class Body:
@@ -25,7 +25,7 @@ class Body:
     A value that depends on no input is a constant, taken from the program's trace.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: PolicyProgram) -> None:
         self.lines: list[str] = []
         self.tables = Tables()
         self.scratch = {type: Scratch() for type in SCRATCH}

@@ -12,7 +12,7 @@ from ckptconv.policy.backends.c import acting
 from ckptconv.policy.backends.c.body import Body
 from ckptconv.policy.backends.c.memory import SCRATCH
 from ckptconv.policy.backends.options import C_PREFIX, DEFAULT_C_PREFIX
-from ckptconv.policy.program import Program
+from ckptconv.policy.program import PolicyProgram
 
 _MAX_NUMBERS = 20_000_000  # each takes 17 bytes of source, and far more in the compiler
 _FUNCTION_NAME = re.compile(r"^static \w+ (\w+)\(", re.MULTILINE)
@@ -77,7 +77,7 @@ int {name}_act({name}_state *state, const float *obs, float reward,
 """
 
 
-def write(program: Program, prefix: str = DEFAULT_C_PREFIX) -> dict[str, bytes]:
+def write(program: PolicyProgram, prefix: str = DEFAULT_C_PREFIX) -> dict[str, bytes]:
     if not C_PREFIX.fullmatch(prefix):
         raise ValueError("its prefix is not a C identifier")
     if sum(tensor.numel for tensor in program.tensors.values()) > _MAX_NUMBERS:
@@ -98,7 +98,7 @@ def write(program: Program, prefix: str = DEFAULT_C_PREFIX) -> dict[str, bytes]:
     return {C_SOURCE: source.encode("ascii"), C_HEADER: header.encode("ascii")}
 
 
-def _make_header_fields(program: Program, body: Body, macro: str) -> dict[str, str]:
+def _make_header_fields(program: PolicyProgram, body: Body, macro: str) -> dict[str, str]:
     sizes = _make_macros(f"{macro}_OBS", acting.list_flat_parts(program, "observation"))
     sizes += _make_macros(f"{macro}_ACTION", acting.list_flat_parts(program, "action"))
     use_of_mask = "`mask` is for policies that were trained with one: pass NULL"
@@ -129,7 +129,7 @@ def _make_macros(name: str, parts: list[acting.FlatPart]) -> str:
     return "".join(lines)
 
 
-def _make_source_fields(program: Program, body: Body) -> dict[str, str]:
+def _make_source_fields(program: PolicyProgram, body: Body) -> dict[str, str]:
     statements = "\n".join(line for line in body.lines if not line.startswith("/*"))
     unused = [name for name in ("state", "reward", "mask") if not _uses_name(statements, name)]
     opening = [f"(void){name};" for name in unused]
