@@ -76,8 +76,9 @@ class EventLog:
     @cached_property
     def _contents(self) -> list[bytes]:
         contents = list(map(_read_unless_unreadable, self._files))
-        # One empty file among others is routine: its job died before logging anything.
-        for file in self._files if not any(contents) else ():
+        if any(contents):  # an empty file among others is routine: its job died before logging
+            return contents
+        for file in self._files:
             if file.path not in file.store.unreadable:
                 file.skip_with_warning(f"{file.label} is empty, so the run has no metrics.")
         return contents

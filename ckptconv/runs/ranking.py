@@ -66,7 +66,9 @@ def warn_if_better_was_deleted(run: Run, best: CheckpointRef, metric: str, mode:
     for trial in (trial for trial in run.trials if trial.keeps_every_save):
         steps = {ref.step for ref in trial.saved if ref.step is not None}
         interval = math.gcd(*sorted(steps)[:-1])  # the final save may be at any step
-        for step, value in trial.curve(metric) if interval > 1 else ():
+        if interval <= 1:
+            continue
+        for step, value in trial.curve(metric):
             is_gap = step % interval == 0 and step not in steps and step < max(steps)
             if is_gap and sign * value > sign * (best.value(metric) or 0):
                 run.warnings.append(Warn.BETTER_WAS_DELETED(metric=metric, step=step))

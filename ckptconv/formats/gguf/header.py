@@ -8,7 +8,6 @@ import struct
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import gguf
@@ -92,7 +91,9 @@ def read_gguf(source: Source) -> GgufFile:
 def read_back(value: Any) -> Any:
     """Return a field's value as it would be after writing and reading: rounded, or a digest."""
     if isinstance(value, TextList):
-        crc = reduce(lambda crc, chunk: crc32(chunk, crc), value.iter_chunks(), 0)
+        crc = 0
+        for chunk in value.iter_chunks():
+            crc = crc32(chunk, crc)
         return ListDigest(value.count, crc)
     if not isinstance(value, float | list | tuple | array):
         return value

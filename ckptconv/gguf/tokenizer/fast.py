@@ -106,7 +106,8 @@ class _Parser:
         limits.check(self._label, "levels of nesting", len(path), limits.NESTING)
         event, value = first or next(self._events)
         if (path, event) == (_VOCABULARY_PATH, "start_map"):
-            return self.ids.update(self._iter_vocabulary())
+            self.ids.update(self._iter_vocabulary())
+            return None
         if (path, event) == (("model", "merges"), "start_array"):
             return self._parse_merges()
         if event == "start_map":
